@@ -1,0 +1,38 @@
+# Every target sets up what it needs in .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+PROMPT ?= In three sentences: how does a water wheel turn a river into power?
+
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PACKAGES := ops pipeline stages models
+KERNELS := $(wildcard models/kernels/native/csrc/*)
+
+.PHONY: run test lint format install
+
+run: install
+	@$(BIN)/headrace generate "$(PROMPT)" --temperature 0
+
+test: install
+	$(BIN)/pytest
+
+# The four folders are one package only once installed, so the checkers see them through links.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/lint/headrace && touch build/lint/headrace/__init__.py
+	for folder in $(PACKAGES); do ln -sfn $(CURDIR)/$$folder build/lint/headrace/$$folder; done
+	cd build/lint && $(BIN)/mypy --strict --config-file $(CURDIR)/pyproject.toml -p headrace
+	cd build/lint && $(BIN)/lint-imports --config $(CURDIR)/pyproject.toml
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt $(KERNELS)
+	@echo "Installing Headrace into .venv and building its kernels. The first time takes a few minutes."
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(PIP) scikit-build-core nanobind cmake ninja
+	PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[dev]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Checkpoints, architectures, devices and kernels."""

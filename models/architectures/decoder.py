@@ -1,0 +1,88 @@
+"""The pre-norm decoder that the architectures fill in."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..batch import Batch
+from ..errors import LoadError
+from ..kernels.interface import Kernels
+from ..layers import Activation, Attention, Heads, Matrix, Norm
+from ..weights import Weights
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Matrix
+    attention: Attention
+    out: Matrix
+    mlp_norm: Norm
+    up: Matrix  # Gates and values side by side, where the activation is gated.
+    activation: Activation
+    down: Matrix
+
+
+class Decoder(ABC):
+    """A subclass declares its parameters in `declare`, and `Weights.load` fills them afterwards."""
+
+    embedding: Matrix
+    position_embedding: Matrix | None = None
+    layers: list[Layer]
+    final_norm: Norm
+
+    def __init__(self, config: Any, kernels: Kernels, context: int) -> None:
+        self.kernels = kernels
+        self.weights = Weights(kernels)
+        self.declare(config, context)
+        self.head = self.embedding
+        if not config.tie_word_embeddings:
+            self.head = self.weights.matrix({"lm_head": config.vocab_size}, config.hidden_size)
+
+    @abstractmethod
+    def declare(self, config: Any, context: int) -> None:
+        """Sets the embeddings, layers and final norm, for sequences of up to `context` positions."""
+
+    @staticmethod
+    def longest_context(config: Any) -> int:
+        return int(config.max_position_embeddings)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.head.columns
+
+    @property
+    def layer_count(self) -> int:
+        return len(self.layers)
+
+    @property
+    def heads(self) -> Heads:
+        return self.layers[0].attention.heads
+
+    def forward(self, batch: Batch, cache: Tensor) -> Tensor:
+        """The final hidden states, [tokens, hidden]. Calls kernels only, so that it can be recorded."""
+        k = self.kernels
+        residual = k.embed(batch, self.embedding, self.position_embedding)
+        x = None
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            x = k.add_norm(residual, x, layer.attention_norm)
+            x = k.attention(k.linear(x, layer.qkv), layer.attention, layer_cache, batch)
+            x = k.add_norm(residual, k.linear(x, layer.out), layer.mlp_norm)
+            x = k.activate(k.linear(x, layer.up), layer.activation, gated=layer.up.columns > layer.down.depth)
+            x = k.linear(x, layer.down)
+        return k.add_norm(residual, x, self.final_norm)
+
+
+def activation_named(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise LoadError(f"the activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]

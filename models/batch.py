@@ -1,0 +1,63 @@
+"""A step's model input: rows as the scheduler plans them, and the flat tensors that kernels read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from torch import Tensor
+
+from .devices.interface import Buffer
+from .limits import StepLimits, blocks_for
+from .row import Row
+
+_SECTIONS = 7
+_ALIGNMENT = 4  # Words. GPU kernels are specialised for pointers aligned to 16 bytes.
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """All int32, on the device."""
+
+    token_ids: Tensor  # [tokens]; ~i stands for the token of previous[i]
+    positions: Tensor  # [tokens]
+    tables: Tensor  # [tokens]: where the block table of the token's row starts in `blocks`
+    row_starts: Tensor  # [rows + 1]: each row's first token
+    logit_tokens: Tensor  # [logit rows]: the tokens whose logits are wanted
+    copies: Tensor  # [2 * copies]: source and target blocks, copied before anything is written
+    blocks: Tensor  # Every row's block table, end to end.
+    previous: Tensor  # [samples, SAMPLE_WORDS]: what the step before this one sampled
+
+
+def batch_words(limits: StepLimits) -> int:
+    """The size of a buffer that holds any batch."""
+    return 3 * limits.tokens + (4 + blocks_for(limits.context)) * limits.rows + _SECTIONS * _ALIGNMENT
+
+
+def write_batch(
+    buffer: Buffer,
+    rows: Sequence[Row],
+    logit_tokens: Sequence[int],
+    copies: Sequence[tuple[int, int]],
+    previous: Tensor,
+) -> tuple[Batch, int]:
+    """Fills the buffer's host side. Returns the batch on its device side, and the words to upload."""
+    token_ids: list[int] = []
+    positions: list[int] = []
+    tables: list[int] = []
+    row_starts = [0]
+    blocks: list[int] = []
+    for row in rows:
+        token_ids += row.token_ids
+        positions += range(row.start, row.start + len(row.token_ids))
+        tables += [len(blocks)] * len(row.token_ids)
+        row_starts.append(len(token_ids))
+        blocks += row.blocks
+
+    sections = []
+    end = 0
+    for values in (token_ids, positions, tables, row_starts, logit_tokens, list(chain(*copies)), blocks):
+        start = end + -end % _ALIGNMENT
+        end = start + len(values)
+        buffer.host[start:end] = values
+        sections.append(buffer.device[start:end])
+    return Batch(*sections, previous=previous), end  # type: ignore[misc]

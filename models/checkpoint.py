@@ -1,0 +1,104 @@
+"""A model's files: finding them, and reading its configuration and tensors."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from .errors import HeadraceError, LoadError
+
+_HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
+
+
+@contextmanager
+def reading(what: object) -> Iterator[None]:
+    """Turns whatever a library raises for a missing or damaged file into an error that names it."""
+    try:
+        yield
+    except HeadraceError:
+        raise
+    except Exception as error:
+        raise LoadError(f"cannot read {what}: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return dict(json.loads(path.read_bytes()))
+
+
+class TensorFiles(Mapping[str, Tensor]):
+    """The tensors of a folder's safetensors files. Each is mapped when asked for, and not kept."""
+
+    def __init__(self, folder: Path) -> None:
+        index = folder / "model.safetensors.index.json"
+        single = folder / "model.safetensors"
+        if single.exists():
+            paths = {single}
+        elif index.exists():
+            with reading(index):
+                paths = {folder / name for name in read_json(index)["weight_map"].values()}
+        else:
+            raise LoadError(f"{folder} has no {single.name} or {index.name}. Save the model as safetensors.")
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            with reading(path), safe_open(path, "pt") as file:
+                self._paths |= dict.fromkeys(file.keys(), path)
+
+    def __getitem__(self, name: str) -> Tensor:
+        path = self._paths[name]
+        with reading(path), safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+            return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    folder: Path
+    config: Any  # transformers' configuration object, which fills in each architecture's defaults.
+    generation: Mapping[str, Any]  # generation_config.json
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        ids = self.generation.get("eos_token_id")
+        if ids is None:
+            ids = self.config.eos_token_id
+        return frozenset([ids] if isinstance(ids, int) else ids or ())
+
+
+def open_checkpoint(model: str, model_types: Collection[str]) -> Checkpoint:
+    """Opens a folder, or downloads a hub id. The architecture is checked before the weights are fetched."""
+    # These take seconds to import, so they are imported here, off the caller's event loop.
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from transformers import AutoConfig
+
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        _check_supported(model, read_json(folder / "config.json"), model_types)
+    else:
+        with reading(f"{model!r}, which is not a folder, from the Hugging Face hub"):
+            _check_supported(model, read_json(Path(hf_hub_download(model, "config.json"))), model_types)
+            folder = Path(snapshot_download(model, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
+    with reading(folder / "config.json"):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    generation = folder / "generation_config.json"
+    return Checkpoint(folder, config, read_json(generation) if generation.exists() else {})
+
+
+def _check_supported(model: str, config: Mapping[str, Any], model_types: Collection[str]) -> None:
+    if (model_type := config.get("model_type")) not in model_types:
+        raise LoadError(
+            f"{model} has the architecture {model_type!r}; Headrace runs {', '.join(model_types)}."
+        )
+    if config.get("quantization_config"):
+        raise LoadError(f"{model} is a quantised checkpoint. Use its unquantised original.")

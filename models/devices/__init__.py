@@ -1,0 +1,1 @@
+"""Where a step runs: streams of work, ordered by fences."""

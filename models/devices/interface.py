@@ -1,0 +1,52 @@
+"""What the stages know of a device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """32-bit words with a side on the host and a side on the device."""
+
+    host: NDArray[np.int32]
+    device: Tensor
+
+
+class Fence(Protocol[T_co]):
+    """The end of a piece of queued work."""
+
+    async def wait(self) -> T_co:
+        """Waits until the device has done the work. Raises what the work raised."""
+
+    def value(self) -> T_co:
+        """What the work returned. Only for work that is queued after it on the compute stream."""
+
+
+class Device(Protocol):
+    """Three streams, each of which runs its work in the order queued. No method waits for that work."""
+
+    @property
+    def torch_device(self) -> torch.device: ...
+
+    def buffer(self, words: int) -> Buffer: ...
+
+    def upload(self, buffer: Buffer, words: int) -> Fence[object]:
+        """Copies the first words to the device, on the copy stream."""
+
+    def compute(self, work: Callable[[], T], *after: Fence[object]) -> Fence[T]:
+        """Runs `work` on the compute stream, once the fences of other streams have passed."""
+
+    def download(self, buffer: Buffer, words: int, after: Fence[T]) -> Fence[T]:
+        """Copies the first words to the host, on the return stream. Passes on the value of `after`."""
+
+    def close(self) -> None:
+        """Blocks until running work has ended, and drops the rest."""

@@ -1,0 +1,73 @@
+"""What an architecture is written against."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..batch import Batch
+from ..layers import Activation, Attention, Heads, Matrix, Norm
+from ..limits import StepLimits
+
+
+class Outputs(NamedTuple):
+    """Valid until the next forward. Either tensor may have more rows than the batch asked for."""
+
+    hidden: Tensor  # [tokens, hidden]
+    logits: Tensor  # [logit rows, vocabulary]
+
+
+Forward = Callable[[Batch], Outputs]
+
+
+class Kernels(Protocol):
+    """Activations are [rows, width], in a dtype of the set's choosing. The residual is float32."""
+
+    name: str
+    level: str | None  # The instruction level, for a set that has several.
+    device: torch.device
+    dtype: torch.dtype  # Of the matrices and the cache.
+
+    def new_matrix(self, columns: int, depth: int) -> Tensor:
+        """Room for a matrix's data."""
+
+    def fill(self, matrix: Matrix, weight: Tensor) -> None:
+        """Stores a [columns, depth] weight of any dtype and device."""
+
+    def block_bytes(self, heads: Heads) -> int:
+        """The size of a cache block in one layer."""
+
+    def new_cache(self, layers: int, blocks: int, heads: Heads) -> Tensor:
+        """[layers, blocks, ...], zeroed."""
+
+    def compile(self, forward: Forward, limits: StepLimits) -> Forward:
+        """A faster form of a function that calls nothing but these kernels."""
+
+    def copy_blocks(self, cache: Tensor, batch: Batch) -> None: ...
+
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
+        """The residual's first value."""
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
+        """Adds `x` to the residual in place, and returns the norm of the sum."""
+
+    def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        """Rotates, writes all the batch's keys and values to the layer's cache, and only then attends.
+
+        A row may therefore read blocks that another row of the same batch fills. `qkv` is used up.
+        """
+
+    def activate(self, x: Tensor, kind: Activation, *, gated: bool) -> Tensor:
+        """If gated, the first half of each row is activated and multiplied by the second."""
+
+    def pick(self, x: Tensor, batch: Batch) -> Tensor:
+        """The rows of the batch's logit tokens."""
+
+    def sample(self, logits: Tensor, processed: Tensor, draws: Tensor, samples: Tensor) -> None:
+        """Writes a SAMPLE record for each DRAW record. `processed` is float32, in the shape of `logits`.
+
+        Temperature, top_k, top_p and min_p apply in that order, and each keeps ties.
+        """

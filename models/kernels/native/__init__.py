@@ -1,0 +1,16 @@
+"""The native CPU kernels: C++, built once for each instruction level."""
+
+from importlib import import_module
+
+from .kernels import NativeKernels
+
+__all__ = ["NativeKernels", "supported_levels"]
+
+
+def supported_levels() -> list[str]:
+    """The levels that this processor runs, best first. Empty if the package was installed without them."""
+    try:
+        portable = import_module("._portable", __package__)
+    except ImportError:
+        return []
+    return list(portable.supported_levels())

@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.18)
+project(headrace_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+find_package(nanobind CONFIG REQUIRED)
+
+# One extension module for each instruction level. In a shared module the linker could give every
+# level the AVX-512 copy of an inline function.
+function(add_level level)
+  nanobind_add_module(_${level} NOMINSIZE module.cpp)
+  target_compile_definitions(_${level} PRIVATE LEVEL=${level} MODULE=_${level})
+  # Contraction stays off: the compiler could fuse a multiply and an add in one tile shape and not
+  # in another, and a row's bits would then depend on its neighbours.
+  target_compile_options(_${level} PRIVATE -O3 -Wall -ffp-contract=off -fno-strict-aliasing ${ARGN})
+  target_link_libraries(_${level} PRIVATE Threads::Threads)
+  install(TARGETS _${level} LIBRARY DESTINATION headrace/models/kernels/native)
+endfunction()
+
+add_level(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  add_level(avx2 ${avx2})
+  add_level(avx512 ${avx512})
+  add_level(avx512_bf16 ${avx512} -mavx512bf16)
+endif()

@@ -1,0 +1,85 @@
+// One layer's paged keys and values, and the kernel that rotates and writes them.
+#pragma once
+
+#include "pool.hpp"
+#include "rowwise.hpp"
+#include "step.hpp"
+#include "tile.hpp"
+
+namespace LEVEL {
+
+// A row of `qkv` holds the query heads, then the key heads, then the value heads.
+struct Heads {
+  int queries, keys, size;
+
+  int group() const { return queries / keys; }
+  int qkv_width() const { return (queries + 2 * keys) * size; }
+  // The same at every level, and so is the cache's layout.
+  int padded() const { return round_up(size, 16); }
+};
+
+// [block][key head][keys, values]. Both are packed for their product: keys with the tokens as
+// columns, values with the tokens as depth.
+template <class W>
+struct LayerCache {
+  W* data;
+  Heads heads;
+
+  size_t half() const { return size_t(kBlockTokens) * heads.padded(); }
+  W* keys(int block, int head) const { return data + (size_t(block) * heads.keys + head) * 2 * half(); }
+  W* values(int block, int head) const { return keys(block, head) + half(); }
+};
+
+// What happens to queries and keys before they meet. Null pointers switch a part off.
+struct Rotation {
+  Norm query_norm, key_norm;
+  const float* table;  // [position][cosines, sines]
+  int half;
+
+  void apply(const Norm& norm, float* __restrict head, int size, int position) const {
+    if (norm.weight) norm.apply(head, head, size);
+    if (!table) return;
+    const float* cos = table + size_t(position) * 2 * half;
+    const float* sin = cos + half;
+    for (int i = 0; i < half; ++i) {
+      const float a = head[i], b = head[half + i];
+      head[i] = a * cos[i] - b * sin[i];
+      head[half + i] = b * cos[i] + a * sin[i];
+    }
+  }
+};
+
+// Rotates `qkv` in place, and writes each token's keys and values to its slot.
+template <class W>
+void rotate_and_store(Pool& pool, const Step& step, const Rotation& rotation, const LayerCache<W>& cache,
+                      float* qkv) {
+  const Heads heads = cache.heads;
+  const int size = heads.size, padded = heads.padded();
+  pool.run_rows(step.rows, heads.qkv_width(), [&](int token) {
+    thread_local Scratch scratch;
+    W* rounded = scratch.get<W>(padded);
+    const int position = step.positions[token], slot = position % kBlockTokens;
+    const int block = step.table(token)[position / kBlockTokens];
+    float* row = qkv + size_t(token) * heads.qkv_width();
+    for (int head = 0; head < heads.queries; ++head)
+      rotation.apply(rotation.query_norm, row + head * size, size, position);
+
+    for (int head = 0; head < heads.keys; ++head) {
+      float* key = row + (heads.queries + head) * size;
+      rotation.apply(rotation.key_norm, key, size, position);
+      convert(rounded, key, size);
+      W* keys = cache.keys(block, head) + packed_index<W>(slot, 0, kBlockTokens);
+      for (int d = 0; d < size; d += kPack<W>) std::memcpy(keys + d * kBlockTokens, rounded + d, 4);
+
+      // A block's next owner multiplies its stale slots by zero, so they have to be finite. The
+      // request that overflowed still fails, by its keys.
+      float* value = key + heads.keys * size;
+      for (int d = 0; d < size; ++d) value[d] = std::abs(value[d]) < 1e38f ? value[d] : 1e38f;
+      convert(rounded, value, size);
+      W* values = cache.values(block, head) + packed_index<W>(0, slot, padded);
+      for (int d = 0; d < size; ++d) values[d * kPack<W>] = rounded[d];
+    }
+  });
+}
+
+}  // namespace LEVEL

@@ -1,0 +1,221 @@
+// The Python face of one instruction level. A kernel function does no work: it returns an Op, which
+// `run` executes, alone or in a recorded Program. Tensors arrive as addresses; kernels.py checks
+// their layout and keeps them alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <optional>
+
+#include "attention.hpp"
+#include "linear.hpp"
+#include "sample.hpp"
+
+namespace nb = nanobind;
+
+namespace LEVEL {
+
+using Address = uintptr_t;
+
+template <class T = float>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+struct Op {
+  std::function<void(Pool&, Step&)> run;
+};
+
+struct Program {
+  std::vector<Op> ops;
+};
+
+// Calls make.operator()<W>() with the storage type.
+template <class Make>
+auto with_storage(bool bfloat16, const Make& make) {
+  return bfloat16 ? make.template operator()<BFloat16>() : make.template operator()<float>();
+}
+
+// A Matrix whose storage type is known only at run time.
+struct AnyMatrix {
+  bool bfloat16;
+  Address data, bias;
+  int columns, depth;
+
+  template <class Visit>
+  auto visit(const Visit& visit) const {
+    return with_storage(bfloat16, [&]<class W>() {
+      return visit(Matrix<W>{at<W>(data), at(bias), columns, depth});
+    });
+  }
+};
+
+size_t packed_size(bool bfloat16, int columns, int depth) {
+  return AnyMatrix{bfloat16, 0, 0, columns, depth}.visit(
+      [](auto matrix) { return matrix.panels() * matrix.panel_size(); });
+}
+
+Op pack_op(AnyMatrix matrix, Address weight) {
+  return matrix.visit([=]<class W>(Matrix<W> typed) {
+    return Op{[=](Pool& pool, Step&) { typed.pack(pool, at<W>(weight)); }};
+  });
+}
+
+Op embed_op(AnyMatrix tokens, std::optional<AnyMatrix> positions, Address out) {
+  return {[=](Pool& pool, Step& step) {
+    pool.run_rows(step.rows, tokens.depth, [&](size_t token) {
+      float* row = at(out) + token * tokens.depth;
+      std::fill_n(row, tokens.depth, 0.0f);
+      tokens.visit([&](auto table) { table.add_row(step.token_id(token), row); });
+      if (positions) positions->visit([&](auto table) { table.add_row(step.positions[token], row); });
+    });
+  }};
+}
+
+Op linear_op(AnyMatrix matrix, Address x, Address out) {
+  return matrix.visit([=](auto typed) {
+    return Op{[=](Pool& pool, Step& step) { linear(pool, typed, at(x), at(out), step.rows); }};
+  });
+}
+
+Op add_norm_op(Norm norm, Address residual, Address delta, Address out, int width) {
+  return {[=](Pool& pool, Step& step) {
+    pool.run_rows(step.rows, width, [&](size_t row) {
+      float* sum = at(residual) + row * width;
+      if (delta) std::transform(sum, sum + width, at(delta) + row * width, sum, std::plus{});
+      norm.apply(sum, at(out) + row * width, width);
+    });
+  }};
+}
+
+Op activate_op(Activation kind, bool gated, Address x, Address out, int width) {
+  return {[=](Pool& pool, Step& step) {
+    pool.run_rows(step.rows, width, [&](size_t row) {
+      const float* from = at(x) + row * width * (gated ? 2 : 1);
+      activate(kind, from, gated ? from + width : nullptr, at(out) + row * width, width);
+    });
+  }};
+}
+
+Op attention_op(bool bfloat16, Heads heads, Rotation rotation, float scale, int window, Address cache,
+                Address qkv, Address out) {
+  return with_storage(bfloat16, [=]<class W>() {
+    return Op{[=](Pool& pool, Step& step) {
+      const LayerCache<W> layer{at<W>(cache), heads};
+      rotate_and_store(pool, step, rotation, layer, at(qkv));
+      Attention<W>(step, layer, scale, window).run(pool, at(qkv), at(out));
+    }};
+  });
+}
+
+Op copy_blocks_op(Address cache, int layers, size_t layer_bytes, size_t block_bytes) {
+  return {[=](Pool& pool, Step& step) {
+    if (step.copy_count == 0) return;
+    pool.run(layers, [&](int layer) {
+      char* blocks = at<char>(cache) + layer * layer_bytes;
+      for (const int32_t* copy = step.copies; copy < step.copies + 2 * step.copy_count; copy += 2)
+        std::memcpy(blocks + copy[1] * block_bytes, blocks + copy[0] * block_bytes, block_bytes);
+    });
+  }};
+}
+
+Op pick_op(Address x, Address out, int width) {
+  return {[=](Pool& pool, Step& step) {
+    step.rows = step.logit_rows;
+    pool.run_rows(step.rows, width, [&](size_t row) {
+      std::copy_n(at(x) + size_t(step.logit_tokens[row]) * width, width, at(out) + row * width);
+    });
+  }};
+}
+
+Op sample_op(Address logits, Address processed, int size, Address draws, Address out) {
+  return {[=](Pool& pool, Step& step) {
+    pool.run(step.rows, [&](int index) {
+      const Draw& draw = at<Draw>(draws)[index];
+      const size_t offset = size_t(draw.row) * size;
+      at<Sample>(out)[index] = sample(draw, at(logits) + offset, at(processed) + offset, size);
+    });
+  }};
+}
+
+// The levels that this processor can run, best first.
+std::vector<std::string> supported_levels() {
+  std::vector<std::string> levels;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) levels.push_back("avx512_bf16");
+  if (avx512) levels.push_back("avx512");
+  if (avx2) levels.push_back("avx2");
+#endif
+  levels.push_back("portable");
+  return levels;
+}
+
+void bind(nb::module_& m) {
+  m.attr("BLOCK_TOKENS") = kBlockTokens;
+  m.attr("DRAW_BYTES") = sizeof(Draw);
+  m.attr("SAMPLE_BYTES") = sizeof(Sample);
+  m.def("supported_levels", supported_levels);
+  m.def("packed_size", packed_size);
+
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+  nb::class_<AnyMatrix>(m, "Matrix").def(nb::init<bool, Address, Address, int, int>());
+  nb::class_<Heads>(m, "Heads").def(nb::init<int, int, int>()).def("padded", &Heads::padded);
+  nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, Address weight, Address bias, float epsilon) {
+    new (self) Norm{at(weight), at(bias), epsilon};
+  });
+  nb::class_<Rotation>(m, "Rotation")
+      .def("__init__", [](Rotation* self, Norm query, Norm key, Address table, int half) {
+        new (self) Rotation{query, key, at(table), half};
+      });
+  nb::class_<Step>(m, "Step")
+      .def(nb::init<int>())
+      .def("__init__",
+           [](Step* self, int tokens, int logit_rows, int copy_count, Address token_ids, Address positions,
+              Address tables, Address blocks, Address logit_tokens, Address copies, Address previous) {
+             new (self) Step{tokens,
+                             logit_rows,
+                             copy_count,
+                             at<int32_t>(token_ids),
+                             at<int32_t>(positions),
+                             at<int32_t>(tables),
+                             at<int32_t>(blocks),
+                             at<int32_t>(logit_tokens),
+                             at<int32_t>(copies),
+                             at<Sample>(previous)};
+           });
+
+  nb::class_<Op>(m, "Op");
+  nb::class_<Program>(m, "Program").def(nb::init<std::vector<Op>>());
+  nb::class_<Pool>(m, "Pool")
+      .def(nb::init<int>())
+      .def(
+          "run",
+          [](Pool& pool, const Program& program, Step step) {
+            for (const Op& op : program.ops) op.run(pool, step);
+          },
+          nb::call_guard<nb::gil_scoped_release>());
+
+  m.def("pack", pack_op);
+  m.def("embed", embed_op, nb::arg(), nb::arg().none(), nb::arg());
+  m.def("linear", linear_op);
+  m.def("add_norm", add_norm_op);
+  m.def("activate", activate_op);
+  m.def("attention", attention_op);
+  m.def("copy_blocks", copy_blocks_op);
+  m.def("pick", pick_op);
+  m.def("sample", sample_op);
+}
+
+}  // namespace LEVEL
+
+// Through a second macro, so that MODULE is expanded before nanobind pastes it into names.
+#define DEFINE_MODULE(name) \
+  NB_MODULE(name, m) { LEVEL::bind(m); }
+DEFINE_MODULE(MODULE)

@@ -1,0 +1,47 @@
+// Kernels that work on one row at a time: norms and activations.
+#pragma once
+
+#include <cmath>
+
+#include "vec.hpp"
+
+namespace LEVEL {
+
+// Root-mean-square norm or, with a bias, layer norm.
+struct Norm {
+  const float* weight;
+  const float* bias;
+  float epsilon;
+
+  void apply(const float* x, float* out, int width) const {
+    float mean = 0;
+    if (bias) {
+      Vec sum{};
+      for (int i = 0; i < width; i += kLanes) sum += load(x + i, width - i);
+      mean = sum_lanes(sum) / width;
+    }
+    Vec squares{};
+    for (int i = 0; i < width; i += kLanes) {
+      const Vec centred = load(x + i, width - i, mean) - mean;
+      squares = fma(centred, centred, squares);
+    }
+    const float scale = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
+    for (int i = 0; i < width; ++i) out[i] = (x[i] - mean) * scale * weight[i];
+    if (bias)
+      for (int i = 0; i < width; ++i) out[i] += bias[i];
+  }
+};
+
+enum class Activation { silu, gelu_tanh };
+
+// out = activation(x), times `gain` unless that is null. Both activations are x * sigmoid(f(x)).
+inline void activate(Activation kind, const float* x, const float* gain, float* out, int width) {
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec v = load(x + i, width - i);
+    const Vec f = kind == Activation::silu ? v : 1.5957691216f * fma(0.044715f * v, v * v, v);
+    const Vec y = v / (1.0f + exp(-max(f, splat(-88.0f))));
+    store(out + i, gain ? y * load(gain + i, width - i) : y, width - i);
+  }
+}
+
+}  // namespace LEVEL

@@ -1,0 +1,208 @@
+// Sampling and log-probabilities. Filters are thresholds, so no row is ever sorted.
+#pragma once
+
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <vector>
+
+#include "pool.hpp"
+#include "step.hpp"
+
+namespace LEVEL {
+
+// Mirrors `DRAW` in models/sampling.py.
+struct Draw {
+  int32_t row, token, processed, report_processed, top_logprobs, top_k;
+  float temperature, top_p, min_p, uniform;
+};
+
+// A row of logits with the maximum of each chunk, by which a search skips most of it.
+class Logits {
+ public:
+  static constexpr int kChunk = 64;
+
+  void read(const float* values, int size) {
+    values_ = values;
+    size_ = size;
+    peaks_.resize(ceil_div(size, kChunk));
+    for (int first = 0; first < size; first += kChunk) {
+      Vec peak = splat(-kInfinity);
+      for (int i = first; i < std::min(size, first + kChunk); i += kLanes) peak = max(peak, at(i));
+      peaks_[first / kChunk] = max_lanes(peak);
+    }
+    top_ = *std::max_element(peaks_.begin(), peaks_.end());
+  }
+
+  int size() const { return size_; }
+  float top() const { return top_; }
+  float operator[](int token) const { return values_[token]; }
+
+  // The sum of e^(logit - top). NaN if any logit is NaN or +inf, or if all are -inf.
+  float total() const {
+    Vec sum{};
+    for (int i = 0; i < size_; i += kLanes) sum += exp(at(i) - top_);
+    return sum_lanes(sum);
+  }
+
+  // The tokens whose logit is at least `floor`, in order.
+  void at_least(float floor, std::vector<int32_t>& tokens) const {
+    tokens.clear();
+    for (int first = 0; first < size_; first += kChunk)
+      if (peaks_[first / kChunk] >= floor)
+        for (int token = first; token < std::min(size_, first + kChunk); ++token)
+          if (values_[token] >= floor) tokens.push_back(token);
+  }
+
+  // The k best tokens and their ties, in order. Masked tokens are left out.
+  void best(size_t k, std::vector<int32_t>& tokens) {
+    // k chunks reach the k-th highest peak, so at least k tokens do.
+    ranked_ = peaks_;
+    at_least(kth_ranked(k), tokens);
+    ranked_.clear();
+    for (int token : tokens) ranked_.push_back(values_[token]);
+    const float floor = kth_ranked(k);
+    std::erase_if(tokens, [&](int token) { return values_[token] < floor; });
+  }
+
+ private:
+  Vec at(int i) const { return load(values_ + i, size_ - i, -kInfinity); }
+
+  float kth_ranked(size_t k) {
+    if (k > ranked_.size()) return -kLargest;
+    std::nth_element(ranked_.begin(), ranked_.begin() + k - 1, ranked_.end(), std::greater{});
+    return std::max(ranked_[k - 1], -kLargest);
+  }
+
+  const float* values_;
+  int size_;
+  float top_;
+  std::vector<float> peaks_, ranked_;
+};
+
+// The tokens that a draw may give, in order, with weights of which the highest is 1.
+class Candidates {
+ public:
+  void select(Logits& logits, const Draw& draw) {
+    scale_ = std::min(1 / draw.temperature, kLargest);
+    if (draw.temperature == 0) {
+      logits.at_least(logits.top(), tokens_);
+      tokens_.resize(1);
+    } else if (draw.top_k > 0 && draw.top_k < logits.size()) {
+      logits.best(draw.top_k, tokens_);
+    } else {
+      tokens_.resize(logits.size());
+      std::iota(tokens_.begin(), tokens_.end(), 0);
+    }
+    weights_.resize(tokens_.size());
+    for (int i = 0; i < size(); ++i) weights_[i] = logits[tokens_[i]];
+    for (int i = 0; i < size(); i += kLanes)
+      store(&weights_[i], exp((at(i) - logits.top()) * scale_), size() - i);
+    if (draw.top_p < 1) keep_nucleus(draw.top_p);
+    if (draw.min_p > 0) keep(draw.min_p);
+    total_ = mass(0, 0, size());
+  }
+
+  // The token at which the running weight passes `uniform` of the total.
+  int pick(float uniform) const {
+    constexpr int kStride = 256;
+    double left = double(uniform) * total_;
+    int i = 0;
+    for (; i + kStride < size(); i += kStride) {
+      const float stretch = mass(0, i, i + kStride);
+      if (left < stretch) break;
+      left -= stretch;
+    }
+    for (; i < size(); ++i)
+      if ((left -= weights_[i]) < 0) return tokens_[i];
+    while (weights_[--i] == 0) continue;  // Rounding carried the draw past the end.
+    return tokens_[i];
+  }
+
+  float logprob(const Logits& logits, int token) const {
+    const auto found = std::lower_bound(tokens_.begin(), tokens_.end(), token);
+    if (found == tokens_.end() || *found != token) return -kInfinity;
+    return (logits[token] - logits.top()) * scale_ - std::log(total_);
+  }
+
+ private:
+  int size() const { return static_cast<int>(tokens_.size()); }
+  Vec at(int i) const { return load(&weights_[i], size() - i); }
+
+  // The sum of the weights from `begin` to `end` that are at least `floor`.
+  float mass(float floor, int begin, int end) const {
+    Vec sum{};
+    for (int i = begin; i < end; i += kLanes) sum += at(i) >= floor ? at(i) : Vec{};
+    return sum_lanes(sum);
+  }
+
+  void keep(float floor) {
+    int kept = 0;
+    for (int i = 0; i < size(); ++i) {
+      tokens_[kept] = tokens_[i];
+      weights_[kept] = weights_[i];
+      kept += weights_[i] >= floor;
+    }
+    tokens_.resize(kept);
+    weights_.resize(kept);
+  }
+
+  // Keeps the weights down to the highest floor that leaves `share` of their sum.
+  void keep_nucleus(float share) {
+    const float total = mass(0, 0, size());
+    // Tokens below this weigh less, all together, than what is to be cut.
+    const float light = std::min(1.0f, (1 - share) * total / size());
+    keep(light);
+    // Positive floats are ordered like their bits.
+    uint32_t low = std::bit_cast<uint32_t>(light), high = std::bit_cast<uint32_t>(1.0f);
+    while (low < high) {
+      const uint32_t middle = high - (high - low) / 2;
+      if (mass(std::bit_cast<float>(middle), 0, size()) >= share * total)
+        low = middle;
+      else
+        high = middle - 1;
+    }
+    keep(std::bit_cast<float>(low));
+  }
+
+  std::vector<int32_t> tokens_;
+  std::vector<float> weights_;
+  float scale_, total_;
+};
+
+// One draw. `raw_row` is the model's own row and `processed_row` that row after processors.
+inline Sample sample(const Draw& draw, const float* raw_row, const float* processed_row, int size) {
+  thread_local Logits raw, processed;
+  thread_local Candidates candidates;
+  thread_local std::vector<int32_t> best;
+
+  raw.read(raw_row, size);
+  if (draw.processed) processed.read(processed_row, size);
+  Logits& source = draw.processed ? processed : raw;
+  const float log_total = std::log(raw.total());
+  Sample result{.token = 0, .logprob = std::numeric_limits<float>::quiet_NaN()};
+  if (std::isnan(log_total) || (draw.processed && std::isnan(processed.total()))) return result;
+
+  if (draw.token < 0) candidates.select(source, draw);
+  const auto logprob = [&](int token) {
+    return draw.report_processed ? candidates.logprob(source, token) : raw[token] - raw.top() - log_total;
+  };
+  result.token = draw.token < 0 ? candidates.pick(draw.uniform) : draw.token;
+  result.logprob = logprob(result.token);
+
+  std::fill_n(result.top_logprobs, kMaxTopLogprobs, -kInfinity);
+  if (draw.top_logprobs == 0) return result;
+  Logits& reported = draw.report_processed ? source : raw;
+  reported.best(draw.top_logprobs, best);
+  const int count = std::min<int>(draw.top_logprobs, best.size());
+  std::partial_sort(best.begin(), best.begin() + count, best.end(), [&](int a, int b) {
+    return reported[a] != reported[b] ? reported[a] > reported[b] : a < b;
+  });
+  for (int i = 0; i < count; ++i) {
+    result.top_tokens[i] = best[i];
+    result.top_logprobs[i] = logprob(best[i]);
+  }
+  return result;
+}
+
+}  // namespace LEVEL

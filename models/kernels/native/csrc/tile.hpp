@@ -1,0 +1,110 @@
+// The register tile behind all three products: by weights, by keys and by values.
+//
+// The stored side, of type W, lies as [depth / kPack][columns][kPack]: one 32-bit word for each
+// column and step. Lanes run across columns, so an output element is summed by one lane, in order of
+// depth, whatever the shape of the tile. That makes a row's bits independent of the other rows.
+#pragma once
+
+#include "vec.hpp"
+
+namespace LEVEL {
+
+template <class W>
+constexpr int kPack = 4 / sizeof(W);
+
+// Where element (column, depth) lies among `columns` packed columns.
+template <class W>
+constexpr size_t packed_index(int column, int depth, int columns) {
+  return (size_t(depth / kPack<W>) * columns + column) * kPack<W> + depth % kPack<W>;
+}
+
+// The format of the other side. Without a bfloat16 dot product it stays float32, and the stored side
+// is widened in registers.
+#if defined(__AVX512BF16__)
+template <class W>
+using Operand = W;
+#else
+template <class W>
+using Operand = float;
+#endif
+
+// Part `part` of each word, in the format of the operand.
+template <class W>
+inline Vec unpack(const W* words, int part) {
+  if constexpr (std::is_same_v<W, Operand<W>>) return load(words);
+  // Hides that both parts come from one address, or the words would be kept in spare registers
+  // that the tile does not have.
+  asm volatile("" : "+r"(words));
+  const Words pairs = (Words)load(words);
+  return (Vec)(part == 0 ? pairs << 16 : pairs & 0xffff0000);
+}
+
+inline Vec multiply_add(const float* x, Vec stored, Vec sum) { return fma(splat(*x), stored, sum); }
+
+#if defined(__AVX512BF16__)
+inline Vec multiply_add(const BFloat16* x, Vec stored, Vec sum) {
+  int32_t pair;
+  std::memcpy(&pair, x, sizeof pair);
+  return _mm512_dpbf16_ps(sum, (__m512bh)stored, (__m512bh)_mm512_set1_epi32(pair));
+}
+#endif
+
+// Calls visit(0) ... visit(N - 1) with constants, which keeps arrays indexed by them in registers.
+template <int N, class Visit>
+[[gnu::always_inline]] inline void unroll(const Visit& visit) {
+  if constexpr (N > 0) {
+    unroll<N - 1>(visit);
+    visit(N - 1);
+  }
+}
+
+template <int Rows, int Vectors>
+struct Tile {
+  Vec sums[Rows][Vectors];
+
+  // Calls visit(sum, row, first column) for each vector of sums.
+  template <class Visit>
+  [[gnu::always_inline]] void each(const Visit& visit) {
+    unroll<Rows>([&](int row) { unroll<Vectors>([&](int v) { visit(sums[row][v], row, v * kLanes); }); });
+  }
+
+  // Adds x[Rows][steps * kPack] times the stored side. `stored(step, v)` gives the address of the
+  // words for vector v; `prefetch(step)` is called once a step.
+  template <class W, class Stored, class Prefetch>
+  [[gnu::always_inline]] void accumulate(const Operand<W>* x, ptrdiff_t stride, int steps,
+                                         const Stored& stored, const Prefetch& prefetch) {
+    for (int step = 0; step < steps; ++step, x += kPack<W>) {
+      prefetch(step);
+      unroll<sizeof(Operand<W>) / sizeof(W)>([&](int part) {
+        Vec columns[Vectors];
+        unroll<Vectors>([&](int v) { columns[v] = unpack<W>(stored(step, v), part); });
+        each([&](Vec& sum, int row, int column) {
+          sum = multiply_add(x + row * stride + part, columns[column / kLanes], sum);
+        });
+      });
+    }
+  }
+};
+
+// Calls visit.operator()<count>() for a count from 1 to Most.
+template <int Most, class Visit>
+inline void with_constant(int count, const Visit& visit) {
+  if constexpr (Most > 1)
+    if (count < Most) return with_constant<Most - 1>(count, visit);
+  visit.template operator()<Most>();
+}
+
+// Cuts `rows` into the fewest tiles of at most Most rows, evenly, since a low tile is slow. Calls
+// visit.operator()<height>(first row) for each.
+template <int Most, class Visit>
+inline void for_row_tiles(int rows, const Visit& visit) {
+  for (int first = 0, tiles = ceil_div(rows, Most); tiles > 0; --tiles) {
+    const int height = ceil_div(rows - first, tiles);
+    with_constant<Most>(height, [&]<int Rows>() { visit.template operator()<Rows>(first); });
+    first += height;
+  }
+}
+
+inline void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+}  // namespace LEVEL

@@ -1,0 +1,151 @@
+// The vector type that every kernel is written over, and the two storage formats.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace LEVEL {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+constexpr int kAccumulators = 24;  // Registers that a tile of sums may take.
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+constexpr int kAccumulators = 12;
+#else
+constexpr int kLanes = 4;
+constexpr int kAccumulators = 12;
+#endif
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLargest = std::numeric_limits<float>::max();
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+inline Vec splat(float x) { return x - Vec{}; }
+
+inline Ints lane_numbers() {
+  Ints numbers{};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+inline Vec load(const void* from) {
+  Vec v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+inline void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+// Loads at most `count` floats; the other lanes hold `rest`.
+inline Vec load(const float* from, int count, float rest = 0) {
+  if (count >= kLanes) [[likely]]
+    return load(from);
+  Vec v = splat(rest);
+  for (int lane = 0; lane < count; ++lane) v[lane] = from[lane];
+  return v;
+}
+
+inline void store(float* to, Vec v, int count) {
+  if (count >= kLanes) [[likely]]
+    return store(to, v);
+  for (int lane = 0; lane < count; ++lane) to[lane] = v[lane];
+}
+
+inline Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return (Vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+  return a * b + c;
+#endif
+}
+
+// A NaN in `b` is passed over.
+inline Vec max(Vec a, Vec b) { return b > a ? b : a; }
+
+// Folds the lanes pairwise, in an order fixed by the level.
+template <int Half = kLanes / 2, class Combine>
+inline float fold_lanes(Vec v, Combine combine) {
+  if constexpr (Half == 0) {
+    return v[0];
+  } else {
+    Vec swapped;
+    for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = v[lane ^ Half];
+    return fold_lanes<Half / 2>(combine(v, swapped), combine);
+  }
+}
+
+inline float sum_lanes(Vec v) {
+  return fold_lanes(v, [](Vec a, Vec b) { return a + b; });
+}
+
+inline float max_lanes(Vec v) {
+  return fold_lanes(v, [](Vec a, Vec b) { return max(a, b); });
+}
+
+// e^x for x <= 88, to about one unit in the last place. Zero below -87; a NaN stays a NaN.
+inline Vec exp(Vec x) {
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
+  const Vec rounder = splat(12582912.0f);
+  const Vec shifted = fma(x, splat(1.44269504f), rounder);
+  const Vec n = shifted - rounder;
+  // r = x - n ln 2, with ln 2 in two parts so that the first product is exact.
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+  Vec series = splat(1.0f / 5040);
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = fma(series, r, splat(term));
+  const Vec power = (Vec)(((Words)shifted + 127) << 23);
+  return x < -87.0f ? Vec{} : series * power;
+}
+
+struct BFloat16 {
+  uint16_t bits;
+
+  BFloat16() = default;
+
+  // Rounds to the nearest, ties to even.
+  explicit BFloat16(float x) {
+    const uint32_t word = std::bit_cast<uint32_t>(x);
+    bits = x != x ? 0x7fc0 : (word + 0x7fff + ((word >> 16) & 1)) >> 16;
+  }
+
+  explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+};
+
+inline void store(BFloat16* to, Vec v) {
+#if defined(__AVX512BF16__)
+  const __m256bh rounded = _mm512_cvtneps_pbh(v);
+  std::memcpy(static_cast<void*>(to), &rounded, sizeof rounded);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = BFloat16(v[lane]);
+#endif
+}
+
+// Copies `count` floats in the format of `to`, with zeros up to the next whole vector.
+template <class T>
+inline void convert(T* to, const float* from, int count) {
+  for (int i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i));
+}
+
+}  // namespace LEVEL

@@ -1,0 +1,170 @@
+"""The kernel interface over one level's extension module."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...batch import Batch
+from ...layers import Activation, Attention, Heads, Matrix, Norm
+from ...limits import BLOCK_TOKENS, StepLimits
+from ..interface import Forward, Outputs
+from .memory import Arena
+from .recording import Recording
+
+_NO_WINDOW = 1 << 30
+
+
+class NativeKernels:
+    """Activations are float32. All calls have to come from one thread at a time."""
+
+    name = "native"
+    device = torch.device("cpu")
+
+    def __init__(self, level: str, dtype: torch.dtype, threads: int) -> None:
+        self.level: str | None = level
+        self.dtype = dtype
+        self._bfloat16 = dtype == torch.bfloat16
+        self._native: Any = import_module(f"._{level}", __package__)
+        self._pool = self._native.Pool(threads)
+        self._arena = Arena()
+        self._recording: Recording | None = None
+
+    def new_matrix(self, columns: int, depth: int) -> Tensor:
+        return self._arena.zeros(self._native.packed_size(self._bfloat16, columns, depth), dtype=self.dtype)
+
+    def fill(self, matrix: Matrix, weight: Tensor) -> None:
+        weight = weight.to(self.device, self.dtype).contiguous()
+        self._launch(self._native.pack(self._matrix(matrix), _address(weight, self.dtype)), 0)
+
+    def block_bytes(self, heads: Heads) -> int:
+        padded: int = self._heads(heads).padded()
+        return 2 * BLOCK_TOKENS * heads.keys * padded * self.dtype.itemsize
+
+    def new_cache(self, layers: int, blocks: int, heads: Heads) -> Tensor:
+        return self._arena.zeros(layers, blocks, self.block_bytes(heads), dtype=torch.uint8)
+
+    def compile(self, forward: Forward, limits: StepLimits) -> Forward:
+        """Records `forward` at the largest sizes. An op reads the batch and its row count when it runs."""
+        tokens, rows = (torch.empty(size, device="meta") for size in (limits.tokens, limits.rows))
+        self._recording = recording = Recording(self._arena)
+        try:
+            outputs = forward(Batch(tokens, tokens, tokens, rows, rows, rows, rows, rows))
+        finally:
+            self._recording = None
+        program = self._native.Program(recording.ops)
+
+        # The default keeps alive everything whose address the program holds.
+        def replay(batch: Batch, _owners: object = (forward, recording)) -> Outputs:
+            self._pool.run(program, self._step(batch))
+            return outputs
+
+        return replay
+
+    def copy_blocks(self, cache: Tensor, batch: Batch) -> None:
+        op = self._native.copy_blocks(_address(cache, torch.uint8), len(cache), *cache.stride()[:2])
+        self._launch(op, batch)
+
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
+        out = self._new(len(batch.token_ids), tokens.depth)
+        op = self._native.embed(self._matrix(tokens), positions and self._matrix(positions), _address(out))
+        self._launch(op, batch)
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        out = self._new(len(x), matrix.columns)
+        self._launch(self._native.linear(self._matrix(matrix), _address(x), _address(out)), len(x))
+        return out
+
+    def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
+        rows, width = residual.shape
+        out = self._new(rows, width)
+        op = self._native.add_norm(self._norm(norm), _address(residual), _address(x), _address(out), width)
+        self._launch(op, rows)
+        return out
+
+    def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        out = self._new(len(qkv), layer.heads.queries * layer.heads.size)
+        rotation = self._native.Rotation(
+            self._norm(layer.query_norm),
+            self._norm(layer.key_norm),
+            _address(layer.rotary),
+            0 if layer.rotary is None else layer.rotary.shape[1] // 2,
+        )
+        op = self._native.attention(
+            self._bfloat16,
+            self._heads(layer.heads),
+            rotation,
+            layer.scale,
+            min(layer.window or _NO_WINDOW, _NO_WINDOW),
+            _address(cache, torch.uint8),
+            _address(qkv),
+            _address(out),
+        )
+        self._launch(op, batch)
+        return out
+
+    def activate(self, x: Tensor, kind: Activation, *, gated: bool) -> Tensor:
+        rows, width = len(x), x.shape[1] // (2 if gated else 1)
+        out = self._new(rows, width)
+        op = self._native.activate(self._native.Activation[kind], gated, _address(x), _address(out), width)
+        self._launch(op, rows)
+        return out
+
+    def pick(self, x: Tensor, batch: Batch) -> Tensor:
+        out = self._new(len(batch.logit_tokens), x.shape[1])
+        self._launch(self._native.pick(_address(x), _address(out), x.shape[1]), batch)
+        return out
+
+    def sample(self, logits: Tensor, processed: Tensor, draws: Tensor, samples: Tensor) -> None:
+        records = _address(draws, torch.int32), _address(samples, torch.int32)
+        op = self._native.sample(_address(logits), _address(processed), logits.shape[1], *records)
+        self._launch(op, len(draws))
+
+    def _new(self, rows: int, width: int) -> Tensor:
+        if self._recording:
+            return self._recording.new(rows, width)
+        return torch.empty(rows, width, dtype=torch.float32, device=self.device)
+
+    def _launch(self, op: Any, on: Batch | int) -> None:
+        """Records the op, or runs it on a batch or on a number of rows."""
+        if self._recording:
+            self._recording.ops.append(op)
+        else:
+            step = self._step(on) if isinstance(on, Batch) else self._native.Step(on)
+            self._pool.run(self._native.Program([op]), step)
+
+    def _step(self, batch: Batch) -> Any:
+        counts = len(batch.token_ids), len(batch.logit_tokens), len(batch.copies) // 2
+        tensors = (
+            batch.token_ids,
+            batch.positions,
+            batch.tables,
+            batch.blocks,
+            batch.logit_tokens,
+            batch.copies,
+        )
+        return self._native.Step(
+            *counts, *(_address(each, torch.int32) for each in (*tensors, batch.previous))
+        )
+
+    def _matrix(self, matrix: Matrix) -> Any:
+        data, bias = _address(matrix.data, self.dtype), _address(matrix.bias)
+        return self._native.Matrix(self._bfloat16, data, bias, matrix.columns, matrix.depth)
+
+    def _norm(self, norm: Norm | None) -> Any:
+        if norm is None:
+            return self._native.Norm(0, 0, 0.0)
+        return self._native.Norm(_address(norm.weight), _address(norm.bias), norm.epsilon)
+
+    def _heads(self, heads: Heads) -> Any:
+        return self._native.Heads(heads.queries, heads.keys, heads.size)
+
+
+def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
+    if tensor is None:
+        return 0
+    if tensor.dtype != dtype or not tensor.is_cpu or not tensor.is_contiguous():
+        raise TypeError(f"a native kernel needs a contiguous {dtype} tensor on the CPU")
+    return tensor.data_ptr()

@@ -1,0 +1,34 @@
+"""Memory on huge pages, where streaming the weights costs far fewer address translations."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+_CHUNK = 64 << 20
+_CACHE_LINE = 64
+
+
+class Arena:
+    """Hands out zeroed tensors. A page takes memory once it is written, until its chunk's last tensor goes."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size >= _CHUNK:
+            return _map(size).view(dtype).view(shape)
+        if size > len(self._rest):
+            self._rest = _map(_CHUNK)
+        memory, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
+        return memory.view(dtype).view(shape)
+
+
+def _map(size: int) -> Tensor:
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux takes this advice, and not every build.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)

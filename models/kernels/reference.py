@@ -1,0 +1,152 @@
+"""The kernels in plain torch: the oracle for the other sets, and the fallback on any device."""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..batch import Batch
+from ..layers import Activation, Attention, Heads, Matrix, Norm
+from ..limits import BLOCK_TOKENS, StepLimits
+from ..sampling import DRAW, SAMPLE
+from .interface import Forward
+
+
+class ReferenceKernels:
+    name = "reference"
+    level: str | None = None
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def new_matrix(self, columns: int, depth: int) -> Tensor:
+        return torch.empty(columns, depth, dtype=self.dtype, device=self.device)
+
+    def fill(self, matrix: Matrix, weight: Tensor) -> None:
+        matrix.data.copy_(weight)
+
+    def block_bytes(self, heads: Heads) -> int:
+        return 2 * BLOCK_TOKENS * heads.keys * heads.size * self.dtype.itemsize
+
+    def new_cache(self, layers: int, blocks: int, heads: Heads) -> Tensor:
+        shape = (layers, blocks, BLOCK_TOKENS, 2, heads.keys, heads.size)
+        if self.device.type != "cpu":
+            return torch.zeros(shape, dtype=self.dtype, device=self.device)
+        # numpy's zeros take memory only once they are written.
+        zeros = np.zeros(layers * blocks * self.block_bytes(heads), np.uint8)
+        return torch.from_numpy(zeros).view(self.dtype).view(shape)
+
+    def compile(self, forward: Forward, limits: StepLimits) -> Forward:
+        return forward
+
+    def copy_blocks(self, cache: Tensor, batch: Batch) -> None:
+        sources, targets = batch.copies.view(-1, 2).unbind(1)
+        cache[:, targets] = cache[:, sources]
+
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
+        x = tokens.data[resolve_token_ids(batch)].float()
+        return x if positions is None else x + positions.data[batch.positions]
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        bias = None if matrix.bias is None else matrix.bias.to(self.dtype)
+        return functional.linear(x, matrix.data, bias)
+
+    def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
+        if x is not None:
+            residual += x
+        return _norm(residual, norm).to(self.dtype)
+
+    def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        heads = layer.heads
+        q, k, v = qkv.float().unflatten(1, (-1, heads.size)).split([heads.queries, heads.keys, heads.keys], 1)
+        q = _rotate(_norm(q, layer.query_norm), layer.rotary, batch.positions)
+        k = _rotate(_norm(k, layer.key_norm), layer.rotary, batch.positions)
+
+        def slots(tables: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+            return batch.blocks[tables + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+
+        cache[slots(batch.tables, batch.positions)] = torch.stack([k, v], 1).to(self.dtype)
+        rows = []
+        for start, end in pairwise(batch.row_starts.tolist()):
+            own = batch.positions[start:end, None]  # [queries, 1]
+            seen = torch.arange(int(own[-1]) + 1, device=self.device)
+            keys, values = cache[slots(batch.tables[start], seen)].float().permute(1, 2, 0, 3)
+            visible = (seen <= own) & (seen > own - (layer.window or len(seen)))
+            mixed = functional.scaled_dot_product_attention(
+                q[start:end].transpose(0, 1), keys, values, visible, scale=layer.scale, enable_gqa=True
+            )
+            rows.append(mixed.transpose(0, 1).flatten(1))
+        return torch.cat(rows).to(self.dtype)
+
+    def activate(self, x: Tensor, kind: Activation, *, gated: bool) -> Tensor:
+        x, gain = x.float().chunk(2, dim=1) if gated else (x.float(), 1.0)
+        x = functional.silu(x) if kind == "silu" else functional.gelu(x, approximate="tanh")
+        return (x * gain).to(self.dtype)
+
+    def pick(self, x: Tensor, batch: Batch) -> Tensor:
+        return x[batch.logit_tokens]
+
+    def sample(self, logits: Tensor, processed: Tensor, draws: Tensor, samples: Tensor) -> None:
+        results = np.zeros(len(draws), SAMPLE)
+        for draw, result in zip(draws.cpu().numpy().view(DRAW)[:, 0], results, strict=True):
+            raw = logits[draw["row"]].double()
+            _sample(draw, raw, processed[draw["row"]].double() if draw["processed"] else raw, result)
+        samples.copy_(torch.from_numpy(results.view(np.int32)).view_as(samples))
+
+
+def resolve_token_ids(batch: Batch) -> Tensor:
+    """The batch's token ids, with those that the previous step sampled filled in."""
+    ids = batch.token_ids
+    return torch.where(ids < 0, batch.previous[:, 0][(~ids).clamp(min=0)], ids)
+
+
+def _norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    if norm.bias is None:
+        return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
+    return functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.epsilon)
+
+
+def _rotate(x: Tensor, table: Tensor | None, positions: Tensor) -> Tensor:
+    if table is None:
+        return x
+    cos, sin = table[positions, None].chunk(2, dim=-1)  # [tokens, 1, size / 2]
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+
+def _sample(draw: np.void, raw: Tensor, processed: Tensor, result: np.void) -> None:
+    logprobs = raw.log_softmax(0)
+    if logprobs.isnan().any() or processed.softmax(0).isnan().any():
+        result["logprob"] = np.nan
+        return
+    token = int(draw["token"])
+    if token < 0:
+        chances = _distribution(draw, processed)
+        running = chances.cumsum(0)
+        token = int((running <= float(draw["uniform"]) * running[-1]).sum())
+        if draw["report_processed"]:
+            logprobs = chances.log()
+    result["token"], result["logprob"] = token, float(logprobs[token])
+    top = logprobs.topk(min(int(draw["top_logprobs"]), len(logprobs)))
+    result["top_logprobs"] = -np.inf
+    result["top_logprobs"][: len(top.values)] = top.values.tolist()
+    result["top_tokens"][: len(top.indices)] = top.indices.tolist()
+
+
+def _distribution(draw: np.void, logits: Tensor) -> Tensor:
+    if draw["temperature"] == 0:
+        return functional.one_hot(logits.argmax(), len(logits)).double()
+    if 0 < draw["top_k"] < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(int(draw["top_k"])).values[-1], -torch.inf)
+    chances = (logits / float(draw["temperature"])).softmax(0)
+    if draw["top_p"] < 1:
+        ranked = chances.sort(descending=True).values
+        last = (ranked.cumsum(0)[:-1] < float(draw["top_p"])).sum()
+        chances = chances * (chances >= ranked[last])
+    chances = chances * (chances >= float(draw["min_p"]) * chances.max())
+    return chances / chances.sum()

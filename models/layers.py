@@ -1,0 +1,44 @@
+"""The parameters that architectures hand to kernels."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Matrix:
+    """A [columns, depth] weight. `data` is in the layout of the kernel set that made it."""
+
+    data: Tensor
+    bias: Tensor | None
+    columns: int
+    depth: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Norm:
+    """Root-mean-square norm or, with a bias, layer norm. Its tensors are float32."""
+
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Heads:
+    queries: int
+    keys: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attention:
+    heads: Heads
+    scale: float
+    window: int | None = None  # How many positions a query sees, its own among them.
+    rotary: Tensor | None = None  # [positions, cosines + sines], float32
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None

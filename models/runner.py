@@ -1,0 +1,66 @@
+"""A model with its cache: what the forward stage and the sampler gatherer run on the compute stream."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .architectures.decoder import Decoder
+from .batch import Batch, batch_words, write_batch
+from .devices.interface import Device
+from .kernels.interface import Kernels, Outputs
+from .limits import StepLimits, blocks_for
+from .row import Row
+from .sampling import DRAW, DRAW_WORDS, SAMPLE_WORDS
+
+# Rows of logits that exist at once while a prompt is scored.
+SCORING_ROWS = 64
+
+
+class Runner:
+    def __init__(self, model: Decoder, kernels: Kernels, limits: StepLimits, blocks: int) -> None:
+        self.model = model
+        self.kernels = kernels
+        self.limits = limits
+        self.blocks = blocks
+        cache = kernels.new_cache(model.layer_count, blocks, model.heads)
+
+        def forward(batch: Batch) -> Outputs:
+            kernels.copy_blocks(cache, batch)
+            hidden = model.forward(batch, cache)
+            return Outputs(hidden, kernels.linear(kernels.pick(hidden, batch), model.head))
+
+        self.forward = kernels.compile(forward, limits)
+
+    def score(self, hidden: Tensor, draws: Tensor, samples: Tensor) -> None:
+        """Scores a given token for each row of `hidden`. Draw i names logit row i % SCORING_ROWS."""
+        for start in range(0, len(hidden), SCORING_ROWS):
+            rows = slice(start, start + SCORING_ROWS)
+            logits = self.kernels.linear(hidden[rows], self.model.head)
+            self.kernels.sample(logits, logits, draws[rows], samples[rows])
+
+
+async def warm_up(runner: Runner, device: Device) -> None:
+    """Runs the largest prefill and the widest decode, so that no request is the first to need their memory."""
+    limits = runner.limits
+    lengths = [min(limits.context, left) for left in range(limits.tokens, 0, -limits.context)]
+    # Every row writes to block 0, which nobody owns yet.
+    prefill = [Row(0, (0,) * length, (0,) * blocks_for(length)) for length in lengths[: limits.rows]]
+    decode = [Row(0, (0,), (0,))] * limits.rows
+    for rows in (prefill, decode):
+        await _rehearse(runner, device, rows)
+
+
+async def _rehearse(runner: Runner, device: Device, rows: list[Row]) -> None:
+    inputs = device.buffer(batch_words(runner.limits))
+    draws = device.buffer(len(rows) * DRAW_WORDS)
+    samples = torch.empty(len(rows), SAMPLE_WORDS, dtype=torch.int32, device=device.torch_device)
+    batch, words = write_batch(inputs, rows, range(len(rows)), (), samples)
+    draws.host.view(DRAW)[:] = np.array(
+        [(row, -1, 0, 0, 1, 50, 1, 0.9, 0, 0.5) for row in range(len(rows))], DRAW
+    )
+
+    def step() -> None:
+        logits = runner.forward(batch).logits
+        runner.kernels.sample(logits, logits, draws.device.view(-1, DRAW_WORDS), samples)
+
+    await device.compute(step, device.upload(inputs, words), device.upload(draws, len(draws.host))).wait()

@@ -1,0 +1,78 @@
+"""An architecture's parameters: declared and allocated first, then filled from named tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .errors import LoadError
+from .kernels.interface import Kernels
+from .layers import Matrix, Norm
+
+
+@dataclass(frozen=True, slots=True)
+class _Parameter:
+    shapes: Mapping[str, tuple[int, ...]]  # Of the tensors that it is joined from.
+    fill: Callable[[Tensor], object]
+
+
+class Weights:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._parameters: list[_Parameter] = []
+
+    def matrix(self, parts: Mapping[str, int], depth: int, *, bias: bool = False) -> Matrix:
+        """One matrix from one or more layers of the same input; `parts` gives each layer's width."""
+        matrix = self._new_matrix(parts, depth, bias)
+        shapes = {f"{name}.weight": (columns, depth) for name, columns in parts.items()}
+        self._parameters.append(_Parameter(shapes, partial(self._kernels.fill, matrix)))
+        return matrix
+
+    def transposed_matrix(self, name: str, columns: int, depth: int) -> Matrix:
+        """A matrix with a bias that is saved as [depth, columns]."""
+        matrix = self._new_matrix({name: columns}, depth, bias=True)
+        shapes = {f"{name}.weight": (depth, columns)}
+        self._parameters.append(_Parameter(shapes, lambda weight: self._kernels.fill(matrix, weight.T)))
+        return matrix
+
+    def norm(self, name: str, width: int, epsilon: float, *, bias: bool = False) -> Norm:
+        return Norm(
+            weight=self._vector({f"{name}.weight": width}),
+            bias=self._vector({f"{name}.bias": width}) if bias else None,
+            epsilon=epsilon,
+        )
+
+    def load(self, tensors: Mapping[str, Tensor], progress: Callable[[float], None]) -> None:
+        """Checks every name and shape, then fills the parameters in place."""
+        names = {_bare(name): name for name in tensors}
+        for parameter in self._parameters:
+            for name, shape in parameter.shapes.items():
+                if name not in names:
+                    raise LoadError(f"the checkpoint has no tensor {name!r}, which its configuration needs")
+                if (found := tuple(tensors[names[name]].shape)) != shape:
+                    raise LoadError(f"tensor {names[name]!r} is {found}; the configuration makes it {shape}")
+        for done, parameter in enumerate(self._parameters, 1):
+            parts = [tensors[names[name]] for name in parameter.shapes]
+            parameter.fill(torch.cat(parts) if len(parts) > 1 else parts[0])
+            progress(done / len(self._parameters))
+
+    def _new_matrix(self, parts: Mapping[str, int], depth: int, bias: bool) -> Matrix:
+        columns = sum(parts.values())
+        return Matrix(
+            data=self._kernels.new_matrix(columns, depth),
+            bias=self._vector({f"{name}.bias": width for name, width in parts.items()}) if bias else None,
+            columns=columns,
+            depth=depth,
+        )
+
+    def _vector(self, parts: Mapping[str, int]) -> Tensor:
+        vector = torch.empty(sum(parts.values()), dtype=torch.float32, device=self._kernels.device)
+        self._parameters.append(_Parameter({name: (width,) for name, width in parts.items()}, vector.copy_))
+        return vector
+
+
+def _bare(name: str) -> str:
+    """Checkpoints are saved with or without the base model's prefix."""
+    return name.removeprefix("model.").removeprefix("transformer.")

@@ -1,0 +1,1 @@
+"""Running Headrace: the command line and the HTTP service."""

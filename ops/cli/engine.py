@@ -1,0 +1,81 @@
+"""What the commands that open an engine share: a flag for each setting, load progress, and errors."""
+
+import asyncio
+import gc
+import inspect
+import types
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Annotated, Any, TypeVar, Union, get_origin
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from ...pipeline import Engine, HeadraceError
+from ...pipeline.settings import Settings
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+# Standard output is kept for the model's text.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_PHASES = {"files": "Fetching the model", "weights": "Loading weights", "warm-up": "Warming up"}
+
+
+def with_engine_flags(command: Command) -> Command:
+    """Replaces the command's `**settings` with a flag for each engine setting."""
+    signature = inspect.signature(command)
+    parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    for name, field in Settings.model_fields.items():
+        # The only settings that may be None are counts.
+        kind = int | None if get_origin(field.annotation) in (Union, types.UnionType) else field.annotation
+        option = typer.Option(help=field.description, rich_help_panel="Engine")
+        parameters.append(
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=field.default,
+                annotation=Annotated[kind, option],
+            )
+        )
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command
+
+
+@asynccontextmanager
+async def open_engine(model: str, settings: dict[str, Any]) -> AsyncIterator[Engine]:
+    columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=1)
+
+        def progress(phase: str, share: float) -> None:
+            bar.update(task, description=_PHASES[phase], completed=share)
+
+        async with Engine.open(model, progress=progress, **settings) as engine:
+            bar.stop()
+            gc.freeze()
+            gc.enable()
+            info = engine.info
+            kernels = f"{info.kernels} kernels" + (
+                f" ({info.instruction_level})" if info.instruction_level else ""
+            )
+            console.print(
+                f"{info.model}: {info.dtype} on {info.device}, {kernels}, {info.threads} threads, "
+                f"a cache of {info.kv_cache_tokens:,} tokens",
+                style="dim",
+            )
+            yield engine
+
+
+def report(error: Exception) -> None:
+    console.print(f"error: {error}", style="red")
+
+
+def run(command: Coroutine[Any, Any, None]) -> None:
+    try:
+        asyncio.run(command)
+    except (HeadraceError, OSError) as error:
+        report(error)
+        raise typer.Exit(1) from None

@@ -1,0 +1,132 @@
+"""`headrace generate` and `headrace chat`."""
+
+import asyncio
+import re
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from typing import Annotated, Any
+
+import typer
+
+from ...pipeline import Engine, GenerationConfig, InvalidRequest, Result
+from ...pipeline.admission import Prompt
+from .engine import console, open_engine, report, run, with_engine_flags
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Model = Annotated[str, typer.Option(help="A hub id or a folder.")]
+MaxNewTokens = Annotated[
+    int | None, typer.Option(help="Default: until the model stops or the context is full.")
+]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the checkpoint's, else 1.")]
+TopK = Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")]
+TopP = Annotated[
+    float | None, typer.Option(help="Sample among the likeliest tokens that make up this share.")
+]
+Seed = Annotated[int | None, typer.Option(help="The same seed gives the same answer.")]
+
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@with_engine_flags
+def generate(
+    prompt: Annotated[str, typer.Argument(help="What to answer.")],
+    model: Model = DEFAULT_MODEL,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    **settings: Any,
+) -> None:
+    """Stream the answer to one prompt."""
+
+    async def command() -> None:
+        config = GenerationConfig(
+            max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+        )
+        async with open_engine(model, settings) as engine:
+            as_chat = engine.info.has_chat_template and not raw and prompt
+            await _answer(engine, [{"role": "user", "content": prompt}] if as_chat else prompt, config)
+
+    run(command())
+
+
+@with_engine_flags
+def chat(
+    model: Model = DEFAULT_MODEL,
+    system: Annotated[str | None, typer.Option(help="A system message to start with.")] = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    **settings: Any,
+) -> None:
+    """Talk with a model. /new starts again, and Ctrl-D leaves."""
+
+    async def command() -> None:
+        config = GenerationConfig(
+            max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+        )
+        async with open_engine(model, settings) as engine:
+            if not engine.info.has_chat_template:
+                raise InvalidRequest(f"{model} has no chat template. Use `headrace generate`.")
+            await _converse(engine, [{"role": "system", "content": system}] if system else [], config)
+
+    run(command())
+
+
+async def _converse(engine: Engine, opening: list[dict[str, str]], config: GenerationConfig) -> None:
+    history = opening
+    while (line := await _read_line()) is not None:
+        if line.strip() == "/new":
+            history = opening
+        elif line.strip():
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                result = await _answer(engine, asked, config)
+            except InvalidRequest as error:
+                report(error)
+            else:
+                history = [*asked, {"role": "assistant", "content": result.sequences[0].text}]
+
+
+async def _read_line() -> str | None:
+    """On a daemon thread, because a read cannot be interrupted and must not keep Ctrl-C from exiting."""
+    line: Future[bytes] = Future()
+    line.set_running_or_notify_cancel()
+    if sys.stdin.isatty():
+        console.print("> ", end="", style="bold")
+    # Unbuffered: Python cannot shut down while a daemon thread holds the lock of a buffered file.
+    read = sys.stdin.buffer.raw.readline  # type: ignore[attr-defined]
+    threading.Thread(target=lambda: line.set_result(read()), daemon=True).start()
+    data = await asyncio.wrap_future(line)
+    return data.decode(sys.stdin.encoding, "surrogateescape").rstrip("\r\n") if data else None
+
+
+async def _answer(engine: Engine, prompt: Prompt, config: GenerationConfig) -> Result:
+    started = time.perf_counter()
+    first = None
+    async with engine.stream(prompt, config) as updates:
+        async for update in updates:
+            first = first or time.perf_counter()
+            print(_printable(update.text), end="", flush=True)
+        result = await updates.result()
+    ended = time.perf_counter()
+    print(flush=True)
+    usage, first = result.usage, first or ended
+    line = f"prompt: {usage.prompt_tokens:,} tokens, {usage.prompt_tokens / (first - started):,.0f} a second"
+    line += f"; output: {usage.output_tokens:,} tokens"
+    if usage.output_tokens > 1:
+        line += f", {(usage.output_tokens - 1) / (ended - first):,.1f} a second"
+    console.print(line, style="dim")
+    return result
+
+
+def _printable(text: str) -> str:
+    """A model's text must not steer the terminal."""
+    return _CONTROL_CODES.sub(lambda code: repr(code[0])[1:-1], text) if sys.stdout.isatty() else text

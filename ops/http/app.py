@@ -1,0 +1,35 @@
+"""The routes."""
+
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from ...pipeline import Engine, HeadraceError
+from .body import read_json
+from .completions import Completion
+from .errors import error_response
+
+
+def create_app(engine: Engine) -> FastAPI:
+    app = FastAPI(title="Headrace", openapi_url=None)
+    app.add_exception_handler(HeadraceError, error_response)
+    app.add_exception_handler(HTTPException, error_response)
+    created = int(time.time())
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        engine.stats()  # Raises once the engine has stopped.
+        return {"status": "ok"}
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        model = {"id": engine.info.model, "object": "model", "created": created, "owned_by": "headrace"}
+        return {"object": "list", "data": [model | {"max_model_len": engine.info.max_model_len}]}
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return Completion(engine, await read_json(request))
+
+    return app

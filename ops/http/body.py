@@ -1,0 +1,47 @@
+"""What comes from the client: a body, and then its leaving."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+from fastapi import HTTPException, Request
+from pydantic_core import from_json
+from starlette.types import Receive
+
+from ...pipeline import InvalidRequest
+
+MAX_BODY_BYTES = 32 << 20
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
+    try:
+        fields = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidRequest(f"the body is not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest("the body has to be a JSON object")
+    return fields
+
+
+@asynccontextmanager
+async def until_disconnect(receive: Receive) -> AsyncIterator[None]:
+    """Ends the block, without an error, when the client goes away. The body has to be read by then."""
+
+    async def watch() -> None:
+        await receive()
+        scope.cancel()
+
+    # A plain task, since a task group would wrap the block's errors in a group.
+    with anyio.CancelScope() as scope:
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()

@@ -1,0 +1,32 @@
+"""Headrace's public API."""
+
+from ..models.errors import HeadraceError, LoadError
+from ..stages.config import GenerationConfig, GenerationOptions
+from ..stages.errors import EngineClosed, InvalidRequest, Overloaded, RequestFailed, RequestTimeout
+from ..stages.processors.interface import LogitsProcessor
+from .engine import Engine
+from .reports import EngineInfo, StageStats, Stats
+from .results import Result, Sequence, Update, Usage
+from .stream import Stream
+
+__all__ = [
+    "Engine",
+    "EngineClosed",
+    "EngineInfo",
+    "GenerationConfig",
+    "GenerationOptions",
+    "HeadraceError",
+    "InvalidRequest",
+    "LoadError",
+    "LogitsProcessor",
+    "Overloaded",
+    "RequestFailed",
+    "RequestTimeout",
+    "Result",
+    "Sequence",
+    "StageStats",
+    "Stats",
+    "Stream",
+    "Update",
+    "Usage",
+]

@@ -1,0 +1,152 @@
+"""Turns a caller's prompt and options into a request, or refuses them. Nothing later has to check."""
+
+import hashlib
+import numbers
+import reprlib
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
+
+from ..models.checkpoint import Checkpoint
+from ..models.errors import LoadError
+from ..models.limits import BLOCK_TOKENS
+from ..stages.config import GenerationConfig
+from ..stages.errors import InvalidRequest, RequestFailed
+from ..stages.processors.builtin import processors_for
+from ..stages.request import Recipient, Request, TextReader
+from .detokenizer import Detokenizer, NoText
+from .reports import EngineInfo
+from .settings import Settings
+from .tokenizer import Message, Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+_INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
+
+
+class Admission:
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, info: EngineInfo, settings: Settings
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._info = info
+        self._prefix_cache = settings.prefix_cache
+        self._eos_token_ids = {token for token in checkpoint.eos_token_ids if 0 <= token < info.vocab_size}
+        self._defaults = _defaults_of(checkpoint) if settings.generation_defaults == "checkpoint" else {}
+
+    def configure(self, config: GenerationConfig | None, options: Mapping[str, Any]) -> GenerationConfig:
+        """Keywords go over `config`, and that over the checkpoint's defaults."""
+        if not isinstance(config, GenerationConfig | None):
+            raise InvalidRequest(f"config is {reprlib.repr(config)}, not a GenerationConfig", "config")
+        base = self._defaults | (config.given() if config else {})
+        keywords = {name: value for name, value in options.items() if value is not None or name not in base}
+        return GenerationConfig(**base | keywords)
+
+    def admit(self, prompt: Prompt, config: GenerationConfig, recipient: Recipient) -> Request:
+        """Takes time in proportion to the prompt, so it is called off the event loop."""
+        token_ids = self._token_ids(prompt, config)
+        max_new_tokens = self._max_new_tokens(len(token_ids), config)
+        self._check_ids("stop_token_ids", config.stop_token_ids)
+        self._check_ids("logit_bias", config.logit_bias)
+        if config.stop and not self._tokenizer:
+            raise InvalidRequest("stop strings need a tokenizer, and this checkpoint has none", "stop")
+        stop_token_ids = frozenset(config.stop_token_ids).union(
+            () if config.ignore_eos else self._eos_token_ids
+        )
+        processors = tuple(processors_for(config, stop_token_ids))
+        try:
+            states = tuple(processor.start(token_ids) for processor in processors)
+        except Exception as error:
+            raise RequestFailed(f"a logits processor raised {error!r}") from error
+        cached = self._prefix_cache and config.reuse_cache
+        return Request(
+            prompt=token_ids,
+            config=config,
+            max_new_tokens=max_new_tokens,
+            seed=secrets.randbits(64) if config.seed is None else config.seed,
+            stop_token_ids=stop_token_ids,
+            processors=processors,
+            processor_states=states,
+            # Another hash function than the blocks', so that no salt can stand for a prefix.
+            cache_root=hashlib.blake2s(config.cache_salt.encode()).digest() if cached else None,
+            recipient=recipient,
+        )
+
+    def new_reader(self, prompt: Sequence[int], config: GenerationConfig) -> TextReader:
+        if not self._tokenizer:
+            return NoText()
+        return Detokenizer(self._tokenizer.backend, prompt, config.stop, config.skip_special_tokens)
+
+    def _token_ids(self, prompt: Prompt, config: GenerationConfig) -> tuple[int, ...]:
+        if hasattr(prompt, "tolist"):  # An array or a tensor of ids.
+            prompt = prompt.tolist()
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
+            kind = type(prompt).__name__
+            raise InvalidRequest(f"prompt is a {kind}; give text, token ids or a list of messages", "prompt")
+        if not prompt:
+            raise InvalidRequest("prompt is empty; it needs at least 1 token", "prompt")
+        chat = isinstance(prompt[0], Mapping)
+        if config.continue_final_message and not chat:
+            raise InvalidRequest(
+                "continue_final_message needs a prompt of messages", "continue_final_message"
+            )
+        context = self._info.max_model_len
+        if isinstance(prompt, str) or chat:
+            if not self._tokenizer:
+                raise InvalidRequest(
+                    "this checkpoint has no tokenizer. Send the prompt as token ids.", "prompt"
+                )
+            prompt = self._tokenizer.encode(cast("str | Sequence[Message]", prompt), config, context)
+            if not prompt:
+                raise InvalidRequest("prompt gives no tokens; it needs at least 1", "prompt")
+        if len(prompt) > context:
+            message = f"prompt has {len(prompt):,} tokens; this model takes {context:,}. Shorten it."
+            raise InvalidRequest(message, "prompt")
+        return self._check_ids("prompt", prompt)
+
+    def _check_ids(self, field: str, tokens: Iterable[Any]) -> tuple[int, ...]:
+        size = self._info.vocab_size
+        for token in tokens:
+            whole = type(token) is int or (
+                isinstance(token, numbers.Integral) and not isinstance(token, bool)
+            )
+            if not whole or not 0 <= token < size:
+                message = f"{field} has {reprlib.repr(token)}; token ids are integers from 0 to {size - 1:,}"
+                raise InvalidRequest(message, field)
+        return tuple(map(int, tokens))
+
+    def _max_new_tokens(self, prompt_tokens: int, config: GenerationConfig) -> int:
+        """What the request asks for, or else all that fits."""
+        context, cache, width = (
+            self._info.max_model_len,
+            self._info.kv_cache_tokens,
+            config.num_return_sequences,
+        )
+        # Sequences share the prompt's full blocks, and split the others.
+        shared, rest = divmod(prompt_tokens, BLOCK_TOKENS)
+        cache_room = (cache // BLOCK_TOKENS - shared) // width * BLOCK_TOKENS - rest
+        if config.max_new_tokens is not None:
+            field, least = "max_new_tokens", config.max_new_tokens
+        else:
+            field, least = (
+                "min_new_tokens" if config.min_new_tokens else "prompt",
+                max(1, config.min_new_tokens),
+            )
+        asked = f"prompt has {prompt_tokens:,} tokens and " + (
+            "needs room for 1 more" if field == "prompt" else f"{field} is {least:,}"
+        )
+        if prompt_tokens + least > context:
+            raise InvalidRequest(f"{asked}; this model takes {context:,} in all. Lower either.", field)
+        if least > cache_room:
+            each = f" for each of {width:,} sequences" if width > 1 else ""
+            remedy = "Ask for less or raise kv_cache_tokens."
+            raise InvalidRequest(f"{asked}{each}; the cache holds {cache:,} tokens. {remedy}", field)
+        return least if field == "max_new_tokens" else min(context - prompt_tokens, cache_room)
+
+
+def _defaults_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    try:
+        return GenerationConfig(**{name: checkpoint.generation.get(name) for name in _INHERITED}).given()
+    except InvalidRequest as error:
+        remedy = 'Mend it, or set generation_defaults to "neutral".'
+        raise LoadError(f"in {checkpoint.folder / 'generation_config.json'}, {error}. {remedy}") from None

@@ -1,0 +1,92 @@
+"""The engine as callers see it."""
+
+import os
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Unpack
+
+from ..stages.config import GenerationConfig, GenerationOptions
+from ..stages.errors import EngineClosed, InvalidRequest
+from .admission import Prompt
+from .loading import Progress, load
+from .reports import EngineInfo, Stats
+from .results import Result
+from .service import Service
+from .settings import Settings, SettingsKeywords
+from .stream import Stream
+
+
+class Engine:
+    """A model behind the five stages. Get one from `Engine.open`, and use it on that event loop."""
+
+    def __init__(self, service: Service, info: EngineInfo) -> None:
+        self.info = info
+        self._service: Service | None = service
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        progress: Progress | None = None,
+        **settings: Unpack[SettingsKeywords],
+    ) -> AsyncIterator["Engine"]:
+        """Loads a hub id or a folder. Leaving the block fails unfinished requests and frees the memory.
+
+        `progress(phase, share)` hears how far loading has come.
+        """
+        checked = Settings(**settings)
+        async with load(os.fspath(model), checked, progress or (lambda phase, share: None)) as loaded:
+            service = Service(loaded, checked)
+            engine = cls(service, loaded.info)
+            try:
+                yield engine
+            finally:
+                engine._service = None
+                await service.close()
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        config: GenerationConfig | None = None,
+        *,
+        request_id: str | None = None,
+        wait: bool = True,
+        **options: Unpack[GenerationOptions],
+    ) -> Result:
+        """Continues text, token ids or chat messages. Cancelling the call aborts the request.
+
+        When the engine is full the call waits its turn or, with `wait=False`, raises `Overloaded`.
+        """
+        async with self.stream(prompt, config, request_id=request_id, wait=wait, **options) as stream:
+            return await stream.result()
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        prompt: Prompt,
+        config: GenerationConfig | None = None,
+        *,
+        request_id: str | None = None,
+        wait: bool = True,
+        **options: Unpack[GenerationOptions],
+    ) -> AsyncIterator[Stream]:
+        """Like `generate`, with updates as tokens come. Leaving the block aborts the request."""
+        if not isinstance(request_id, str | None):
+            raise InvalidRequest("request_id has to be a string", "request_id")
+        config = self._open_service().admission.configure(config, options)
+        async with self._open_service().request(
+            prompt, config, request_id or uuid.uuid4().hex, wait
+        ) as mailbox:
+            yield Stream(mailbox)
+
+    def stats(self) -> Stats:
+        """Raises `EngineClosed` once the engine has stopped, so it also serves as a health check."""
+        return self._open_service().stats()
+
+    def _open_service(self) -> Service:
+        if self._service is None:
+            raise EngineClosed("the engine is closed")
+        return self._service

@@ -1,0 +1,41 @@
+"""What an engine says of itself."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineInfo:
+    model: str
+    architecture: str
+    device: str
+    dtype: str
+    kernels: str
+    instruction_level: str | None  # Of the native kernels.
+    threads: int
+    vocab_size: int
+    max_model_len: int
+    kv_cache_tokens: int
+    has_chat_template: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StageStats:
+    steps: int  # That the stage has passed on.
+    queued: int  # Messages in its inbox.
+    seconds: float  # That it has held steps, its waits for the device included.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stats:
+    requests_running: int
+    requests_waiting: int  # Admitted, and waiting for rows or blocks.
+    blocks_total: int
+    blocks_used: int  # Held by requests.
+    blocks_cached: int  # Held by nobody, and kept for the prefix cache.
+    # The rest count from the engine's start.
+    prompt_tokens: int
+    cached_tokens: int
+    computed_tokens: int  # Run through the model, for prompts and output alike.
+    output_tokens: int
+    preemptions: int
+    stages: dict[str, StageStats]

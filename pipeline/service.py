@@ -1,0 +1,129 @@
+"""An open engine's moving parts: the stages' task, and the requests that callers have in them."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+import anyio
+
+from ..models.errors import HeadraceError
+from ..stages.config import GenerationConfig
+from ..stages.errors import EngineClosed, Overloaded, RequestFailed, RequestTimeout
+from ..stages.messages import Abort, Submit
+from .admission import Prompt
+from .loading import Loaded
+from .reports import Stats
+from .settings import Settings
+from .stream import Mailbox
+from .wiring import Pipeline
+
+
+class Service:
+    def __init__(self, loaded: Loaded, settings: Settings) -> None:
+        self.admission = loaded.admission
+        self._pipeline = Pipeline(loaded.device, loaded.runner, settings)
+        self._loop = asyncio.get_running_loop()
+        self._max_requests = settings.max_requests
+        self._places = asyncio.Semaphore(settings.max_requests)
+        self._admitted: set[Mailbox] = set()  # Each holds one of the places.
+        # One thread, so that requests reach the scheduler in the order in which they were made.
+        self._admitter = ThreadPoolExecutor(1, thread_name_prefix="headrace-admission")
+        self._stopped = False
+        self._fault: BaseException | None = None
+        # A task of its own: a fault reaches callers as an error, and any task may close the engine.
+        self._task = self._loop.create_task(self._run(), name="headrace")
+
+    async def close(self) -> None:
+        self._stop()
+        self._task.cancel()
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([self._task])
+            self._pipeline.close()
+            await asyncio.to_thread(self._admitter.shutdown)
+
+    def stats(self) -> Stats:
+        self._check_running()
+        return self._pipeline.stats()
+
+    @asynccontextmanager
+    async def request(
+        self, prompt: Prompt, config: GenerationConfig, request_id: str, wait: bool
+    ) -> AsyncIterator[Mailbox]:
+        if asyncio.get_running_loop() is not self._loop:
+            raise HeadraceError(
+                "the engine belongs to the event loop that opened it. "
+                "From another thread, call it through asyncio.run_coroutine_threadsafe."
+            )
+        self._check_running()
+        if not wait and self._places.locked():
+            raise Overloaded(f"the engine has its {self._max_requests:,} requests (max_requests). Try again.")
+        mailbox = Mailbox(request_id, config, self._release)
+        late = RequestTimeout(f"the request did not finish within its timeout of {config.timeout} s")
+        deadline = None if config.timeout is None else self._loop.time() + config.timeout
+        try:
+            async with asyncio.timeout_at(deadline):
+                await self._submit(prompt, config, mailbox)
+        except TimeoutError:
+            raise late from None
+        timer = None if deadline is None else self._loop.call_at(deadline, mailbox.fail, late)
+        try:
+            yield mailbox
+        finally:
+            if timer:
+                timer.cancel()
+            mailbox.fail(RequestFailed("the request was aborted when its stream was left"))
+
+    async def _submit(self, prompt: Prompt, config: GenerationConfig, mailbox: Mailbox) -> None:
+        await self._places.acquire()
+        self._admitted.add(mailbox)
+        try:
+            self._check_running()
+            request = await self._loop.run_in_executor(
+                self._admitter, self.admission.admit, prompt, config, mailbox
+            )
+            self._check_running()
+        except BaseException:
+            mailbox.released()
+            raise
+        mailbox.prompt = request.prompt
+        mailbox.new_reader = partial(self.admission.new_reader, request.prompt, config)
+        mailbox.abort = partial(self._send, Abort(request))
+        self._send(Submit(request))
+
+    def _send(self, message: Submit | Abort) -> None:
+        # After a fault the queues close a moment before `_stop`, which then answers this caller too.
+        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            self._pipeline.send(message)
+
+    def _release(self, mailbox: Mailbox) -> None:
+        if mailbox in self._admitted:
+            self._admitted.remove(mailbox)
+            self._places.release()
+
+    async def _run(self) -> None:
+        try:
+            await self._pipeline.run()
+        except ExceptionGroup as faults:
+            self._fault = faults.exceptions[0]
+        finally:
+            self._stop()
+
+    def _stop(self) -> None:
+        """Answers every caller. Those that wait for a place get one, and find the engine stopped."""
+        self._stopped = True
+        for mailbox in list(self._admitted):
+            mailbox.fail(self._closed_error())
+            mailbox.released()
+
+    def _check_running(self) -> None:
+        if self._stopped:
+            raise self._closed_error()
+
+    def _closed_error(self) -> EngineClosed:
+        error = EngineClosed(
+            f"the engine stopped on a fault: {self._fault!r}" if self._fault else "the engine is closed"
+        )
+        error.__cause__ = self._fault
+        return error

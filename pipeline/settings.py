@@ -1,0 +1,68 @@
+"""An engine's settings. The command line makes a flag of each field."""
+
+from typing import Annotated, Literal, TypedDict
+
+from pydantic import Field, StrictBool
+
+from ..models.errors import LoadError
+from ..models.limits import BLOCK_TOKENS
+from ..stages.validated import Integer, Validated
+
+DeviceName = Literal["auto", "cpu"]
+DtypeName = Literal["auto", "bfloat16", "float32"]
+KernelsName = Literal["auto", "native", "reference"]
+LevelName = Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"]
+Defaults = Literal["checkpoint", "neutral"]
+Positive = Annotated[Integer, Field(ge=1)]
+
+
+class Settings(Validated):
+    device: DeviceName = Field(default="auto", description="Where the model runs.")
+    dtype: DtypeName = Field(default="auto", description="Of weights and cache. Auto follows the checkpoint.")
+    kernels: KernelsName = Field(default="auto", description="The kernel set.")
+    instruction_level: LevelName = Field(default="auto", description="Of the native kernels.")
+    threads: Annotated[Positive, Field(le=1024)] | None = Field(
+        default=None, description="Compute threads. Default: the cores that the process may use."
+    )
+    kv_cache_tokens: Annotated[Integer, Field(ge=BLOCK_TOKENS)] | None = Field(
+        default=None, description="The cache's size. Default: from the free memory."
+    )
+    prefix_cache: StrictBool = Field(default=True, description="Reuse the blocks of prefixes seen before.")
+    max_model_len: Positive | None = Field(
+        default=None, description="Prompt and output tokens of one sequence. Default: the model's context."
+    )
+    max_requests: Positive = Field(default=1024, description="Requests admitted at once, waiting or running.")
+    max_step_tokens: Annotated[Positive, Field(le=65536)] | None = Field(
+        default=None, description="Tokens in one step. Longer prompts run in chunks. Default: 512."
+    )
+    max_step_rows: Annotated[Positive, Field(le=4096)] = Field(
+        default=256, description="Sequences in one step."
+    )
+    steps_in_flight: Annotated[Positive, Field(le=2)] = Field(
+        default=2, description="2 stages a step while the previous one computes; 1 does not."
+    )
+    generation_defaults: Defaults = Field(
+        default="checkpoint", description="Where the sampling options that a request leaves out come from."
+    )
+
+    @classmethod
+    def refusal(cls, message: str, field: str | None) -> Exception:
+        return LoadError(message)
+
+
+class SettingsKeywords(TypedDict, total=False):
+    """The fields of `Settings`, as keywords."""
+
+    device: DeviceName
+    dtype: DtypeName
+    kernels: KernelsName
+    instruction_level: LevelName
+    threads: int | None
+    kv_cache_tokens: int | None
+    prefix_cache: bool
+    max_model_len: int | None
+    max_requests: int
+    max_step_tokens: int | None
+    max_step_rows: int
+    steps_in_flight: int
+    generation_defaults: Defaults

@@ -1,0 +1,154 @@
+"""The caller's side of a request: it collects what the stages deliver, and hands it out as updates."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..stages.config import GenerationConfig
+from ..stages.request import Ending, TextReader, Token
+from .results import Result, Sequence, Update, Usage
+
+
+@dataclass(slots=True)
+class _Output:
+    tokens: list[Token] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)  # One for each delivery, so one for each token.
+    ending: Ending | None = None
+    read: int = 0  # Deliveries that an update has carried.
+
+
+class Mailbox:
+    """A request's `Recipient`. Deliveries pile up here, so the updates of a slow caller merge."""
+
+    # The engine sets these once the request is admitted, before any stage has it.
+    prompt: tuple[int, ...]
+    new_reader: Callable[[], TextReader]
+
+    def __init__(
+        self, request_id: str, config: GenerationConfig, on_release: Callable[["Mailbox"], None]
+    ) -> None:
+        self.request_id = request_id
+        self.abort: Callable[[], None] | None = None  # Set while the scheduler has the request.
+        self._config = config
+        self._on_release = on_release
+        self._outputs = [_Output() for _ in range(config.num_return_sequences)]
+        self._unfinished = len(self._outputs)
+        self._unread: dict[int, None] = {}  # An ordered set of sequence indices.
+        self._scores: list[Token] = []
+        self._cached_tokens = 0
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+        self._ended = asyncio.Event()
+
+    @property
+    def listening(self) -> bool:
+        return self._error is None and self._unfinished > 0
+
+    def started(self, cached_tokens: int) -> None:
+        self._cached_tokens = cached_tokens
+
+    def scored(self, tokens: list[Token]) -> None:
+        self._scores += tokens
+
+    def generated(self, index: int, token: Token | None, text: str, ending: Ending | None) -> None:
+        output = self._outputs[index]
+        if token:
+            output.tokens.append(token)
+        output.texts.append(text)
+        output.ending = ending
+        self._unfinished -= ending is not None
+        self._unread[index] = None
+        self._changed.set()
+
+    def fail(self, error: Exception) -> None:
+        if not self.listening:
+            return
+        self._error = error
+        self._end()
+        if self.abort:
+            self.abort()
+
+    def released(self) -> None:
+        self.abort = None
+        self._on_release(self)
+        self._end()
+
+    async def next_update(self) -> Update | None:
+        """None after the last. What was delivered before a failure comes before its error."""
+        while not self._unread:
+            if self._ended.is_set():
+                self._raise_error()
+                return None
+            self._changed.clear()
+            await self._changed.wait()
+        index = next(iter(self._unread))
+        del self._unread[index]
+        output = self._outputs[index]
+        start, output.read = output.read, len(output.texts)
+        return Update(**self._fields(index, start))
+
+    async def result(self) -> Result:
+        await self._ended.wait()
+        self._raise_error()
+        scored, with_top = self._config.prompt_logprobs, self._config.top_logprobs > 0
+        return Result(
+            request_id=self.request_id,
+            sequences=[Sequence(**self._fields(index, 0)) for index in range(len(self._outputs))],
+            usage=Usage(
+                prompt_tokens=len(self.prompt),
+                cached_tokens=self._cached_tokens,
+                output_tokens=sum(len(output.tokens) for output in self._outputs),
+            ),
+            prompt_token_ids=list(self.prompt),
+            prompt_logprobs=[None, *(token.logprob for token in self._scores)] if scored else None,
+            prompt_top_logprobs=(
+                [None, *(dict(token.top_logprobs) for token in self._scores)] if scored and with_top else None
+            ),
+        )
+
+    def _fields(self, index: int, start: int) -> dict[str, Any]:
+        output = self._outputs[index]
+        tokens = output.tokens[start:]
+        return {
+            "index": index,
+            "text": "".join(output.texts[start:]),
+            "token_ids": [token.id for token in tokens],
+            "logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [dict(token.top_logprobs) for token in tokens]
+            if self._config.top_logprobs
+            else None,
+            "finish_reason": output.ending and output.ending.finish_reason,
+            "stop_reason": output.ending and output.ending.stop_reason,
+        }
+
+    def _end(self) -> None:
+        self._ended.set()
+        self._changed.set()
+
+    def _raise_error(self) -> None:
+        if self._error:
+            raise self._error
+
+
+class Stream:
+    """A running request. Iterate over it for its updates."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+
+    @property
+    def request_id(self) -> str:
+        return self._mailbox.request_id
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> Update:
+        if update := await self._mailbox.next_update():
+            return update
+        raise StopAsyncIteration
+
+    async def result(self) -> Result:
+        """Waits for the end and gives the whole result, however many updates were read."""
+        return await self._mailbox.result()

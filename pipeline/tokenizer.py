@@ -1,0 +1,71 @@
+"""Prompts in: text and chat messages as token ids."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..models.checkpoint import reading
+from ..stages.config import GenerationConfig
+from ..stages.errors import InvalidRequest
+
+Message = Mapping[str, Any]
+
+# Text with more characters than this for each token of context is refused without being tokenized.
+MAX_CHARACTERS_PER_TOKEN = 64
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer. Encoding has to stay on one thread."""
+
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        with reading(f"the tokenizer in {folder}"):
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # A tokenizer can be saved with these on, and would then cut or pad prompts in silence.
+            self.backend = self._tokenizer.backend_tokenizer
+            self.backend.no_truncation()
+            self.backend.no_padding()
+
+    @staticmethod
+    def exists_in(folder: Path) -> bool:
+        return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._tokenizer.chat_template is not None
+
+    def encode(self, prompt: str | Sequence[Message], config: GenerationConfig, context: int) -> list[int]:
+        text = prompt if isinstance(prompt, str) else self._render(prompt, config.continue_final_message)
+        if len(text) > context * MAX_CHARACTERS_PER_TOKEN:
+            message = f"prompt has {len(text):,} characters; this model takes {context:,} tokens. Shorten it."
+            raise InvalidRequest(message, "prompt")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(
+                f"prompt is not valid Unicode at character {error.start:,}", "prompt"
+            ) from None
+        # A chat template writes the special tokens itself.
+        special = isinstance(prompt, str) if config.add_special_tokens is None else config.add_special_tokens
+        # The batch form lets go of the GIL.
+        return list(self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)
+
+    def _render(self, messages: Sequence[Message], continue_final_message: bool) -> str:
+        if not self.has_chat_template:
+            raise InvalidRequest("this model has no chat template. Send text or token ids.", "prompt")
+        for index, message in enumerate(messages):
+            if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+                raise InvalidRequest(f"prompt[{index}] is not a message with a role", "prompt")
+            if not isinstance(message.get("content"), str):
+                raise InvalidRequest(f"prompt[{index}] needs a string as its content", "prompt")
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                [dict(message) for message in messages],
+                tokenize=False,
+                add_generation_prompt=not continue_final_message,
+                continue_final_message=continue_final_message,
+            )
+        except Exception as error:  # A template raises whatever it likes.
+            raise InvalidRequest(f"the chat template refused the messages: {error}", "prompt") from error
+        return text

@@ -1,0 +1,99 @@
+"""The five stages, joined by bounded queues."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import anyio
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+
+from ..models.devices.interface import Device
+from ..models.runner import Runner
+from ..stages.buffers import StagingBuffers
+from ..stages.dispatcher import Dispatcher
+from ..stages.forward import Forward
+from ..stages.messages import Abort, Submit
+from ..stages.meter import Meter
+from ..stages.model_input_gatherer import ModelInputGatherer
+from ..stages.sampler_gatherer import SamplerGatherer
+from ..stages.scheduler import Scheduler, run_scheduler
+from .reports import StageStats, Stats
+from .settings import Settings
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+async def pump(
+    work: Callable[[In], Awaitable[Out]],
+    inbox: MemoryObjectReceiveStream[In],
+    outbox: MemoryObjectSendStream[Out],
+    meter: Meter,
+) -> None:
+    """A stage's loop. The outbox has room for every step in flight, so a send never has to wait."""
+    with inbox, outbox:
+        async for message in inbox:
+            started = meter.now()
+            outbox.send_nowait(await work(message))
+            meter.record(started)
+
+
+class Pipeline:
+    def __init__(self, device: Device, runner: Runner, settings: Settings) -> None:
+        buffers = StagingBuffers(device, runner.limits)
+        self.scheduler = Scheduler(runner.limits, runner.blocks, settings.steps_in_flight)
+        self.stages: dict[str, Callable[[Any], Awaitable[Any]]] = {
+            "model_input_gatherer": ModelInputGatherer(device, buffers),
+            "forward": Forward(device, runner),
+            "sampler_gatherer": SamplerGatherer(device, runner, buffers),
+            "dispatcher": Dispatcher(),
+        }
+        # Every queue holds the steps in flight. The scheduler's also holds a submit and an abort for each
+        # admitted request: only the scheduler makes room for another, and it empties its inbox as it does.
+        capacities = {"scheduler": settings.steps_in_flight + 2 * settings.max_requests}
+        capacities |= dict.fromkeys(self.stages, settings.steps_in_flight)
+        self._queues = {
+            name: anyio.create_memory_object_stream[Any](size) for name, size in capacities.items()
+        }
+        self._meters = {name: Meter() for name in capacities}
+
+    def send(self, message: Submit | Abort) -> None:
+        self._queues["scheduler"][0].send_nowait(message)
+
+    async def run(self) -> None:
+        """Runs until it is cancelled, or a stage raises."""
+        senders = [sender for sender, _ in self._queues.values()]
+        outboxes = dict(zip(self._queues, senders[1:] + senders[:1], strict=True))
+
+        def ends(name: str) -> tuple[MemoryObjectReceiveStream[Any], MemoryObjectSendStream[Any], Meter]:
+            return self._queues[name][1], outboxes[name], self._meters[name]
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(run_scheduler, self.scheduler, *ends("scheduler"), name="headrace scheduler")
+            for name, stage in self.stages.items():
+                tasks.start_soon(pump, stage, *ends(name), name=f"headrace {name}")
+
+    def close(self) -> None:
+        """For the queues of stages that never came to run."""
+        for sender, receiver in self._queues.values():
+            sender.close()
+            receiver.close()
+
+    def stats(self) -> Stats:
+        pool = self.scheduler.pool
+        return Stats(
+            requests_running=len(self.scheduler.running),
+            requests_waiting=len(self.scheduler.waiting),
+            blocks_total=pool.total,
+            blocks_used=pool.total - pool.free,
+            blocks_cached=pool.idle,
+            **asdict(self.scheduler.totals),
+            stages={
+                name: StageStats(
+                    steps=meter.steps,
+                    queued=self._queues[name][1].statistics().current_buffer_used,
+                    seconds=meter.seconds,
+                )
+                for name, meter in self._meters.items()
+            },
+        )

@@ -1,0 +1,1 @@
+"""The five stages, their messages, request state, cache accounting and logits processors."""

@@ -1,0 +1,35 @@
+"""The staging buffers. A step holds its set until it has settled, so two sets allow two steps in flight."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..models.batch import batch_words
+from ..models.devices.interface import Buffer, Device
+from ..models.limits import StepLimits
+from ..models.sampling import DRAW_WORDS, SAMPLE_WORDS
+
+
+@dataclass(frozen=True, slots=True)
+class BufferSet:
+    batch: Buffer
+    draws: Buffer
+    samples: Buffer
+
+    @property
+    def device_draws(self) -> Tensor:
+        return self.draws.device.view(-1, DRAW_WORDS)
+
+    @property
+    def device_samples(self) -> Tensor:
+        return self.samples.device.view(-1, SAMPLE_WORDS)
+
+
+class StagingBuffers:
+    def __init__(self, device: Device, limits: StepLimits) -> None:
+        samples = limits.draws + limits.tokens
+        sizes = batch_words(limits), samples * DRAW_WORDS, samples * SAMPLE_WORDS
+        self._sets = [BufferSet(*map(device.buffer, sizes)) for _ in range(2)]
+
+    def of_step(self, number: int) -> BufferSet:
+        return self._sets[number % len(self._sets)]

@@ -1,0 +1,102 @@
+"""A request's options."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypedDict
+
+from pydantic import Field, InstanceOf, StrictBool, field_validator, model_validator
+
+from ..models.limits import MAX_SEQUENCES, MAX_TOP_LOGPROBS
+from .errors import InvalidRequest
+from .processors.interface import LogitsProcessor
+from .validated import Integer, Number, Validated
+
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1024
+
+
+class GenerationConfig(Validated):
+    """`None` for any option means that it is not given."""
+
+    max_new_tokens: Annotated[Integer, Field(ge=0)] | None = None
+    min_new_tokens: Integer = Field(default=0, ge=0)
+    num_return_sequences: Integer = Field(default=1, ge=1, le=MAX_SEQUENCES)
+
+    temperature: Number = Field(default=1.0, ge=0, le=100)
+    top_k: Integer = Field(default=0, ge=-1)
+    top_p: Number = Field(default=1.0, ge=0, le=1)
+    min_p: Number = Field(default=0.0, ge=0, le=1)
+    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
+
+    repetition_penalty: Number = Field(default=1.0, ge=0.01, le=100)
+    presence_penalty: Number = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: Number = Field(default=0.0, ge=-2, le=2)
+    no_repeat_ngram_size: Integer = Field(default=0, ge=0)
+    logit_bias: Mapping[int, Annotated[Number, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    logits_processors: tuple[InstanceOf[LogitsProcessor[Any]], ...] = ()
+
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)], ...] = Field(
+        default=(), max_length=MAX_STOP_STRINGS
+    )
+    stop_token_ids: tuple[Integer, ...] = ()
+    ignore_eos: StrictBool = False
+
+    top_logprobs: Integer = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    prompt_logprobs: StrictBool = False
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+
+    add_special_tokens: StrictBool | None = None
+    skip_special_tokens: StrictBool = True
+    continue_final_message: StrictBool = False
+
+    reuse_cache: StrictBool = True
+    cache_salt: str = Field(default="", max_length=1024)
+    timeout: Annotated[Number, Field(gt=0)] | None = None
+
+    @classmethod
+    def refusal(cls, message: str, field: str | None) -> Exception:
+        return InvalidRequest(message, field)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: object) -> object:
+        return (stop,) if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> "GenerationConfig":
+        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
+            message = (
+                f"min_new_tokens is {self.min_new_tokens:,}, above max_new_tokens of {self.max_new_tokens:,}"
+            )
+            raise InvalidRequest(message, "min_new_tokens")
+        return self
+
+
+class GenerationOptions(TypedDict, total=False):
+    """The fields of `GenerationConfig`, as keywords."""
+
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    num_return_sequences: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    no_repeat_ngram_size: int | None
+    logit_bias: Mapping[int, float] | None
+    logits_processors: Sequence[LogitsProcessor[Any]] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    top_logprobs: int | None
+    prompt_logprobs: bool | None
+    logprobs_mode: Literal["raw", "processed"] | None
+    add_special_tokens: bool | None
+    skip_special_tokens: bool | None
+    continue_final_message: bool | None
+    reuse_cache: bool | None
+    cache_salt: str | None
+    timeout: float | None

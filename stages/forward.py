@@ -1,0 +1,25 @@
+"""The third stage: queues the model on the compute stream."""
+
+from functools import partial
+
+import anyio
+
+from ..models.devices.interface import Device
+from ..models.runner import Runner
+from .messages import Forwarded, Staged
+
+
+class Forward:
+    def __init__(self, device: Device, runner: Runner) -> None:
+        self._device = device
+        self._runner = runner
+        self._sample_queued: anyio.Event | None = None
+
+    async def __call__(self, staged: Staged) -> Forwarded:
+        # This forward reads the previous step's tokens and overwrites its logits. Only the order of the
+        # compute stream puts it behind that step's sample, so the sample has to be in the queue first.
+        if self._sample_queued and not self._sample_queued.is_set():
+            await self._sample_queued.wait()
+        self._sample_queued = anyio.Event()
+        outputs = self._device.compute(partial(self._runner.forward, staged.batch), staged.uploaded)
+        return Forwarded(staged.plan, outputs, self._sample_queued)

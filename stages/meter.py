@@ -1,0 +1,16 @@
+"""What a stage has done."""
+
+import time
+
+
+class Meter:
+    now = staticmethod(time.perf_counter)
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.seconds = 0.0
+
+    def record(self, started: float) -> None:
+        """Counts a step that the stage has just passed on."""
+        self.steps += 1
+        self.seconds += self.now() - started

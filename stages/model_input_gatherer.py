@@ -1,0 +1,19 @@
+"""The second stage: writes a plan into a host buffer and starts its upload."""
+
+from ..models.batch import write_batch
+from ..models.devices.interface import Device
+from .buffers import StagingBuffers
+from .messages import Staged
+from .plan import Plan
+
+
+class ModelInputGatherer:
+    def __init__(self, device: Device, buffers: StagingBuffers) -> None:
+        self._device = device
+        self._buffers = buffers
+
+    async def __call__(self, plan: Plan) -> Staged:
+        buffer = self._buffers.of_step(plan.number).batch
+        previous = self._buffers.of_step(plan.number - 1).device_samples
+        batch, words = write_batch(buffer, plan.rows, plan.logit_tokens, plan.copies, previous)
+        return Staged(plan, batch, self._device.upload(buffer, words))

@@ -1,0 +1,1 @@
+"""Logits processors: the seam, and the built-in ones."""

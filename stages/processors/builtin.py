@@ -1,0 +1,134 @@
+"""The processors behind a request's options."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from ..config import GenerationConfig
+from .interface import LogitsProcessor
+
+Tokens = NDArray[np.int64]
+
+
+def processors_for(
+    config: GenerationConfig, stop_token_ids: Collection[int]
+) -> Iterator[LogitsProcessor[Any]]:
+    """In the order in which they apply. A neutral option costs nothing."""
+    if config.logit_bias:
+        yield LogitBias(config.logit_bias)
+    if config.repetition_penalty != 1:
+        yield RepetitionPenalty(config.repetition_penalty)
+    if config.presence_penalty or config.frequency_penalty:
+        yield CountPenalty(config.presence_penalty, config.frequency_penalty)
+    if config.no_repeat_ngram_size:
+        yield NoRepeatNgram(config.no_repeat_ngram_size)
+    if config.min_new_tokens and stop_token_ids:
+        yield MinNewTokens(config.min_new_tokens, stop_token_ids)
+    yield from config.logits_processors
+
+
+def _beside(logits: Tensor, values: ArrayLike) -> Tensor:
+    return torch.from_numpy(np.asarray(values)).to(logits.device, non_blocking=True)
+
+
+class LogitBias:
+    def __init__(self, bias: Mapping[int, float]) -> None:
+        self._tokens = np.array(list(bias), np.int64)
+        self._amounts = np.array(list(bias.values()), np.float32)
+
+    def start(self, prompt: Sequence[int]) -> None:
+        return None
+
+    def apply(self, states: Sequence[None], logits: Tensor) -> None:
+        logits[:, _beside(logits, self._tokens)] += _beside(logits, self._amounts)
+
+    def advance(self, state: None, token: int) -> None:
+        return None
+
+
+class MinNewTokens:
+    """Masks the tokens that would end a sequence. The state counts generated tokens."""
+
+    def __init__(self, minimum: int, stop_token_ids: Collection[int]) -> None:
+        self._minimum = minimum
+        self._tokens = np.array(list(stop_token_ids), np.int64)
+
+    def start(self, prompt: Sequence[int]) -> int:
+        return 0
+
+    def apply(self, states: Sequence[int], logits: Tensor) -> None:
+        for row, length in enumerate(states):
+            if length < self._minimum:
+                logits[row].index_fill_(0, _beside(logits, self._tokens), -torch.inf)
+
+    def advance(self, state: int, token: int) -> int:
+        return state + 1
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    prompt: Tokens  # One array for all of a request's sequences.
+    output: Tokens
+
+    def whole(self) -> Tokens:
+        return np.concatenate([self.prompt, self.output])
+
+
+class _ByHistory:
+    def start(self, prompt: Sequence[int]) -> History:
+        return History(np.array(prompt, np.int64), np.empty(0, np.int64))
+
+    def advance(self, state: History, token: int) -> History:
+        return History(state.prompt, np.append(state.output, token))
+
+
+class RepetitionPenalty(_ByHistory):
+    """Moves the logit of each token in the prompt or the output down by a factor."""
+
+    def __init__(self, factor: float) -> None:
+        self._factor = factor
+
+    def apply(self, states: Sequence[History], logits: Tensor) -> None:
+        for row, history in zip(logits, states, strict=True):
+            tokens = _beside(logits, history.whole())
+            seen = row[tokens]
+            row[tokens] = torch.where(seen > 0, seen / self._factor, seen * self._factor)
+
+
+class CountPenalty(_ByHistory):
+    """The presence and frequency penalties, which count the output only."""
+
+    def __init__(self, presence: float, frequency: float) -> None:
+        self._presence = presence
+        self._frequency = frequency
+
+    def apply(self, states: Sequence[History], logits: Tensor) -> None:
+        for row, history in zip(logits, states, strict=True):
+            tokens, counts = np.unique(history.output, return_counts=True)
+            penalties = (self._presence + self._frequency * counts).astype(np.float32)
+            row[_beside(logits, tokens)] -= _beside(logits, penalties)
+
+
+class NoRepeatNgram(_ByHistory):
+    """Masks each token that would repeat an n-gram of the prompt or the output."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def apply(self, states: Sequence[History], logits: Tensor) -> None:
+        for row, history in zip(logits, states, strict=True):
+            row.index_fill_(0, _beside(logits, self._banned(history.whole())), -torch.inf)
+
+    def _banned(self, tokens: Tokens) -> Tokens:
+        # The places whose preceding size - 1 tokens equal the last size - 1.
+        places = np.arange(min(self._size - 1, len(tokens)), len(tokens))
+        for back in range(1, self._size):
+            if not len(places):
+                break
+            places = places[tokens[places - back] == tokens[-back]]
+        return tokens[places]

@@ -1,0 +1,70 @@
+"""An admitted request, and the caller's side of it as the stages see that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from .config import GenerationConfig
+from .processors.interface import LogitsProcessor
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    logprob: float
+    top_logprobs: Mapping[int, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    finish_reason: FinishReason
+    stop_reason: str | int | None = None
+
+
+class TextReader(Protocol):
+    """Turns one sequence's tokens into text. Each call gives the new text, and a stop string if it met one."""
+
+    def add(self, token: int, *, may_stop: bool) -> tuple[str, str | None]: ...
+
+    def flush(self, *, may_stop: bool) -> tuple[str, str | None]:
+        """Gives up the text that was held back."""
+
+
+class Recipient(Protocol):
+    """No method waits, so a slow caller never holds a stage up."""
+
+    @property
+    def listening(self) -> bool: ...
+
+    def new_reader(self) -> TextReader: ...
+
+    def started(self, cached_tokens: int) -> None:
+        """The request has its first blocks."""
+
+    def scored(self, tokens: list[Token]) -> None:
+        """The next tokens of the prompt, from its second on."""
+
+    def generated(self, index: int, token: Token | None, text: str, ending: Ending | None) -> None: ...
+
+    def fail(self, error: Exception) -> None:
+        """Raises the error to the caller, and aborts the request."""
+
+    def released(self) -> None:
+        """The scheduler has let go of the request, finished or aborted. Nothing follows."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Request:
+    """Checked, and with every default filled in."""
+
+    prompt: tuple[int, ...]
+    config: GenerationConfig
+    max_new_tokens: int
+    seed: int
+    stop_token_ids: frozenset[int]  # End-of-sequence among them, unless it is ignored.
+    processors: tuple[LogitsProcessor[Any], ...]
+    processor_states: tuple[Any, ...]  # What each processor's `start` gave.
+    cache_root: bytes | None  # What block keys are chained from. None keeps it out of the prefix cache.
+    recipient: Recipient

@@ -1,0 +1,70 @@
+"""Accounting for the paged cache: reference counts, and the prefix cache over the same blocks."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+
+def block_key(previous: bytes, token_ids: Sequence[int]) -> bytes:
+    """Chained, so that a key stands for everything up to the end of its block."""
+    return hashlib.sha256(previous + array("i", token_ids).tobytes()).digest()
+
+
+class BlockPool:
+    """A block that nobody holds keeps its key, and can be found by it, until its memory is needed."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._holders = [0] * total
+        self._blank = list(reversed(range(total)))  # A stack, so that touched memory is used first.
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Keyed and unheld, the oldest first.
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    def allocate(self, count: int) -> list[int]:
+        blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        self.hold(blocks)
+        return blocks
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._holders[block] += 1
+            self._idle.pop(block, None)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last first: a table's end is then evicted before its start, without which it is of no use.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if block in self._key_of:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
+
+    def holders(self, block: int) -> int:
+        return self._holders[block]
+
+    def publish(self, block: int, key: bytes) -> None:
+        if key not in self._block_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the leading keys that are cached."""
+        return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._block_of[self._key_of.pop(block)]
+        return block

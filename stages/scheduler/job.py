@@ -1,0 +1,193 @@
+"""A request's state in the scheduler: one prompt, computed once, and the sequences that continue it.
+
+One rule covers prefill, chunks, decode and recomputation: computed positions catch up with known ones.
+
+Blocks enter the prefix cache when the step that fills them is planned. A plan is never withdrawn, steps
+run in order, and a step writes before it attends, so whoever finds such a block reads it complete.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
+
+from ...models.limits import BLOCK_TOKENS, blocks_for
+from ...models.row import Row
+from ..plan import Draw
+from ..request import Request
+from .blocks import BlockPool, block_key
+from .draft import PlanDraft
+
+
+def blocks_needed(prompt_tokens: int, output_tokens: Iterable[int]) -> int:
+    """Sequences share the prompt's full blocks, and each has its own from there on."""
+    shared, rest = divmod(prompt_tokens, BLOCK_TOKENS)
+    return shared + sum(blocks_for(rest + count) for count in output_tokens)
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    index: int
+    output: list[int] = field(default_factory=list)  # Settled tokens.
+    in_flight: int = 0  # Tokens that are planned but not settled.
+    last_sample: int = 0  # Which of its step's samples is the newest of those.
+    computed: int = 0  # Output tokens whose keys and values are planned.
+    blocks: list[int] = field(default_factory=list)  # From the end of the prompt's full blocks.
+    keys: list[bytes] = field(default_factory=list)  # Of the blocks among those that are published.
+
+    @property
+    def planned(self) -> int:
+        return len(self.output) + self.in_flight
+
+
+class Job:
+    def __init__(self, request: Request, pool: BlockPool) -> None:
+        self.request = request
+        self.sequences = {index: Sequence(index) for index in range(request.config.num_return_sequences)}
+        self.last_step = -1  # The newest step that has a row of this job.
+        self.cached_tokens: int | None = None  # What the prefix cache gave when the job first started.
+        self._pool = pool
+        self._computed = 0  # Prompt positions that are planned or reused.
+        self._blocks: list[int] = []  # The prompt's. The partial one passes to the sequences.
+        self._keys = _prompt_keys(request)
+        # Positions before this one need no logits. It starts at 0 if the prompt is to be scored.
+        self._scored = 0 if request.config.prompt_logprobs else len(request.prompt) - 1
+
+    def start(self, headroom: int) -> bool:
+        """Takes the prompt's blocks, if all known tokens fit with `headroom` blocks to spare."""
+        prompt = self.request.prompt
+        cached = self._pool.find(self._keys[: self._scored // BLOCK_TOKENS])
+        lengths = (min(each.planned + 1, self.request.max_new_tokens) for each in self.sequences.values())
+        wanted = blocks_needed(len(prompt), lengths) - sum(self._pool.holders(block) > 0 for block in cached)
+        if wanted + headroom > self._pool.free:
+            return False
+        self._pool.hold(cached)
+        self._blocks = cached + self._pool.allocate(blocks_for(len(prompt)) - len(cached))
+        self._computed = len(cached) * BLOCK_TOKENS
+        if self.cached_tokens is None:
+            self.cached_tokens = self._computed
+            self.request.recipient.started(self._computed)
+        return True
+
+    def rows_wanted(self) -> int:
+        if self._computed < len(self.request.prompt):
+            return 1
+        return sum(map(self._is_behind, self.sequences.values()))
+
+    def plan(self, draft: PlanDraft, rows: int) -> None:
+        """Adds up to `rows` rows to the draft."""
+        before = len(draft.rows)
+        if self._computed < len(self.request.prompt):
+            self._plan_prompt(draft)
+        else:
+            for sequence in islice(filter(self._is_behind, self.sequences.values()), rows):
+                self._plan_output(draft, sequence)
+        if len(draft.rows) > before:
+            self.last_step = draft.number
+
+    def settle(self, index: int, token: int, finished: bool) -> list[int]:
+        """Records a sampled token. Returns the blocks that the job no longer needs."""
+        sequence = self.sequences[index]
+        sequence.output.append(token)
+        sequence.in_flight -= 1
+        self._publish_output(sequence)
+        return self.sequences.pop(index).blocks if finished else []
+
+    def stop(self) -> list[int]:
+        """Gives up every block. If the job starts again, it computes what is no longer cached."""
+        blocks, self._blocks, self._computed = self._blocks, [], 0
+        for sequence in self.sequences.values():
+            blocks += sequence.blocks
+            sequence.blocks, sequence.keys, sequence.computed = [], [], 0
+        return blocks
+
+    def _is_behind(self, sequence: Sequence) -> bool:
+        return sequence.computed < sequence.planned < self.request.max_new_tokens
+
+    def _plan_prompt(self, draft: PlanDraft) -> None:
+        prompt, start = self.request.prompt, self._computed
+        unborn = [sequence for sequence in self.sequences.values() if not sequence.planned]
+        end = min(start + draft.room, len(prompt) - (len(unborn) > draft.draws_left))
+        if end <= start:
+            return
+        draft.add_row(Row(start, prompt[start:end], tuple(self._blocks[: blocks_for(end)])))
+        self._computed = end
+        for index in range(start // BLOCK_TOKENS, min(end // BLOCK_TOKENS, len(self._keys))):
+            self._pool.publish(self._blocks[index], self._keys[index])
+        if self._scored < (scored := min(end, len(prompt) - 1)):
+            draft.add_scoring(self.request, self._scored, scored)
+            self._scored = scored
+        if end == len(prompt):
+            self._fork()
+            if unborn:
+                self._plan_draws(draft, unborn)
+
+    def _fork(self) -> None:
+        if len(self.request.prompt) % BLOCK_TOKENS:
+            partial = [self._blocks.pop()]
+            for sequence in self.sequences.values():
+                self._pool.hold(partial)
+                sequence.blocks = partial.copy()
+            self._pool.release(partial)
+
+    def _plan_output(self, draft: PlanDraft, sequence: Sequence) -> None:
+        start, end = sequence.computed, min(sequence.planned, sequence.computed + draft.room)
+        if end == start or not self._make_writable(draft, sequence, end):
+            return
+        token_ids = sequence.output[start:end]
+        if end > len(sequence.output):
+            token_ids.append(~sequence.last_sample)
+        draft.add_row(
+            Row(len(self.request.prompt) + start, tuple(token_ids), (*self._blocks, *sequence.blocks))
+        )
+        sequence.computed = end
+        self._publish_output(sequence)
+        if end == sequence.planned:
+            self._plan_draws(draft, [sequence])
+
+    def _make_writable(self, draft: PlanDraft, sequence: Sequence, end: int) -> bool:
+        """Gives the sequence blocks of its own for its output up to `end`, if the pool has them."""
+        blocks = sequence.blocks
+        offset = len(self.request.prompt) % BLOCK_TOKENS
+        shared = bool((offset + sequence.computed) % BLOCK_TOKENS) and self._pool.holders(blocks[-1]) > 1
+        missing = blocks_for(offset + end) - len(blocks)
+        if missing + shared > self._pool.free:
+            draft.starved = True
+            return False
+        if shared:
+            source = blocks.pop()
+            blocks += self._pool.allocate(1)
+            draft.copies.append((source, blocks[-1]))
+            self._pool.release([source])  # Others hold it still, so nothing is freed.
+        if missing:
+            blocks += self._pool.allocate(missing)
+        return True
+
+    def _plan_draws(self, draft: PlanDraft, sequences: list[Sequence]) -> None:
+        logit_row = draft.add_logit_row()
+        for sequence in sequences:
+            sequence.last_sample = draft.add_draw(
+                self.request, Draw(sequence.index, sequence.planned, logit_row)
+            )
+            sequence.in_flight += 1
+
+    def _publish_output(self, sequence: Sequence) -> None:
+        """Offers the sequence's full blocks to the prefix cache, once their tokens are known."""
+        if self.request.cache_root is None:
+            return
+        offset = len(self.request.prompt) % BLOCK_TOKENS
+        full = (offset + min(sequence.computed, len(sequence.output))) // BLOCK_TOKENS
+        for index in range(len(sequence.keys), full):
+            end = (index + 1) * BLOCK_TOKENS - offset
+            from_prompt = self.request.prompt[-offset:] if offset and not index else ()
+            token_ids = (*from_prompt, *sequence.output[max(0, end - BLOCK_TOKENS) : end])
+            previous = (sequence.keys or self._keys or [self.request.cache_root])[-1]
+            sequence.keys.append(block_key(previous, token_ids))
+            self._pool.publish(sequence.blocks[index], sequence.keys[-1])
+
+
+def _prompt_keys(request: Request) -> list[bytes]:
+    if request.cache_root is None:
+        return []
+    ends = range(BLOCK_TOKENS, len(request.prompt) + 1, BLOCK_TOKENS)
+    blocks = (request.prompt[end - BLOCK_TOKENS : end] for end in ends)
+    return list(accumulate(blocks, block_key, initial=request.cache_root))[1:]
