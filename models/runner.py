@@ -40,7 +40,7 @@ class Runner:
 
 
 async def warm_up(runner: Runner, device: Device) -> None:
-    """Runs the largest prefill and the widest decode, so that no request is the first to need their memory."""
+    """Runs the largest prefill and the widest decode, so that no request is first to need their memory."""
     limits = runner.limits
     lengths = [min(limits.context, left) for left in range(limits.tokens, 0, -limits.context)]
     # Every row writes to block 0, which nobody owns yet.

@@ -145,8 +145,9 @@ class Admission:
 
 
 def _defaults_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    inherited = {name: value for name, value in checkpoint.generation.items() if name in _INHERITED}
     try:
-        return GenerationConfig(**{name: checkpoint.generation.get(name) for name in _INHERITED}).given()
+        return GenerationConfig(**inherited).given()
     except InvalidRequest as error:
         remedy = 'Mend it, or set generation_defaults to "neutral".'
         raise LoadError(f"in {checkpoint.folder / 'generation_config.json'}, {error}. {remedy}") from None

@@ -49,7 +49,7 @@ class Detokenizer:
 
     def _restart(self, context: list[int]) -> None:
         self._context = [] if self._decode(context).endswith(_UNFINISHED) else context
-        self._stream = DecodeStream(self._context, skip_special_tokens=self._skip_special)
+        self._stream: Any = DecodeStream(self._context, skip_special_tokens=self._skip_special)
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=self._skip_special))

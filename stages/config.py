@@ -1,7 +1,7 @@
 """A request's options."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack
 
 from pydantic import Field, InstanceOf, StrictBool, field_validator, model_validator
 
@@ -51,6 +51,10 @@ class GenerationConfig(Validated):
     reuse_cache: StrictBool = True
     cache_salt: str = Field(default="", max_length=1024)
     timeout: Annotated[Number, Field(gt=0)] | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **options: Unpack["GenerationOptions"]) -> None: ...
 
     @classmethod
     def refusal(cls, message: str, field: str | None) -> Exception:

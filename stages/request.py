@@ -24,7 +24,7 @@ class Ending:
 
 
 class TextReader(Protocol):
-    """Turns one sequence's tokens into text. Each call gives the new text, and a stop string if it met one."""
+    """Turns one sequence's tokens into text. Each call gives the new text, and any stop string it met."""
 
     def add(self, token: int, *, may_stop: bool) -> tuple[str, str | None]: ...
 

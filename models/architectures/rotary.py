@@ -13,7 +13,7 @@ _SCALINGS = ("linear", "dynamic", "yarn", "longrope", "llama3")
 def fixed_context(config: Any) -> int:
     """How far the frequencies stay the same.
 
-    Past this length `dynamic` and `longrope` change them for the whole sequence, so cached keys would be wrong.
+    Past it, `dynamic` and `longrope` change them for the whole sequence, so cached keys would be wrong.
     """
     parameters = config.rope_parameters
     if parameters["rope_type"] == "longrope":
@@ -37,4 +37,5 @@ def _frequencies(config: Any, head_size: int) -> tuple[Tensor, float]:
         return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
     if scaling not in _SCALINGS:
         raise LoadError(f"the rotary scaling {scaling!r} is not supported; these are: {', '.join(_SCALINGS)}")
-    return ROPE_INIT_FUNCTIONS[scaling](config, torch.device("cpu"))
+    frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config, torch.device("cpu"))
+    return frequencies, gain

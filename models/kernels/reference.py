@@ -61,7 +61,8 @@ class ReferenceKernels:
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
         heads = layer.heads
-        q, k, v = qkv.float().unflatten(1, (-1, heads.size)).split([heads.queries, heads.keys, heads.keys], 1)
+        by_head = qkv.float().view(len(qkv), -1, heads.size)
+        q, k, v = torch.split(by_head, [heads.queries, heads.keys, heads.keys], 1)
         q = _rotate(_norm(q, layer.query_norm), layer.rotary, batch.positions)
         k = _rotate(_norm(k, layer.key_norm), layer.rotary, batch.positions)
 

@@ -102,7 +102,7 @@ async def _read_line() -> str | None:
     if sys.stdin.isatty():
         console.print("> ", end="", style="bold")
     # Unbuffered: Python cannot shut down while a daemon thread holds the lock of a buffered file.
-    read = sys.stdin.buffer.raw.readline  # type: ignore[attr-defined]
+    read = sys.stdin.buffer.raw.readline  # type: ignore[union-attr]
     threading.Thread(target=lambda: line.set_result(read()), daemon=True).start()
     data = await asyncio.wrap_future(line)
     return data.decode(sys.stdin.encoding, "surrogateescape").rstrip("\r\n") if data else None

@@ -40,7 +40,7 @@ class Completion(Response):
         self._fields = Fields(**{name: given.pop(name) for name in Fields.model_fields if name in given})
         if self._fields.model not in (None, engine.info.model):
             raise HTTPException(404, f"this server's model is {engine.info.model!r}")
-        self._options = {"max_new_tokens": 16} | engine_options(given)
+        self._options: dict[str, Any] = {"max_new_tokens": 16} | engine_options(given)
         self._engine = engine
         self._id = f"cmpl-{uuid.uuid4().hex}"
         self._created = int(time.time())

@@ -131,4 +131,4 @@ class NoRepeatNgram(_ByHistory):
             if not len(places):
                 break
             places = places[tokens[places - back] == tokens[-back]]
-        return tokens[places]
+        return tokens.take(places)

@@ -12,7 +12,7 @@ _CACHE_LINE = 64
 
 
 class Arena:
-    """Hands out zeroed tensors. A page takes memory once it is written, until its chunk's last tensor goes."""
+    """Hands out zeroed tensors. A page takes memory from its first write until its chunk is dropped."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8, device="cpu")

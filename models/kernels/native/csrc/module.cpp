@@ -156,6 +156,7 @@ std::vector<std::string> supported_levels() {
 }
 
 void bind(nb::module_& m) {
+  nb::set_leak_warnings(false);  // A host that freezes its garbage collector keeps our objects at exit.
   m.attr("BLOCK_TOKENS") = kBlockTokens;
   m.attr("DRAW_BYTES") = sizeof(Draw);
   m.attr("SAMPLE_BYTES") = sizeof(Sample);

@@ -1,0 +1,16 @@
+import pytest
+
+from headrace.pipeline import Engine
+from support.checkpoints import random_model, save
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny Llama with a byte tokenizer and a chat template."""
+    return save(random_model(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+async def engine(tiny):
+    async with Engine.open(tiny, kv_cache_tokens=16384) as engine:
+        yield engine

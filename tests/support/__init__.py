@@ -1,0 +1,1 @@
+"""What tests share: tiny checkpoints, and ways to run and watch an engine."""
