@@ -5,6 +5,8 @@
 // depth, whatever the shape of the tile. That makes a row's bits independent of the other rows.
 #pragma once
 
+#include <utility>
+
 #include "vec.hpp"
 
 namespace LEVEL {
@@ -50,12 +52,11 @@ inline Vec multiply_add(const BFloat16* x, Vec stored, Vec sum) {
 #endif
 
 // Calls visit(0) ... visit(N - 1) with constants, which keeps arrays indexed by them in registers.
+// A function that holds a tile has to be `flatten`, so that every visit is inlined.
 template <int N, class Visit>
-[[gnu::always_inline]] inline void unroll(const Visit& visit) {
-  if constexpr (N > 0) {
-    unroll<N - 1>(visit);
-    visit(N - 1);
-  }
+inline void unroll(const Visit& visit) {
+  [&]<int... I>(std::integer_sequence<int, I...>) { (visit(I), ...); }
+  (std::make_integer_sequence<int, N>{});
 }
 
 template <int Rows, int Vectors>
@@ -64,15 +65,15 @@ struct Tile {
 
   // Calls visit(sum, row, first column) for each vector of sums.
   template <class Visit>
-  [[gnu::always_inline]] void each(const Visit& visit) {
+  void each(const Visit& visit) {
     unroll<Rows>([&](int row) { unroll<Vectors>([&](int v) { visit(sums[row][v], row, v * kLanes); }); });
   }
 
   // Adds x[Rows][steps * kPack] times the stored side. `stored(step, v)` gives the address of the
   // words for vector v; `prefetch(step)` is called once a step.
   template <class W, class Stored, class Prefetch>
-  [[gnu::always_inline]] void accumulate(const Operand<W>* x, ptrdiff_t stride, int steps,
-                                         const Stored& stored, const Prefetch& prefetch) {
+  void accumulate(const Operand<W>* x, ptrdiff_t stride, int steps, const Stored& stored,
+                  const Prefetch& prefetch) {
     for (int step = 0; step < steps; ++step, x += kPack<W>) {
       prefetch(step);
       unroll<sizeof(Operand<W>) / sizeof(W)>([&](int part) {
