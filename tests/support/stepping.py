@@ -1,0 +1,97 @@
+"""The real stages without their tasks, so that a test moves each step across each boundary itself."""
+
+from collections import defaultdict, deque
+
+from headrace.pipeline.wiring import Pipeline
+
+
+class Caller:
+    """A `Recipient` that notes what it is told."""
+
+    def __init__(self, loaded, call, abort):
+        config = loaded.admission.configure(None, call.options)
+        self.request = loaded.admission.admit(call.prompt, config, self)
+        self.new_reader = lambda: loaded.admission.new_reader(self.request.prompt, config)
+        self.scores = []
+        self.tokens = defaultdict(list)
+        self.endings = {}
+        self.error = None
+        self.is_released = False
+        self._abort = abort
+
+    @property
+    def listening(self):
+        return self.error is None and len(self.endings) < self.request.config.num_return_sequences
+
+    def started(self, cached_tokens):
+        assert not self.is_released
+
+    def scored(self, tokens):
+        assert not self.is_released
+        self.scores += tokens
+
+    def generated(self, index, token, text, ending):
+        assert not self.is_released
+        assert index not in self.endings
+        self.tokens[index].append(token)
+        if ending:
+            self.endings[index] = ending
+
+    def fail(self, error):
+        if self.listening:
+            self.error = error
+            self._abort(self.request)
+
+    def released(self):
+        assert not self.is_released
+        self.is_released = True
+
+
+class Stepper:
+    def __init__(self, loaded, settings):
+        self._loaded = loaded
+        pipeline = Pipeline(loaded.device, loaded.runner, settings)
+        pipeline.close()
+        self.scheduler = pipeline.scheduler
+        self._stages = pipeline.stages
+        self.inboxes = {name: deque() for name in [*self._stages, "scheduler"]}
+
+    def submit(self, call):
+        caller = Caller(self._loaded, call, self.scheduler.drop)
+        self.scheduler.submit(caller.request)
+        return caller
+
+    def plan(self):
+        if plan := self.scheduler.plan():
+            self.inboxes["model_input_gatherer"].append(plan)
+        return plan
+
+    def ready(self):
+        """The stages that have a message and would not wait for another stage."""
+        blocked = "forward" if self.inboxes["sampler_gatherer"] else None
+        return [name for name, inbox in self.inboxes.items() if inbox and name != blocked]
+
+    async def move(self, name):
+        """Lets one stage handle one message."""
+        message = self.inboxes[name].popleft()
+        if name == "scheduler":
+            self.scheduler.settle(message)
+        else:
+            names = list(self.inboxes)
+            self.inboxes[names[names.index(name) + 1]].append(await self._stages[name](message))
+
+    async def step(self):
+        """Plans all that may be in flight and settles the oldest step. False if there was none."""
+        while self.plan():
+            pass
+        while ready := self.ready():
+            await self.move(ready[-1])
+            if ready[-1] == "scheduler":
+                return True
+        return False
+
+    async def drain(self):
+        for _ in range(10_000):
+            if not await self.step():
+                return
+        raise AssertionError("the scheduler plans for ever")
