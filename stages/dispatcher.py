@@ -1,7 +1,7 @@
 """The fifth stage: hands each request its rows, checks for stops, and settles the step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,17 +19,22 @@ class Dispatcher:
         self._readers: WeakKeyDictionary[Request, dict[int, TextReader]] = WeakKeyDictionary()
 
     async def __call__(self, sampled: Sampled) -> Settled:
-        for request, error in (await sampled.returned.wait()).items():
-            _fail(request, f"a logits processor raised {error!r}", error)
+        faults = await sampled.returned.wait()
         outcomes: list[Outcome] = []
         for scoring in sampled.plan.scorings:
             _score(scoring, sampled.samples)
         for sampling in sampled.plan.samplings:
-            if sampling.request.recipient.listening:
-                outcomes += self._dispatch(sampling, sampled.samples)
+            if not sampling.request.recipient.listening:
+                continue
+            try:
+                outcomes += self._dispatch(sampling, sampled.samples, faults)
+            except Exception as error:  # A tokenizer may refuse to decode what the model has drawn.
+                _fail(sampling.request, f"its output could not be delivered: {error!r}", error)
         return Settled(sampled.plan.number, tuple(outcomes))
 
-    def _dispatch(self, sampling: Sampling, samples: NDArray[np.void]) -> Iterator[Outcome]:
+    def _dispatch(
+        self, sampling: Sampling, samples: NDArray[np.void], faults: Mapping[int, BaseException]
+    ) -> Iterator[Outcome]:
         request = sampling.request
         if request not in self._readers:
             self._readers[request] = {
@@ -37,9 +42,14 @@ class Dispatcher:
             }
         readers = self._readers[request]
         tokens = _tokens(request, samples, sampling.first_sample, len(sampling.draws))
-        for draw, token in zip(sampling.draws, tokens, strict=True):
+        for sample, (draw, token) in enumerate(
+            zip(sampling.draws, tokens, strict=True), sampling.first_sample
+        ):
             if draw.sequence not in readers:
                 continue  # Computed past a stop.
+            if sample in faults:
+                _fail(request, f"a logits processor raised {faults[sample]!r}", faults[sample])
+                return
             if math.isnan(token.logprob):
                 _fail(request, "no token can be sampled: all are masked, or the logits are not finite")
                 return
@@ -93,7 +103,7 @@ def _top(tokens: NDArray[np.int32], logprobs: NDArray[np.float32]) -> dict[int, 
     return {token: logprob for token, logprob in pairs if logprob > -math.inf}
 
 
-def _fail(request: Request, message: str, cause: Exception | None = None) -> None:
+def _fail(request: Request, message: str, cause: BaseException | None = None) -> None:
     error = RequestFailed(message)
     error.__cause__ = cause
     request.recipient.fail(error)

@@ -47,7 +47,7 @@ class Forwarded:
 class Sampled:
     plan: Plan
     samples: NDArray[np.void]  # SAMPLE records on the host, valid once `returned` has passed.
-    returned: Fence[Mapping[Request, Exception]]  # Gives the requests whose processors raised.
+    returned: Fence[Mapping[int, BaseException]]  # Gives what processors raised, by sample.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,6 @@
 """Gathers a step's draws on the event loop, and queues their sampling behind its forward."""
 
 import torch
-from torch import Tensor
 
 from ...models.devices.interface import Device
 from ...models.runner import Runner
@@ -9,7 +8,6 @@ from ...models.sampling import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
 from ..buffers import StagingBuffers
 from ..messages import Forwarded, Sampled
 from ..plan import Plan, Sampling
-from ..request import Request
 from .draws import draw_records
 from .states import ProcessorStates
 
@@ -36,16 +34,19 @@ class SamplerGatherer:
         if unseen := self._unseen:
             await unseen.returned.wait()
 
-        def sample() -> dict[Request, Exception]:
+        def sample() -> dict[int, BaseException]:
             hidden, logits = forwarded.outputs.value()
-            failures = self._advance(unseen) if unseen else {}
-            failures = self._process(plan, logits) | failures
+            if unseen:
+                self._advance(unseen)
+            faults: dict[int, BaseException] = {}
+            for sampling in _with_processors(plan):
+                faults |= self._states.apply(sampling, logits, self._processed)
             self._runner.kernels.sample(logits, self._processed, draws, samples)
             for scoring in plan.scorings:
                 tokens = slice(scoring.first_token, scoring.first_token + len(scoring.targets))
                 rows = slice(scoring.first_sample, scoring.first_sample + len(scoring.targets))
                 self._runner.score(hidden[tokens], buffers.device_draws[rows], buffers.device_samples[rows])
-            return failures
+            return faults
 
         computed = self._device.compute(sample, uploaded)
         forwarded.sample_queued.set()
@@ -54,25 +55,10 @@ class SamplerGatherer:
         self._unseen = sampled if _with_processors(plan) else None
         return sampled
 
-    def _advance(self, sampled: Sampled) -> dict[Request, Exception]:
-        failures = {}
+    def _advance(self, sampled: Sampled) -> None:
         tokens = sampled.samples["token"].tolist()
         for sampling in _with_processors(sampled.plan):
-            try:
-                self._states.advance(sampling, tokens)
-            except Exception as error:
-                failures[sampling.request] = error
-        return failures
-
-    def _process(self, plan: Plan, logits: Tensor) -> dict[Request, Exception]:
-        failures = {}
-        for sampling in _with_processors(plan):
-            rows = self._processed[sampling.logit_rows].copy_(logits[sampling.logit_rows])
-            try:
-                self._states.apply(sampling, rows)
-            except Exception as error:
-                failures[sampling.request] = error
-        return failures
+            self._states.advance(sampling, tokens)
 
 
 def _with_processors(plan: Plan) -> list[Sampling]:

@@ -1,5 +1,10 @@
-"""The states of every sequence's logits processors. Used on the compute thread only."""
+"""The states of every sequence's logits processors. Used on the compute thread only.
 
+A fault is charged to a sequence, not to its request: the sequence may have met a stop string, which only
+the dispatcher knows. No signal is raised on this thread, so even a `SystemExit` is a processor's own.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,34 +13,73 @@ from torch import Tensor
 from ..plan import Sampling
 from ..request import Request
 
+States = tuple[Any, ...]  # One for each of a request's processors.
+
 
 class ProcessorStates:
     def __init__(self) -> None:
         # By sequence index. A sequence that has no entry yet is still in the prompt's states.
-        self._states: WeakKeyDictionary[Request, dict[int, tuple[Any, ...]]] = WeakKeyDictionary()
+        self._states: WeakKeyDictionary[Request, dict[int, States | BaseException]] = WeakKeyDictionary()
 
     def advance(self, sampling: Sampling, tokens: list[int]) -> None:
-        """Moves each sequence on by its token among the step's."""
+        """Moves each sequence on by its token among the step's. What is raised becomes its state."""
         request = sampling.request
         states = self._states.setdefault(request, {})
         for sample, draw in enumerate(sampling.draws, sampling.first_sample):
-            token = tokens[sample]
-            if token in request.stop_token_ids or draw.position + 1 >= request.max_new_tokens:
-                continue  # The sequence ends here.
-            before = states.get(draw.sequence, request.processor_states)
-            states[draw.sequence] = tuple(
-                processor.advance(state, token)
-                for processor, state in zip(request.processors, before, strict=True)
-            )
+            token, before = tokens[sample], states.get(draw.sequence, request.processor_states)
+            ends = token in request.stop_token_ids or draw.position + 1 >= request.max_new_tokens
+            if ends or isinstance(before, BaseException):
+                continue
+            try:
+                states[draw.sequence] = tuple(
+                    processor.advance(state, token)
+                    for processor, state in zip(request.processors, before, strict=True)
+                )
+            except BaseException as error:
+                states[draw.sequence] = error
 
-    def apply(self, sampling: Sampling, logits: Tensor) -> None:
-        """Processes the sampling's logit rows in place."""
-        request = sampling.request
+    def apply(self, sampling: Sampling, logits: Tensor, processed: Tensor) -> dict[int, BaseException]:
+        """Fills the sampling's rows of `processed`. Returns the faults, by sample."""
+        request, rows = sampling.request, sampling.logit_rows
         states = self._states.get(request, {})
         by_row = {
             draw.logit_row: states.get(draw.sequence, request.processor_states) for draw in sampling.draws
         }
-        for processor, own_states in zip(request.processors, zip(*by_row.values(), strict=True), strict=True):
-            result = processor.apply(own_states, logits)
-            if result is not None and result is not logits:
-                logits.copy_(result)
+        if not (fault := _apply(request, list(by_row.values()), logits[rows], processed[rows])):
+            return {}
+        faults = {
+            row: _apply(request, [own], logits[row : row + 1], processed[row : row + 1])
+            for row, own in by_row.items()
+            if len(by_row) > 1
+        }
+        if not any(faults.values()):  # No row is to blame on its own.
+            faults = dict.fromkeys(by_row, fault)
+        samples = enumerate(sampling.draws, sampling.first_sample)
+        return {sample: error for sample, draw in samples if (error := faults[draw.logit_row])}
+
+
+def _apply(
+    request: Request, states: Sequence[States | BaseException], logits: Tensor, processed: Tensor
+) -> BaseException | None:
+    processed.copy_(logits)
+    sound = []
+    for each in states:
+        if isinstance(each, BaseException):
+            return each
+        sound.append(each)
+    try:
+        for processor, own_states in zip(request.processors, zip(*sound, strict=True), strict=True):
+            result = processor.apply(own_states, processed)
+            if result is not None and result is not processed:
+                processed.copy_(_checked(result, logits))
+    except BaseException as error:
+        return error
+    return None
+
+
+def _checked(result: object, logits: Tensor) -> Tensor:
+    """`copy_` would broadcast a tensor of another shape."""
+    if isinstance(result, Tensor) and result.shape == logits.shape:
+        return result
+    found = f"shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+    raise TypeError(f"apply returned {found}; return None or a tensor of shape {list(logits.shape)}")

@@ -54,7 +54,12 @@ def test_neutral_options_need_no_processor():
 
 async def test_processed_greedy_tokens_equal_transformers(tiny, engine):
     prompt = random_tokens(12)
-    options = {"max_new_tokens": 40, "min_new_tokens": 25, "repetition_penalty": 1.2, "no_repeat_ngram_size": 2}
+    options = {
+        "max_new_tokens": 40,
+        "min_new_tokens": 25,
+        "repetition_penalty": 1.2,
+        "no_repeat_ngram_size": 2,
+    }
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
     expected = model.generate(
         torch.tensor([prompt]), do_sample=False, sequence_bias=[[[EOS], 30.0]], pad_token_id=EOS, **options

@@ -69,14 +69,15 @@ async def test_tokens_before_the_failure_arrive_and_the_error_keeps_its_cause(en
 
 async def test_text_that_cannot_be_decoded_fails_only_its_request(engine, monkeypatch):
     add = Detokenizer.add
+    unused = min(set(range(256)) - set((await BYSTANDER.on(engine)).sequences[0].token_ids))
 
     def add_or_raise(self, token, **options):
-        if token == 299:
+        if token == unused:
             raise ValueError("undecodable")
         return add(self, token, **options)
 
     monkeypatch.setattr(Detokenizer, "add", add_or_raise)
-    assert "undecodable" in str(await failure_beside_a_bystander(engine, logit_bias={299: 100}))
+    assert "undecodable" in str(await failure_beside_a_bystander(engine, logit_bias={unused: 100}))
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])

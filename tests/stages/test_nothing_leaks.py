@@ -7,7 +7,13 @@ from contextlib import AsyncExitStack
 import pytest
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from headrace.pipeline import RequestFailed
 from headrace.pipeline.loading import load
@@ -105,7 +111,7 @@ class Traffic(RuleBasedStateMachine):
                 assert (caller.tokens, caller.endings) == (alone.tokens, alone.endings)
 
 
-@pytest.mark.parametrize(("steps_in_flight", "examples"), [(1, 20), (2, 60)])
+@pytest.mark.parametrize(("steps_in_flight", "examples"), [(1, 30), (2, 120)])
 def test_every_block_ends_free_and_every_caller_answered(tiny, steps_in_flight, examples):
     tight = Settings(
         kv_cache_tokens=160, max_step_tokens=24, max_step_rows=4, steps_in_flight=steps_in_flight, threads=1
