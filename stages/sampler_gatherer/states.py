@@ -45,17 +45,17 @@ class ProcessorStates:
         by_row = {
             draw.logit_row: states.get(draw.sequence, request.processor_states) for draw in sampling.draws
         }
-        if not (fault := _apply(request, list(by_row.values()), logits[rows], processed[rows])):
+        if (fault := _apply(request, list(by_row.values()), logits[rows], processed[rows])) is None:
             return {}
         faults = {
             row: _apply(request, [own], logits[row : row + 1], processed[row : row + 1])
             for row, own in by_row.items()
             if len(by_row) > 1
         }
-        if not any(faults.values()):  # No row is to blame on its own.
+        if all(each is None for each in faults.values()):  # No row is to blame on its own.
             faults = dict.fromkeys(by_row, fault)
         samples = enumerate(sampling.draws, sampling.first_sample)
-        return {sample: error for sample, draw in samples if (error := faults[draw.logit_row])}
+        return {sample: error for sample, draw in samples if (error := faults[draw.logit_row]) is not None}
 
 
 def _apply(
