@@ -117,31 +117,35 @@ class Admission:
 
     def _max_new_tokens(self, prompt_tokens: int, config: GenerationConfig) -> int:
         """What the request asks for, or else all that fits."""
-        context, cache, width = (
-            self._info.max_model_len,
-            self._info.kv_cache_tokens,
-            config.num_return_sequences,
-        )
+        most = config.max_new_tokens
+        first = 1 if most is None else min(1, most)
+        width = config.num_return_sequences
+        # From the least that is asked to the most, so that the first field to blame is the cause.
+        self._room("prompt", prompt_tokens, first, 1)
+        self._room("num_return_sequences", prompt_tokens, first, width)
+        if most is None:
+            return self._room("min_new_tokens", prompt_tokens, config.min_new_tokens, width)
+        self._room("max_new_tokens", prompt_tokens, most, width)
+        return most
+
+    def _room(self, field: str, prompt_tokens: int, new_tokens: int, width: int) -> int:
+        """The tokens that each of `width` sequences can add. Blames `field` for fewer than `new_tokens`."""
+        context, cache = self._info.max_model_len, self._info.kv_cache_tokens
         # Sequences share the prompt's full blocks, and split the others.
         shared, rest = divmod(prompt_tokens, BLOCK_TOKENS)
         cache_room = (cache // BLOCK_TOKENS - shared) // width * BLOCK_TOKENS - rest
-        if config.max_new_tokens is not None:
-            field, least = "max_new_tokens", config.max_new_tokens
-        else:
-            field, least = (
-                "min_new_tokens" if config.min_new_tokens else "prompt",
-                max(1, config.min_new_tokens),
-            )
-        asked = f"prompt has {prompt_tokens:,} tokens and " + (
-            "needs room for 1 more" if field == "prompt" else f"{field} is {least:,}"
-        )
-        if prompt_tokens + least > context:
-            raise InvalidRequest(f"{asked}; this model takes {context:,} in all. Lower either.", field)
-        if least > cache_room:
-            each = f" for each of {width:,} sequences" if width > 1 else ""
-            remedy = "Ask for less or raise kv_cache_tokens."
-            raise InvalidRequest(f"{asked}{each}; the cache holds {cache:,} tokens. {remedy}", field)
-        return least if field == "max_new_tokens" else min(context - prompt_tokens, cache_room)
+        if new_tokens <= (room := min(context - prompt_tokens, cache_room)):
+            return room
+        asked = f"prompt has {prompt_tokens:,} tokens"
+        if field.endswith("new_tokens"):
+            asked += f" and {field} is {new_tokens:,}"
+        elif new_tokens:
+            asked += " and needs room for 1 more"
+        if prompt_tokens + new_tokens > context:
+            raise InvalidRequest(f"{asked}; this model takes {context:,} in all. Ask for less.", field)
+        each = f" for each of {width:,} sequences (num_return_sequences)" if width > 1 else ""
+        remedy = "Ask for less or raise kv_cache_tokens."
+        raise InvalidRequest(f"{asked}{each}; the cache holds {cache:,} tokens. {remedy}", field)
 
 
 def _defaults_of(checkpoint: Checkpoint) -> dict[str, Any]:

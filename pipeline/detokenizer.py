@@ -6,7 +6,8 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # What the bytes of half a character decode to.
-_CONTEXT_TOKENS = 8
+# A character has up to four bytes, so one of these cuts falls between two characters.
+_CONTEXT_TOKENS = (8, 9, 10, 11)
 
 
 class NoText:
@@ -27,7 +28,7 @@ class Detokenizer:
         self._held = ""  # Text that may turn out to start a stop string.
         self._undecoded: list[int] = []  # Tokens that have given no text yet.
         # Some tokenizers drop the leading space of a text's first token, so the prompt's end goes first.
-        self._restart(list(prompt[-_CONTEXT_TOKENS:]))
+        self._restart(prompt)
 
     def add(self, token: int, *, may_stop: bool) -> tuple[str, str | None]:
         self._undecoded.append(token)
@@ -35,7 +36,7 @@ class Detokenizer:
             text = self._stream.step(self._backend, token)
         except Exception:  # Invalid bytes changed how earlier ones decode. What was sent stands.
             text = self._decode(self._undecoded)
-            self._restart([])
+            self._restart(self._undecoded)
         if text is None:
             return "", None
         self._context, self._undecoded = self._undecoded, []
@@ -44,11 +45,13 @@ class Detokenizer:
     def flush(self, *, may_stop: bool) -> tuple[str, str | None]:
         known, whole = self._decode(self._context), self._decode(self._context + self._undecoded)
         rest = whole[len(known) :] if whole.startswith(known) else self._decode(self._undecoded)
-        text, stop = self._release(rest.removesuffix(_UNFINISHED), may_stop)
+        text, stop = self._release(rest.rstrip(_UNFINISHED), may_stop)
         return text + self._held, stop
 
-    def _restart(self, context: list[int]) -> None:
-        self._context = [] if self._decode(context).endswith(_UNFINISHED) else context
+    def _restart(self, before: Sequence[int]) -> None:
+        # With byte fallback, a run of bytes that starts inside a character is invalid up to its end.
+        ends = (list(before[-count:]) for count in _CONTEXT_TOKENS)
+        self._context = next((end for end in ends if not self._decode(end).endswith(_UNFINISHED)), [])
         self._stream: Any = DecodeStream(self._context, skip_special_tokens=self._skip_special)
 
     def _decode(self, tokens: list[int]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Unpack
 
+from ..models.errors import LoadError
 from ..stages.config import GenerationConfig, GenerationOptions
 from ..stages.errors import EngineClosed, InvalidRequest
 from .admission import Prompt
@@ -37,6 +38,8 @@ class Engine:
 
         `progress(phase, share)` hears how far loading has come.
         """
+        if not (progress is None or callable(progress)):
+            raise LoadError("progress has to be a function of (phase, share)")
         checked = Settings(**settings)
         async with load(os.fspath(model), checked, progress or (lambda phase, share: None)) as loaded:
             service = Service(loaded, checked)
@@ -74,8 +77,8 @@ class Engine:
         **options: Unpack[GenerationOptions],
     ) -> AsyncIterator[Stream]:
         """Like `generate`, with updates as tokens come. Leaving the block aborts the request."""
-        if not isinstance(request_id, str | None):
-            raise InvalidRequest("request_id has to be a string", "request_id")
+        if not isinstance(request_id, str | None) or request_id == "":
+            raise InvalidRequest("request_id has to be a string of at least 1 character", "request_id")
         config = self._open_service().admission.configure(config, options)
         async with self._open_service().request(
             prompt, config, request_id or uuid.uuid4().hex, wait

@@ -1,6 +1,7 @@
 """An open engine's moving parts: the stages' task, and the requests that callers have in them."""
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -8,15 +9,15 @@ from functools import partial
 
 import anyio
 
-from ..models.errors import HeadraceError
 from ..stages.config import GenerationConfig
 from ..stages.errors import EngineClosed, Overloaded, RequestFailed, RequestTimeout
 from ..stages.messages import Abort, Submit
+from ..stages.request import Request, TextReader
 from .admission import Prompt
 from .loading import Loaded
 from .reports import Stats
 from .settings import Settings
-from .stream import Mailbox
+from .stream import Mailbox, check_loop
 from .wiring import Pipeline
 
 
@@ -42,6 +43,11 @@ class Service:
             await asyncio.wait([self._task])
             self._pipeline.close()
             await asyncio.to_thread(self._admitter.shutdown)
+        # Streams, and the tracebacks of errors, refer to the service for as long as callers keep them.
+        del self._pipeline, self._task, self.admission
+        # anyio leaves a cancelled task's frames in a reference cycle, and the stages' frames hold the model.
+        # The cycle is new, so this spares the host a full collection, which stalls its loop.
+        gc.collect(generation=1)
 
     def stats(self) -> Stats:
         self._check_running()
@@ -51,11 +57,7 @@ class Service:
     async def request(
         self, prompt: Prompt, config: GenerationConfig, request_id: str, wait: bool
     ) -> AsyncIterator[Mailbox]:
-        if asyncio.get_running_loop() is not self._loop:
-            raise HeadraceError(
-                "the engine belongs to the event loop that opened it. "
-                "From another thread, call it through asyncio.run_coroutine_threadsafe."
-            )
+        check_loop(self._loop)
         self._check_running()
         if not wait and self._places.locked():
             raise Overloaded(f"the engine has its {self._max_requests:,} requests (max_requests). Try again.")
@@ -80,17 +82,23 @@ class Service:
         self._admitted.add(mailbox)
         try:
             self._check_running()
-            request = await self._loop.run_in_executor(
-                self._admitter, self.admission.admit, prompt, config, mailbox
-            )
+            request = await self._loop.run_in_executor(self._admitter, self._admit, prompt, config, mailbox)
             self._check_running()
         except BaseException:
             mailbox.released()
             raise
         mailbox.prompt = request.prompt
-        mailbox.new_reader = partial(self.admission.new_reader, request.prompt, config)
+        mailbox.new_reader = partial(self._new_reader, request.prompt, config)
         mailbox.abort = partial(self._send, Abort(request))
         self._send(Submit(request))
+
+    def _admit(self, prompt: Prompt, config: GenerationConfig, mailbox: Mailbox) -> Request:
+        self._check_running()  # Or closing would wait for every queued prompt to be tokenized.
+        return self.admission.admit(prompt, config, mailbox)
+
+    def _new_reader(self, prompt: tuple[int, ...], config: GenerationConfig) -> TextReader:
+        """Mailboxes reach the tokenizer through the service, so that it goes when the engine closes."""
+        return self.admission.new_reader(prompt, config)
 
     def _send(self, message: Submit | Abort) -> None:
         # After a fault the queues close a moment before `_stop`, which then answers this caller too.

@@ -5,9 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..models.errors import HeadraceError
 from ..stages.config import GenerationConfig
 from ..stages.request import Ending, TextReader, Token
 from .results import Result, Sequence, Update, Usage
+
+
+def check_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """A wait on any other loop than the engine's would never be woken."""
+    if asyncio.get_running_loop() is not loop:
+        raise HeadraceError(
+            "the engine belongs to the event loop that opened it. "
+            "From another thread, call it through asyncio.run_coroutine_threadsafe."
+        )
 
 
 @dataclass(slots=True)
@@ -136,6 +146,7 @@ class Stream:
 
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
+        self._loop = asyncio.get_running_loop()
 
     @property
     def request_id(self) -> str:
@@ -145,10 +156,12 @@ class Stream:
         return self
 
     async def __anext__(self) -> Update:
+        check_loop(self._loop)
         if update := await self._mailbox.next_update():
             return update
         raise StopAsyncIteration
 
     async def result(self) -> Result:
         """Waits for the end and gives the whole result, however many updates were read."""
+        check_loop(self._loop)
         return await self._mailbox.result()
