@@ -30,8 +30,9 @@ async def test_slow_work_stays_off_the_loop(tiny, monkeypatch):
     slow = [(loading, "open_checkpoint"), (Weights, "load"), (Tokenizer, "__init__"), (Tokenizer, "encode")]
     threads, reports = [], []
     for owner, name in slow:
+        work = vars(owner)[name]
 
-        def watched(*arguments, _work=vars(owner)[name], **keywords):
+        def watched(*arguments, _work=work, **keywords):
             threads.append(threading.current_thread())
             return _work(*arguments, **keywords)
 

@@ -1,0 +1,66 @@
+"""Runs the examples of the README and of docs/, and holds the reference tables to the code.
+
+Every block that is fenced as `python` runs on its own, with the tiny checkpoint in place of each
+"HuggingFaceTB/..." string. It may use `await` at its top level, and has `asyncio` and an open `engine`
+without defining them. Fence a block that cannot run like this as `py`.
+"""
+
+import ast
+import asyncio
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import httpx
+import pytest
+
+from headrace.pipeline import EngineInfo, GenerationConfig, Result, Sequence, StageStats, Stats, Usage
+from headrace.pipeline.settings import Settings
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+HUB_ID = re.compile(r'"HuggingFaceTB/[^"]+"')
+
+
+def examples():
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]:
+        text = page.read_text()
+        for block in EXAMPLE.finditer(text):
+            above = text.count("\n", 0, block.start(1))
+            # The blank lines make a traceback point into the page.
+            yield pytest.param(page, "\n" * above + block[1], id=f"{page.name}:{above + 1}")
+
+
+async def run(page, source, tiny, engine):
+    source = HUB_ID.sub(lambda _: repr(str(tiny)), source)
+    code = compile(source, page, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    names = {"__name__": "__main__", "asyncio": asyncio, "engine": engine}
+    if code.co_flags & inspect.CO_COROUTINE:
+        await eval(code, names)
+    else:  # It may start a loop of its own.
+        await asyncio.to_thread(exec, code, names)
+    return names
+
+
+@pytest.mark.parametrize(("page", "source"), list(examples()))
+async def test_an_example_runs(page, source, tiny, engine):
+    await run(page, source, tiny, engine)
+
+
+async def test_the_fastapi_example_serves(tiny):
+    page = ROOT / "docs/embedding.md"
+    (source,) = (block for block in EXAMPLE.findall(page.read_text()) if "FastAPI(" in block)
+    app = (await run(page, source, tiny, None))["app"]
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+    async with app.router.lifespan_context(app), client:
+        response = await client.get("/continue", params={"text": "Hello"})
+        assert (response.status_code, app.state.engine.stats().prompt_tokens) == (200, 5)
+
+
+def test_every_option_setting_and_field_is_documented():
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
+    reports = (EngineInfo, Result, Sequence, StageStats, Stats, Usage)
+    names = [*GenerationConfig.model_fields, *Settings.model_fields]
+    names += [field.name for report in reports for field in dataclasses.fields(report)]
+    assert [name for name in names if f"`{name}`" not in manual] == []
