@@ -1,0 +1,153 @@
+"""Rotation, the paged cache and attention."""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+
+from headrace.models.layers import Attention, Heads
+from headrace.models.limits import BLOCK_TOKENS, blocks_for
+from headrace.models.row import Row
+from support.kernels import REFERENCE, assert_rows_close, noise
+
+BLOCKS = 300
+GROUPED = Heads(queries=6, keys=2, size=12)
+# Scattered, so that a kernel that ignores the block table fails.
+SCATTERED = tuple(random.Random(0).sample(range(BLOCKS), BLOCKS))
+
+
+class Layer:
+    """One attention layer with its cache. A token's queries, keys and values follow from its id."""
+
+    def __init__(self, bench, heads=GROUPED, *, window=None, rotary=True, norms=False):
+        angles = noise(BLOCKS * BLOCK_TOKENS, heads.size // 2)
+        self.bench = bench
+        self.inputs = noise(997, (heads.queries + 2 * heads.keys) * heads.size)
+        self.cache = bench.kernels.new_cache(2, BLOCKS, heads)
+        self.attention = Attention(
+            heads=heads,
+            scale=1.5 * heads.size**-0.5,
+            window=window,
+            rotary=bench.put(torch.cat([angles.cos(), angles.sin()], 1)) if rotary else None,
+            query_norm=bench.norm(heads.size, seed=1) if norms else None,
+            key_norm=bench.norm(heads.size, seed=2) if norms else None,
+        )
+
+    def step(self, *rows, copies=()):
+        kernels, batch = self.bench.kernels, self.bench.batch(rows, copies=copies)
+        qkv = self.bench.activations(self.inputs[[token for row in rows for token in row.token_ids]])
+        kernels.copy_blocks(self.cache, batch)
+        return kernels.attention(qkv, self.attention, self.cache[1], batch)
+
+
+def row(start, end, blocks, text=0):
+    """Positions `start` to `end` of one of several texts."""
+    tokens = tuple((position * 7 + text * 131) % 997 for position in range(start, end))
+    return Row(start, tokens, tuple(blocks[: blocks_for(end)]))
+
+
+def mixed_steps(layer):
+    """Prefill chunks that end on and off block edges, beside decode rows."""
+    a, b, c = SCATTERED[:30], SCATTERED[30:60], SCATTERED[60:90]
+    return [
+        layer.step(row(0, 127, a), row(0, 1, b, 1), row(0, 16, c, 2)),
+        layer.step(row(127, 128, a), row(1, 290, b, 1), row(16, 17, c, 2)),
+        layer.step(row(128, 129, a), row(290, 291, b, 1), row(17, 50, c, 2)),
+        layer.step(row(291, 292, b, 1)),
+    ]
+
+
+def long_context(layer):
+    chunks = [layer.step(row(start, start + 700, SCATTERED)) for start in (0, 700, 1400)]
+    return [*chunks, layer.step(row(2100, 2101, SCATTERED))]
+
+
+def siblings(layer):
+    """Sequences that share a prompt's full blocks, copy its partial one, and go their own ways."""
+    prompt, spare = SCATTERED[:17], iter(SCATTERED[17:])
+    tables = [(*prompt[:16], next(spare), next(spare)) for _ in range(19)]
+    copies = [(prompt[16], table[16]) for table in tables]
+    return [
+        layer.step(row(0, 270, prompt)),
+        layer.step(*(row(270, 271, table, text) for text, table in enumerate(tables)), copies=copies),
+        layer.step(*(row(271, 272 + text % 3, table, text) for text, table in enumerate(tables))),
+    ]
+
+
+def prefix_filled_in_the_same_step(layer):
+    first = SCATTERED[:20]
+    second, third = first[:9] + SCATTERED[20:30], first[:16] + SCATTERED[30:40]
+    return [layer.step(row(144, 200, second, 1), row(0, 300, first), row(256, 257, third, 2))]
+
+
+@cache
+def expected(scenario, heads, **options):
+    return torch.cat(scenario(Layer(REFERENCE.bench(), heads, **options)))
+
+
+def check(bench, scenario, heads=GROUPED, **options):
+    found = torch.cat(scenario(Layer(bench, heads, **options)))
+    # Queries, keys and weights are rounded, and the scores' error grows through the exponential.
+    roundings = 8 if bench.kernels.dtype == torch.bfloat16 else 0
+    assert_rows_close(found, expected(scenario, heads, **options), roundings=roundings)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "size"), [(3, 3, 7), (9, 3, 64), (7, 1, 34), (4, 2, 80), (2, 2, 256), (50, 1, 6)]
+)
+def test_any_heads(bench, queries, keys, size):
+    check(bench, mixed_steps, Heads(queries=queries, keys=keys, size=size), rotary=size % 2 == 0)
+
+
+def test_head_norms(bench):
+    check(bench, mixed_steps, norms=True)
+
+
+@pytest.mark.parametrize("window", [1, 5, 16, 128, 131, 2**40])
+def test_windows(bench, window):
+    check(bench, mixed_steps, window=window)
+
+
+@pytest.mark.parametrize("scenario", [long_context, siblings, prefix_filled_in_the_same_step])
+@pytest.mark.parametrize("window", [None, 150])
+def test_long_and_shared_contexts(bench, scenario, window):
+    check(bench, scenario, window=window)
+
+
+def test_the_oracle_agrees_with_attention_written_out(oracle):
+    layer, tokens = Layer(oracle, window=9, rotary=False), row(0, 40, SCATTERED)
+    q, k, v = layer.inputs[list(tokens.token_ids)].view(40, 10, 12).split([6, 2, 2], 1)
+    k, v = k.repeat_interleave(3, 1), v.repeat_interleave(3, 1)
+    scores = torch.einsum("qhd,khd->hqk", q, k) * layer.attention.scale
+    weights = scores.exp() * torch.ones(40, 40).tril().triu(-8)
+    mixed = torch.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdim=True), v)
+    assert_rows_close(layer.step(tokens), mixed.flatten(1))
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_blocks_last_owner_leaves_no_trace(bench, poison):
+    clean, reused = Layer(bench), Layer(bench)
+    reused.inputs = torch.full_like(clean.inputs, poison)
+    reused.step(row(0, 160, SCATTERED))
+    reused.inputs = clean.inputs
+    for tokens in (row(0, 21, SCATTERED), row(21, 22, SCATTERED), row(22, 131, SCATTERED)):
+        assert torch.equal(reused.step(tokens), clean.step(tokens))
+
+
+def test_block_bytes_is_what_the_cache_takes(bench):
+    assert bench.kernels.new_cache(3, 5, GROUPED).nbytes == 3 * 5 * bench.kernels.block_bytes(GROUPED)
+
+
+@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_token_has_the_same_bits_chunked_and_in_a_crowd(invariant_set, dtype, window, threads):
+    own, other = SCATTERED[:30], SCATTERED[30:60]
+    whole = Layer(invariant_set.bench(dtype, 1), window=window).step(row(0, 400, own))
+    layer = Layer(invariant_set.bench(dtype, threads), window=window)
+    for start, end in [(0, 1), (1, 127), (127, 129), (129, 130), (130, 398)]:
+        crowd = layer.step(row(start, end, other, 1), row(start, end, own))
+        assert torch.equal(crowd[end - start :], whole[start:end])
+    assert torch.equal(layer.step(row(398, 399, own)), whole[398:399])
+    sibling = row(384, 390, own[:24] + SCATTERED[60:], 2)
+    assert torch.equal(layer.step(sibling, row(399, 400, own))[-1], whole[399])

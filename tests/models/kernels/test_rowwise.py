@@ -1,0 +1,91 @@
+"""Matrix products, embeddings, norms and activations."""
+
+import pytest
+import torch
+
+from headrace.models.row import Row
+from support.kernels import assert_rows_close, noise
+
+WIDTHS = [3, 16, 37, 577]
+
+
+def assert_matches(found, expected):
+    """These kernels round to bfloat16 only where their output has that dtype."""
+    assert_rows_close(found, expected, roundings=found.dtype == torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("row_counts", "columns", "depth"),
+    [
+        (range(1, 16), 67, 33),  # Every height of tile.
+        ([2], 5, 1),
+        ([1, 64], 128, 64),
+        ([1, 13], 301, 2049),
+        ([7, 230], 35, 4501),  # Several slices of depth, and several bands of rows.
+    ],
+)
+@pytest.mark.parametrize("biased", [False, True])
+def test_linear(bench, oracle, row_counts, columns, depth, biased):
+    weight, bias = noise(columns, depth), noise(columns, seed=1) if biased else None
+    matrix, plain = bench.matrix(weight, bias), oracle.matrix(weight, bias)
+    for rows in row_counts:
+        x = noise(rows, depth, seed=2)
+        assert_matches(bench.kernels.linear(bench.activations(x), matrix), oracle.kernels.linear(x, plain))
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("learned_positions", [False, True])
+def test_embed_takes_given_and_just_sampled_tokens(bench, width, learned_positions):
+    tokens, positions = noise(131, width), noise(20, width, seed=1)
+    batch = bench.batch([Row(3, (0, 130, 64), (0,)), Row(19, (~1,), (1, 2))], previous=(5, 77))
+    table = bench.matrix(positions) if learned_positions else None
+    found = bench.kernels.embed(batch, bench.matrix(tokens), table)
+    assert torch.equal(found.cpu(), tokens[[0, 130, 64, 77]] + learned_positions * positions[[3, 4, 5, 19]])
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("adds", [False, True])
+def test_add_norm(bench, oracle, width, bias, adds):
+    def case(on):
+        residual = on.put(noise(70, width) + 2)
+        x = on.activations(noise(70, width, seed=1)) if adds else None
+        return on.kernels.add_norm(residual, x, on.norm(width, bias=bias)), residual
+
+    (normed, residual), (expected, expected_residual) = case(bench), case(oracle)
+    assert_matches(normed, expected)
+    assert torch.equal(residual.cpu(), expected_residual)
+
+
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activate(bench, oracle, kind, gated):
+    for width in (16, 37, 577):
+        # The larger rows overflow a naive exponential.
+        x = noise(4, width * (1 + gated)) * torch.tensor([[2**-6], [1], [8], [1024]])
+        found = bench.kernels.activate(bench.activations(x), kind, gated=gated)
+        assert_matches(found, oracle.kernels.activate(x, kind, gated=gated))
+
+
+@pytest.mark.parametrize("wanted", [[], [4], [0, 2, 3, 4]])
+def test_pick(bench, wanted):
+    x = noise(5, 37)
+    batch = bench.batch([Row(0, (0,) * 5, (0,))], logit_tokens=wanted)
+    assert torch.equal(bench.kernels.pick(bench.activations(x), batch).cpu().float(), x[wanted])
+
+
+@pytest.mark.parametrize("depth", [75, 2101])
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(invariant_set, dtype, depth):
+    # Thirds fill the mantissa, so that a change in the order of a sum shows.
+    x, weight, bias = noise(120, depth) / 3, noise(134, depth, seed=1) / 3, noise(134, seed=2) / 3
+
+    def case(threads, rows):
+        on = invariant_set.bench(dtype, threads)
+        normed = on.kernels.add_norm(on.put(x[rows]), None, on.norm(depth, bias=True))
+        product = on.kernels.linear(normed, on.matrix(weight, bias))
+        return on.kernels.activate(product, "silu", gated=True)
+
+    whole = case(1, slice(None))
+    for threads, first, count in [(1, 0, 1), (2, 119, 1), (2, 3, 5), (3, 50, 13), (5, 0, 120)]:
+        rows = slice(first, first + count)
+        assert torch.equal(case(threads, rows), whole[rows])

@@ -1,0 +1,116 @@
+"""The kernel sets under test, and the means to run one case on any of them and on the oracle.
+
+A case is a function of a `Bench`. A new kernel set joins every case by an entry in `KERNEL_SETS`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from headrace.models.batch import batch_words, write_batch
+from headrace.models.devices.interface import Buffer
+from headrace.models.kernels.native import NativeKernels, supported_levels
+from headrace.models.kernels.reference import ReferenceKernels
+from headrace.models.layers import Matrix, Norm
+from headrace.models.limits import StepLimits
+from headrace.models.sampling import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_NEUTRAL_DRAW = dict.fromkeys(DRAW.names, 0) | {"token": -1, "temperature": 1, "top_p": 1}
+
+
+@dataclass(frozen=True)
+class KernelSet:
+    name: str
+    make: Callable  # (dtype, threads) -> Kernels
+    float32_activations: bool  # Otherwise they have the weights' dtype.
+    batch_invariant: bool  # A row's bits depend on neither its neighbours nor the thread count.
+
+    def __str__(self):
+        return self.name
+
+    def bench(self, dtype=torch.float32, threads=2):
+        return Bench(self.make(dtype, threads), torch.float32 if self.float32_activations else dtype)
+
+
+REFERENCE = KernelSet(
+    "reference",
+    lambda dtype, threads: ReferenceKernels(torch.device("cpu"), dtype),
+    float32_activations=False,
+    batch_invariant=False,
+)
+KERNEL_SETS = [
+    KernelSet(level, partial(NativeKernels, level), float32_activations=True, batch_invariant=True)
+    for level in supported_levels()
+]
+INVARIANT_SETS = [each for each in KERNEL_SETS if each.batch_invariant]
+
+
+class Bench:
+    """Puts float32 CPU tensors in the form that a kernel set takes."""
+
+    def __init__(self, kernels, activation_dtype):
+        self.kernels = kernels
+        self._activation_dtype = activation_dtype
+
+    def put(self, tensor, dtype=None):
+        return None if tensor is None else tensor.to(self.kernels.device, dtype, copy=True)
+
+    def activations(self, x):
+        return self.put(x, self._activation_dtype)
+
+    def matrix(self, weight, bias=None):
+        columns, depth = weight.shape
+        data = self.kernels.new_matrix(columns, depth)
+        matrix = Matrix(data=data, bias=self.put(bias), columns=columns, depth=depth)
+        self.kernels.fill(matrix, weight)
+        return matrix
+
+    def norm(self, width, *, bias=False, seed=0):
+        weight, shift = noise(2, width, seed=seed) / 4
+        return Norm(weight=self.put(1 + weight), bias=self.put(shift) if bias else None, epsilon=1e-2)
+
+    def batch(self, rows, *, logit_tokens=(), copies=(), previous=(0,)):
+        tokens = sum(len(row.token_ids) for row in rows)
+        limits = StepLimits(tokens=tokens, rows=tokens, context=16 * max(len(row.blocks) for row in rows))
+        host = np.zeros(batch_words(limits), np.int32)
+        buffer = Buffer(host, self.put(torch.from_numpy(host)))
+        samples = torch.zeros(len(previous), SAMPLE_WORDS, dtype=torch.int32)
+        samples[:, 0] = torch.tensor(previous)
+        batch, _ = write_batch(buffer, rows, logit_tokens, copies, self.put(samples))
+        buffer.device.copy_(torch.from_numpy(host))
+        return batch
+
+    def sample(self, logits, draws, processed=None):
+        """SAMPLE records for DRAW records."""
+        words = self.put(torch.from_numpy(draws.view(np.int32)).view(-1, DRAW_WORDS))
+        samples = self.put(torch.zeros(len(draws), SAMPLE_WORDS, dtype=torch.int32))
+        processed = self.put(logits if processed is None else processed)
+        self.kernels.sample(self.activations(logits), processed, words, samples)
+        return samples.cpu().numpy().view(SAMPLE)[:, 0]
+
+
+def draws(count, **fields):
+    """DRAW records. A field is one value for all, or one for each."""
+    records = np.zeros(count, DRAW)
+    for name, value in (_NEUTRAL_DRAW | fields).items():
+        records[name] = value
+    return records
+
+
+def noise(*shape, seed=0):
+    """Normal values that bfloat16 holds exactly, so that every set starts from the same numbers."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16().float()
+
+
+def assert_rows_close(found, expected, *, roundings=0):
+    """Each row is off by no more than float32's summation, or so many roundings to bfloat16, can explain.
+
+    The measure is the row's largest error over its largest value.
+    """
+    assert found.shape == expected.shape
+    error = (found.cpu().float() - expected).abs().amax(-1) / expected.abs().amax(-1)
+    assert error.max() <= 2e-5 + roundings * 2**-8, f"row {error.argmax()} is off by {error.max():.2e}"
