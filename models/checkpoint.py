@@ -67,13 +67,7 @@ class Checkpoint:
     folder: Path
     config: Any  # transformers' configuration object, which fills in each architecture's defaults.
     generation: Mapping[str, Any]  # generation_config.json
-
-    @property
-    def eos_token_ids(self) -> frozenset[int]:
-        ids = self.generation.get("eos_token_id")
-        if ids is None:
-            ids = self.config.eos_token_id
-        return frozenset([ids] if isinstance(ids, int) else ids or ())
+    eos_token_ids: frozenset[int]
 
 
 def open_checkpoint(model: str, model_types: Collection[str]) -> Checkpoint:
@@ -91,12 +85,28 @@ def open_checkpoint(model: str, model_types: Collection[str]) -> Checkpoint:
             folder = Path(snapshot_download(model, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
     with reading(folder / "config.json"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    generation = folder / "generation_config.json"
-    return Checkpoint(folder, config, read_json(generation) if generation.exists() else {})
+    # transformers takes some configurations for another architecture than the one that they name.
+    _check_supported(model, {"model_type": config.model_type}, model_types)
+    if config.max_position_embeddings < 1:
+        raise LoadError(f"{model} has max_position_embeddings of {config.max_position_embeddings}")
+    path = folder / "generation_config.json"
+    generation = read_json(path) if path.exists() else {}
+    return Checkpoint(folder, config, generation, _eos_token_ids(config, generation))
+
+
+def _eos_token_ids(config: Any, generation: Mapping[str, Any]) -> frozenset[int]:
+    if (given := generation.get("eos_token_id")) is None:
+        given = config.eos_token_id
+    ids = given if isinstance(given, list) else [] if given is None else [given]
+    if not all(isinstance(each, int) for each in ids):
+        raise LoadError(
+            f"the checkpoint's eos_token_id is {given!r}; it has to be a token id or a list of them"
+        )
+    return frozenset(ids)
 
 
 def _check_supported(model: str, config: Mapping[str, Any], model_types: Collection[str]) -> None:
-    if (model_type := config.get("model_type")) not in model_types:
+    if str(model_type := config.get("model_type")) not in model_types:
         raise LoadError(
             f"{model} has the architecture {model_type!r}; Headrace runs {', '.join(model_types)}."
         )

@@ -5,6 +5,8 @@ from typing import Literal
 
 from torch import Tensor
 
+from .errors import LoadError
+
 Activation = Literal["silu", "gelu_tanh"]
 
 
@@ -33,6 +35,10 @@ class Heads:
     keys: int
     size: int
 
+    def __post_init__(self) -> None:
+        if self.keys < 1 or self.queries % self.keys:
+            raise LoadError(f"{self.queries} query heads cannot be shared evenly among {self.keys} key heads")
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Attention:
@@ -42,3 +48,7 @@ class Attention:
     rotary: Tensor | None = None  # [positions, cosines + sines], float32
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+
+    def __post_init__(self) -> None:
+        if self.window is not None and self.window < 1:
+            raise LoadError(f"the sliding window is {self.window}; it has to be at least 1")

@@ -1,5 +1,6 @@
 """An architecture's parameters: declared and allocated first, then filled from named tensors."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,10 @@ from torch import Tensor
 from .errors import LoadError
 from .kernels.interface import Kernels
 from .layers import Matrix, Norm
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Masks and frequencies that older checkpoints hold. They follow from the configuration.
+_DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,12 +27,20 @@ class Weights:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
         self._parameters: list[_Parameter] = []
+        self._sources: dict[int, str] = {}  # A matrix's first tensor, by the matrix's id.
+        self._ties: dict[str, str] = {}
 
     def matrix(self, parts: Mapping[str, int], depth: int, *, bias: bool = False) -> Matrix:
         """One matrix from one or more layers of the same input; `parts` gives each layer's width."""
         matrix = self._new_matrix(parts, depth, bias)
         shapes = {f"{name}.weight": (columns, depth) for name, columns in parts.items()}
         self._parameters.append(_Parameter(shapes, partial(self._kernels.fill, matrix)))
+        self._sources[id(matrix)] = next(iter(shapes))
+        return matrix
+
+    def tied(self, name: str, matrix: Matrix) -> Matrix:
+        """A layer that shares `matrix`. A checkpoint leaves it out, or holds a copy."""
+        self._ties[f"{name}.weight"] = self._sources[id(matrix)]
         return matrix
 
     def transposed_matrix(self, name: str, columns: int, depth: int) -> Matrix:
@@ -47,16 +60,32 @@ class Weights:
     def load(self, tensors: Mapping[str, Tensor], progress: Callable[[float], None]) -> None:
         """Checks every name and shape, then fills the parameters in place."""
         names = {_bare(name): name for name in tensors}
-        for parameter in self._parameters:
-            for name, shape in parameter.shapes.items():
-                if name not in names:
-                    raise LoadError(f"the checkpoint has no tensor {name!r}, which its configuration needs")
-                if (found := tuple(tensors[names[name]].shape)) != shape:
-                    raise LoadError(f"tensor {names[name]!r} is {found}; the configuration makes it {shape}")
+        self._check(tensors, names)
         for done, parameter in enumerate(self._parameters, 1):
             parts = [tensors[names[name]] for name in parameter.shapes]
             parameter.fill(torch.cat(parts) if len(parts) > 1 else parts[0])
             progress(done / len(self._parameters))
+
+    def _check(self, tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> None:
+        shapes = {name: shape for parameter in self._parameters for name, shape in parameter.shapes.items()}
+        for name, shape in shapes.items():
+            if name not in names:
+                raise LoadError(f"the checkpoint has no tensor {name!r}, which its configuration needs")
+            tensor = tensors[names[name]]
+            if (found := tuple(tensor.shape)) != shape:
+                raise LoadError(f"tensor {names[name]!r} is {found}; the configuration makes it {shape}")
+            if tensor.dtype not in _DTYPES:
+                raise LoadError(f"tensor {names[name]!r} is {tensor.dtype}. Use an unquantised checkpoint.")
+        for name, source in self._ties.items():
+            if name in names and not torch.equal(tensors[names[name]], tensors[names[source]]):
+                raise LoadError(
+                    f"tensor {names[name]!r} differs from {names[source]!r}, to which the configuration "
+                    "ties it. Set tie_word_embeddings to false in config.json."
+                )
+        spare = names.keys() - shapes.keys() - self._ties.keys()
+        if unused := sorted(names[name] for name in spare if not name.endswith(_DERIVED)):
+            message = f"the configuration leaves {len(unused)} saved tensors unused, such as {unused[0]!r}"
+            warnings.warn(message, RuntimeWarning, 1)
 
     def _new_matrix(self, parts: Mapping[str, int], depth: int, bias: bool) -> Matrix:
         columns = sum(parts.values())

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..batch import Batch
+from ..checkpoint import reading
 from ..errors import LoadError
 from ..kernels.interface import Kernels
 from ..layers import Activation, Attention, Heads, Matrix, Norm
@@ -43,9 +44,13 @@ class Decoder(ABC):
     def __init__(self, config: Any, kernels: Kernels, context: int) -> None:
         self.kernels = kernels
         self.weights = Weights(kernels)
-        self.declare(config, context)
-        self.head = self.embedding
-        if not config.tie_word_embeddings:
+        with reading("the model's configuration"):
+            self.declare(config, context)
+        if not self.layers:
+            raise LoadError("the model's configuration has no layers")
+        if config.tie_word_embeddings:
+            self.head = self.weights.tied("lm_head", self.embedding)
+        else:
             self.head = self.weights.matrix({"lm_head": config.vocab_size}, config.hidden_size)
 
     @abstractmethod

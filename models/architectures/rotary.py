@@ -24,6 +24,15 @@ def fixed_context(config: Any) -> int:
 def rotary_table(config: Any, head_size: int, positions: int) -> Tensor:
     """[positions, head_size]: the cosines, then the sines."""
     frequencies, gain = _frequencies(config, head_size)
+    if 2 * len(frequencies) != head_size:
+        raise LoadError(
+            f"the rotary parameters turn {2 * len(frequencies)} of a head's {head_size} dimensions; "
+            "this architecture needs an even head size, and turns all of it"
+        )
+    if not frequencies.isfinite().all():
+        raise LoadError(
+            f"the rotary parameters give frequencies that are not finite: {config.rope_parameters}"
+        )
     angles = torch.outer(torch.arange(positions, dtype=torch.float32, device="cpu"), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
 

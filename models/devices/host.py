@@ -1,8 +1,8 @@
 """How much of this machine the process may use: its affinity mask and its control group's limits."""
 
-import math
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -13,22 +13,29 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [int(quota) / int(period) for quota, period in _limits("cpu.max")]
+    limits = chain(_limits("", "cpu.max"), _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
     # Rounded down: spinning workers would use up a quota that is not a whole core each.
-    return max(1, math.floor(min([cores, *quotas])))
+    return max(1, min([cores, *(quota // period for quota, period in limits)]))
 
 
 def free_memory() -> int:
     used = psutil.Process().memory_info().rss
-    return min(
-        [psutil.virtual_memory().available, *(int(limit) - used for (limit,) in _limits("memory.max"))]
-    )
+    limits = chain(_limits("", "memory.max"), _limits("memory", "memory.limit_in_bytes"))
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for (limit,) in limits)]))
 
 
-def _limits(name: str) -> Iterator[list[str]]:
-    """The fields of each limit of this name on the process's control group (version 2) or those above it."""
-    lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
-    for group in (Path(line.removeprefix("0::/")) for line in lines if line.startswith("0::/")):
-        for path in (_CGROUPS / folder / name for folder in (group, *group.parents)):
-            if path.exists() and (fields := path.read_text().split())[0] != "max":
-                yield fields
+def _limits(controller: str, *names: str) -> Iterator[list[int]]:
+    """The numbers in these files, for the process's control group and each above it that sets a limit.
+
+    Version 1 has a hierarchy for each controller. Version 2 has a single one, named by the empty string.
+    """
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controller not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (_CGROUPS / controller / each for each in (group, *group.parents)):
+            if (folder / names[0]).exists():
+                fields = [field for name in names for field in (folder / name).read_text().split()]
+                if fields[0] not in ("max", "-1"):
+                    yield [int(field) for field in fields]

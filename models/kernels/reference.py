@@ -75,7 +75,7 @@ class ReferenceKernels:
             own = batch.positions[start:end, None]  # [queries, 1]
             seen = torch.arange(int(own[-1]) + 1, device=self.device)
             keys, values = cache[slots(batch.tables[start], seen)].float().permute(1, 2, 0, 3)
-            visible = (seen <= own) & (seen > own - (layer.window or len(seen)))
+            visible = (seen <= own) & (seen > own - min(layer.window or len(seen), len(seen)))
             mixed = functional.scaled_dot_product_attention(
                 q[start:end].transpose(0, 1), keys, values, visible, scale=layer.scale, enable_gqa=True
             )
