@@ -59,11 +59,13 @@ def checkpoint(tmp_path_factory):
 
 
 def small_engine(folder, **settings):
-    return Engine.open(folder, **{"kv_cache_tokens": 512, "max_step_tokens": 64, "max_step_rows": 2} | settings)
+    return Engine.open(
+        folder, **{"kv_cache_tokens": 512, "max_step_tokens": 64, "max_step_rows": 2} | settings
+    )
 
 
 async def worst_error(model, folder, **settings):
-    """Over the given or chosen token and the 20 likeliest, at every position of chunked prefill and decode."""
+    """Over the actual token and the 20 likeliest, at every position of chunked prefill and decode."""
     async with small_engine(folder, **settings) as engine:
         result = await engine.generate(
             PROMPT, max_new_tokens=6, ignore_eos=True, seed=0, prompt_logprobs=True, top_logprobs=20

@@ -118,7 +118,6 @@ def rope(rope_type, **parameters):
         ({"num_key_value_heads": 4}, "6 query heads"),
         ({"num_hidden_layers": 0}, "no layers"),
         ({"num_hidden_layers": 3}, "no tensor 'layers.2."),
-        ({"num_hidden_layers": 1}, "'model.layers.1."),
         ({"model_type": "mistral", "sliding_window": -4}, "window"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 101}, "is (100, 72); the configuration makes it (101, 72)"),
@@ -172,7 +171,8 @@ async def test_a_quantised_tensor_is_not_taken_for_its_values(folder, dtype):
     assert f"{UP!r} is {dtype}" in await refusal(folder)
 
 
-async def test_a_bias_that_the_configuration_leaves_out_is_not_dropped(tmp_path):
+async def test_tensors_that_the_configuration_leaves_out_draw_a_warning(tmp_path):
     save(random_model(mlp_bias=True), tmp_path, tokenizer=False)
     edit_json(tmp_path / "config.json", mlp_bias=False)
-    assert "_proj.bias" in await refusal(tmp_path)
+    with pytest.warns(RuntimeWarning, match=r"6 saved tensors unused, such as '.*_proj\.bias'"):
+        await answer(tmp_path)

@@ -23,7 +23,9 @@ def reference():
 @torch.no_grad()
 def prompt_logprobs(model, tokens):
     ids = torch.tensor(tokens)
-    return -torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1].float(), ids[1:], reduction="none")
+    return -torch.nn.functional.cross_entropy(
+        model(ids[None]).logits[0, :-1].float(), ids[1:], reduction="none"
+    )
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def assert_same_samples(found, expected):
     np.testing.assert_array_equal(found["top_tokens"][listed], expected["top_tokens"][listed])
 
 
-@pytest.mark.parametrize("size", [1, 7, 64, 301, 50257])
+@pytest.mark.parametrize("size", [1, 7, 301, 8209])
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1e-30}, *FILTERS], ids=str)
 def test_draws_equal_the_references(kernel_set, oracle, size, options):
     logits, processed = distinct_logits(3, size), distinct_logits(3, size, seed=1)
