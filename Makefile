@@ -1,6 +1,9 @@
 # Every target sets up what it needs in .venv, at the versions in constraints.txt.
 PYTHON ?= python3
 PROMPT ?= In three sentences: how does a water wheel turn a river into power?
+# Through the environment, unexpanded, so that quotes and dollar signs in a prompt stay text.
+override PROMPT := $(value PROMPT)
+export PROMPT
 
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
@@ -10,16 +13,17 @@ KERNELS := $(wildcard models/kernels/native/csrc/*)
 .PHONY: run test lint format install
 
 run: install
-	@$(BIN)/headrace generate "$(PROMPT)" --temperature 0
+	@$(BIN)/headrace generate --temperature 0 -- "$$PROMPT"
 
 test: install
 	$(BIN)/pytest
 
 # The four folders are one package only once installed, so the checkers see them through links.
+# As in the wheel, `headrace` is a namespace: it has no __init__.py.
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p build/lint/headrace && touch build/lint/headrace/__init__.py
+	rm -rf build/lint/headrace && mkdir -p build/lint/headrace
 	for folder in $(PACKAGES); do ln -sfn $(CURDIR)/$$folder build/lint/headrace/$$folder; done
 	cd build/lint && $(BIN)/mypy --strict --config-file $(CURDIR)/pyproject.toml -p headrace
 	cd build/lint && $(BIN)/lint-imports --config $(CURDIR)/pyproject.toml
