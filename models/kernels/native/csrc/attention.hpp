@@ -24,8 +24,8 @@ class Attention {
         cache_(cache),
         heads_(cache.heads),
         padded_(heads_.padded()),
-        record_(padded_ + 16),
-        scale_(scale),
+        record_(padded_ + 2 * kLanes),
+        scale_(scale * kLog2E),
         window_(window) {}
 
   void run(Pool& pool, const float* qkv, float* out) const {
@@ -60,9 +60,10 @@ class Attention {
     bool empty() const { return begin >= end; }
   };
 
-  // A partial result is a record of `padded_` weighted values, then the top score and the weight.
-  float& top(float* record) const { return record[padded_]; }
-  float& weight(float* record) const { return record[padded_ + 1]; }
+  // A partial result is a record of `padded_` weighted values, a vector of sums of weights, and the
+  // top: a weight is 2^(score - top). The top is whole, so that moving it rounds nothing, and it is
+  // minus infinity where the query sees no position.
+  float& top(float* record) const { return record[padded_ + kLanes]; }
   size_t records_size(const Group& group) const { return size_t(group.tokens) * heads_.group() * record_; }
 
   int oldest(int token) const { return std::max(0, step_.positions[token] + 1 - window_); }
@@ -133,7 +134,7 @@ class Attention {
     for (int query = 0; query < group.tokens * per_token; ++query) {
       const float* row = qkv + size_t(group.first + query / per_token) * heads_.qkv_width();
       convert(queries + query * padded_, row + (head * per_token + query % per_token) * heads_.size,
-              heads_.size);
+              heads_.size, scale_);
     }
     return queries;
   }
@@ -142,7 +143,8 @@ class Attention {
   template <class Partials>
   void reduce(const Group& group, int head, float* totals, float* out, const Partials& partials_of) const {
     const int per_token = heads_.group(), queries = group.tokens * per_token;
-    for (int query = 0; query < queries; ++query) weight(totals + query * record_) = 0;
+    std::fill_n(totals, queries * record_, 0.0f);
+    for (int query = 0; query < queries; ++query) top(totals + query * record_) = -kInfinity;
     for (int segment = group.first_segment; segment < group.end_segment; ++segment) {
       float* partials = partials_of(segment);
       for (int query = 0; query < queries; ++query)
@@ -152,20 +154,22 @@ class Attention {
       const size_t token = group.first + query / per_token;
       float* to = out + (token * heads_.queries + head * per_token + query % per_token) * heads_.size;
       float* total = totals + query * record_;
-      const float share = 1 / weight(total);
+      const float share = 1 / sum_lanes(load(total + padded_));
       for (int d = 0; d < heads_.size; d += kLanes) store(to + d, load(total + d) * share, heads_.size - d);
     }
   }
 
   void merge(float* total, float* partial) const {
-    if (weight(partial) == 0) return;
-    if (weight(total) == 0) return void(std::memcpy(total, partial, record_ * sizeof(float)));
-    const bool rises = top(partial) > top(total);
-    float *high = rises ? partial : total, *low = rises ? total : partial;
-    const Vec fade = exp(splat((top(low) - top(high)) * scale_));
-    for (int d = 0; d < padded_; d += kLanes) store(total + d, fma(load(low + d), fade, load(high + d)));
-    weight(total) = weight(low) * fade[0] + weight(high);
-    top(total) = top(high);
+    if (top(partial) == -kInfinity) return;
+    const float highest = std::max(top(total), top(partial));
+    const Vec old = power_of_two(top(total) - highest), fresh = power_of_two(top(partial) - highest);
+    for (int d = 0, end = padded_ + kLanes; d < end; d += kLanes)
+      store(total + d, fma(load(total + d), old, load(partial + d) * fresh));
+    top(total) = highest;
+  }
+
+  static Vec power_of_two(float whole) {
+    return splat(std::bit_cast<float>((int(std::max(-127.0f, whole)) + 127) << 23));
   }
 
   // Writes each query's partial result for one segment. Tokens with the same blocks go together.
@@ -188,8 +192,10 @@ class Attention {
       if (!own.empty()) span = {std::min(span.begin, own.begin), std::max(span.end, own.end)};
       if (step_.positions[token] > step_.positions[last]) last = token;
     }
-    for (int query = 0; query < count; ++query) weight(partials + query * record_) = 0;
-    if (span.empty()) return;
+    if (span.empty()) {
+      for (int query = 0; query < count; ++query) top(partials + query * record_) = -kInfinity;
+      return;
+    }
     span.begin -= span.begin % kBlockTokens;
 
     // This segment's blocks, then the next one's for prefetching. A block that nobody sees is
@@ -210,10 +216,7 @@ class Attention {
       for_row_tiles<kAttentionRows>(count, [&]<int Rows>(int row) {
         score<Rows>(queries + row * padded_, blocks, column, scores + row * kSegment);
       });
-    for (int token = first, query = 0; token < end; ++token)
-      for (int i = 0; i < per_token; ++i, ++query)
-        soften(scores + query * kSegment, visible(token, segment), weights + query * kSegment,
-               partials + query * record_);
+    soften(first, end, segment, scores, weights, partials);
     for (int d = 0; d < padded_;) {
       const bool wide = d + kWidth <= padded_;
       for_row_tiles<kAttentionRows>(count, [&]<int Rows>(int row) {
@@ -243,28 +246,45 @@ class Attention {
     tile.each([&](Vec& sum, int row, int column) { store(scores + row * kSegment + first + column, sum); });
   }
 
-  // Turns one query's scores into weights, zero outside `span`, and notes their top and their sum.
-  void soften(const float* scores, Span span, Operand<W>* weights, float* record) const {
-    if (span.empty()) return void(std::fill_n(weights, kSegment, Operand<W>(0.0f)));
-    const bool whole = span.end - span.begin == kSegment;
-    Vec masked[kSegment / kLanes], highest = splat(-kInfinity), sum{};
-    for (int i = 0; i < kSegment / kLanes; ++i) {
-      masked[i] = load(scores + i * kLanes);
-      if (!whole) {
+  // Masks one query's scores outside `span`, and returns a whole number that none of the rest exceeds.
+  static float bound(float* scores, Span span) {
+    if (span.end - span.begin < kSegment)
+      unroll<kSegment / kLanes>([&](int i) {
         const Ints position = lane_numbers() + i * kLanes;
-        masked[i] =
-            (Words)(position - span.begin) < uint32_t(span.end - span.begin) ? masked[i] : splat(-kInfinity);
-      }
-      highest = max(highest, masked[i]);
+        const Ints seen = (position >= span.begin) & (position < span.end);
+        store(scores + i * kLanes, seen ? load(scores + i * kLanes) : splat(-kInfinity));
+      });
+    Vec even = splat(-kLargest), odd = even;
+    unroll<kSegment / kLanes>([&](int i) {
+      Vec& highest = i % 2 ? odd : even;
+      highest = max(highest, load(scores + i * kLanes));
+    });
+    return std::ceil(max_lanes(max(even, odd)));
+  }
+
+  // Turns the scores of the tokens' queries into weights, and notes their tops and their sums. In two
+  // passes, so that no query waits for its own maximum.
+  [[gnu::noinline, gnu::flatten]] void soften(int first, int end, int segment, float* scores,
+                                              Operand<W>* weights, float* records) const {
+    const int per_token = heads_.group();
+    for (int token = first, query = 0; token < end; ++token) {
+      const Span span = visible(token, segment);
+      for (int i = 0; i < per_token; ++i, ++query)
+        top(records + query * record_) = span.empty() ? -kInfinity : bound(scores + query * kSegment, span);
     }
-    const float best = max_lanes(highest);
-    for (int i = 0; i < kSegment / kLanes; ++i) {
-      const Vec share = exp((masked[i] - best) * scale_);
-      store(weights + i * kLanes, share);
-      sum += share;
+    for (int query = 0; query < (end - first) * per_token; ++query) {
+      float* record = records + query * record_;
+      const float highest = top(record);
+      if (highest == -kInfinity) continue;
+      Vec sum{};
+      unroll<kSegment / kLanes>([&](int i) {
+        const int at = query * kSegment + i * kLanes;
+        const Vec weight = exp2<sizeof(Operand<W>) == 2>(load(scores + at) - highest);
+        store(weights + at, weight);
+        sum += weight;
+      });
+      store(record + padded_, sum);
     }
-    top(record) = best;
-    weight(record) = sum_lanes(sum);
   }
 
   // Weights times values, from dimension `first`. Prefetches the next segment's keys.

@@ -5,8 +5,6 @@
 // depth, whatever the shape of the tile. That makes a row's bits independent of the other rows.
 #pragma once
 
-#include <utility>
-
 #include "vec.hpp"
 
 namespace LEVEL {

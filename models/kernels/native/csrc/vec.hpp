@@ -8,6 +8,7 @@
 #include <cstring>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -90,8 +91,10 @@ inline float fold_lanes(Vec v, Combine combine) {
   if constexpr (Half == 0) {
     return v[0];
   } else {
-    Vec swapped;
-    for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = v[lane ^ Half];
+    const Vec swapped = [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+      return __builtin_shufflevector(v, v, (Lane ^ Half)...);
+    }
+    (std::make_integer_sequence<int, kLanes>{});
     return fold_lanes<Half / 2>(combine(v, swapped), combine);
   }
 }
@@ -104,20 +107,39 @@ inline float max_lanes(Vec v) {
   return fold_lanes(v, [](Vec a, Vec b) { return max(a, b); });
 }
 
-// e^x for x <= 88, to about one unit in the last place. Zero below -87; a NaN stays a NaN.
-inline Vec exp(Vec x) {
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x < 128, to float32's precision or, if Coarse, to well past bfloat16's. Exact at integers,
+// zero below -126; a NaN stays a NaN.
+template <bool Coarse = false>
+inline Vec exp2(Vec x) {
+#if defined(__AVX512F__)
+  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#else
   // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
-  const Vec rounder = splat(12582912.0f);
-  const Vec shifted = fma(x, splat(1.44269504f), rounder);
-  const Vec n = shifted - rounder;
-  // r = x - n ln 2, with ln 2 in two parts so that the first product is exact.
-  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
-  Vec series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = fma(series, r, splat(term));
-  const Vec power = (Vec)(((Words)shifted + 127) << 23);
-  return x < -87.0f ? Vec{} : series * power;
+  Vec shifted = x + 12582912.0f;
+  shifted = shifted - 12582912.0f > x ? shifted - 1.0f : shifted;
+  const Vec fraction = x - (shifted - 12582912.0f);
+#endif
+  // Fitted for the least relative error on [0, 1).
+  const auto series = [&](auto... terms) {
+    Vec sum;
+    int index = 0;
+    ((sum = index++ ? fma(sum, fraction, splat(terms)) : splat(terms)), ...);
+    return sum;
+  };
+  const Vec mantissa = Coarse ? series(0.077067585f, 0.227644402f, 0.69511692f, 1.0f)
+                              : series(2.1613045e-4f, 1.24678123e-3f, 9.67545486e-3f, 0.0554852792f,
+                                       0.240229306f, 0.693147044f, 1.0f);
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-126.0f), _CMP_NLT_UQ), mantissa, x);
+#else
+  return x < -126.0f ? Vec{} : mantissa * (Vec)(((Words)shifted + 127) << 23);
+#endif
 }
+
+// e^x for x <= 88.
+inline Vec exp(Vec x) { return exp2(x * kLog2E); }
 
 struct BFloat16 {
   uint16_t bits;
@@ -144,8 +166,8 @@ inline void store(BFloat16* to, Vec v) {
 
 // Copies `count` floats in the format of `to`, with zeros up to the next whole vector.
 template <class T>
-inline void convert(T* to, const float* from, int count) {
-  for (int i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i));
+inline void convert(T* to, const float* from, int count, float factor = 1) {
+  for (int i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i) * factor);
 }
 
 }  // namespace LEVEL
