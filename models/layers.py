@@ -12,12 +12,19 @@ Activation = Literal["silu", "gelu_tanh"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Matrix:
-    """A [columns, depth] weight. `data` is in the layout of the kernel set that made it."""
+    """A [columns, depth] weight and what follows it. `data` is in the layout of the set that made it."""
 
     data: Tensor
     bias: Tensor | None
     columns: int
     depth: int
+    activation: Activation | None = None
+    gated: bool = False  # The first half of the columns is activated, and multiplied by the second.
+
+    @property
+    def width(self) -> int:
+        """Of the output."""
+        return self.columns // 2 if self.gated else self.columns
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .errors import LoadError
 from .kernels.interface import Kernels
-from .layers import Matrix, Norm
+from .layers import Activation, Matrix, Norm
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Masks and frequencies that older checkpoints hold. They follow from the configuration.
@@ -30,9 +30,14 @@ class Weights:
         self._sources: dict[int, str] = {}  # A matrix's first tensor, by the matrix's id.
         self._ties: dict[str, str] = {}
 
-    def matrix(self, parts: Mapping[str, int], depth: int, *, bias: bool = False) -> Matrix:
-        """One matrix from one or more layers of the same input; `parts` gives each layer's width."""
-        matrix = self._new_matrix(parts, depth, bias)
+    def matrix(
+        self, parts: Mapping[str, int], depth: int, *, bias: bool = False, gate: Activation | None = None
+    ) -> Matrix:
+        """One matrix from one or more layers of the same input; `parts` gives each layer's width.
+
+        With a `gate` there are two parts: the first is activated, and multiplied by the second.
+        """
+        matrix = replace(self._new_matrix(parts, depth, bias), activation=gate, gated=gate is not None)
         shapes = {f"{name}.weight": (columns, depth) for name, columns in parts.items()}
         self._parameters.append(_Parameter(shapes, partial(self._kernels.fill, matrix)))
         self._sources[id(matrix)] = next(iter(shapes))
@@ -43,9 +48,11 @@ class Weights:
         self._ties[f"{name}.weight"] = self._sources[id(matrix)]
         return matrix
 
-    def transposed_matrix(self, name: str, columns: int, depth: int) -> Matrix:
+    def transposed_matrix(
+        self, name: str, columns: int, depth: int, activation: Activation | None = None
+    ) -> Matrix:
         """A matrix with a bias that is saved as [depth, columns]."""
-        matrix = self._new_matrix({name: columns}, depth, bias=True)
+        matrix = replace(self._new_matrix({name: columns}, depth, bias=True), activation=activation)
         shapes = {f"{name}.weight": (depth, columns)}
         self._parameters.append(_Parameter(shapes, lambda weight: self._kernels.fill(matrix, weight.T)))
         return matrix

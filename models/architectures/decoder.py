@@ -28,8 +28,7 @@ class Layer:
     attention: Attention
     out: Matrix
     mlp_norm: Norm
-    up: Matrix  # Gates and values side by side, where the activation is gated.
-    activation: Activation
+    up: Matrix
     down: Matrix
 
 
@@ -82,8 +81,7 @@ class Decoder(ABC):
             x = k.add_norm(residual, x, layer.attention_norm)
             x = k.attention(k.linear(x, layer.qkv), layer.attention, layer_cache, batch)
             x = k.add_norm(residual, k.linear(x, layer.out), layer.mlp_norm)
-            x = k.activate(k.linear(x, layer.up), layer.activation, gated=layer.up.columns > layer.down.depth)
-            x = k.linear(x, layer.down)
+            x = k.linear(k.linear(x, layer.up), layer.down)
         return k.add_norm(residual, x, self.final_norm)
 
 

@@ -26,7 +26,6 @@ class GPT2(Decoder):
             attention=Attention(heads=heads, scale=scale),
             out=matrix(f"h.{index}.attn.c_proj", hidden, hidden),
             mlp_norm=norm(f"h.{index}.ln_2", hidden, epsilon, bias=True),
-            up=matrix(f"h.{index}.mlp.c_fc", inner, hidden),
-            activation=activation_named(config.activation_function),
+            up=matrix(f"h.{index}.mlp.c_fc", inner, hidden, activation_named(config.activation_function)),
             down=matrix(f"h.{index}.mlp.c_proj", hidden, inner),
         )

@@ -44,6 +44,7 @@ class Llama(Decoder):
         attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
         biases = self.biases(config)
         qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
+        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
         return Layer(
             attention_norm=norm(f"{layer}.input_layernorm", hidden, epsilon),
             qkv=matrix(qkv, hidden, bias=biases.qkv),
@@ -57,8 +58,7 @@ class Llama(Decoder):
             ),
             out=matrix({f"{attn}.o_proj": hidden}, queries, bias=biases.out),
             mlp_norm=norm(f"{layer}.post_attention_layernorm", hidden, epsilon),
-            up=matrix({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden, bias=biases.mlp),
-            activation=activation_named(config.hidden_act),
+            up=matrix(gate_up, hidden, bias=biases.mlp, gate=activation_named(config.hidden_act)),
             down=matrix({f"{mlp}.down_proj": hidden}, inner, bias=biases.mlp),
         )
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch
-from ..layers import Activation, Attention, Heads, Matrix, Norm
+from ..layers import Attention, Heads, Matrix, Norm
 from ..limits import StepLimits
 
 
@@ -49,7 +49,8 @@ class Kernels(Protocol):
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
         """The residual's first value."""
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """The product, plus the matrix's bias, through its activation."""
 
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
         """Adds `x` to the residual in place, and returns the norm of the sum."""
@@ -59,9 +60,6 @@ class Kernels(Protocol):
 
         A row may therefore read blocks that another row of the same batch fills. `qkv` is used up.
         """
-
-    def activate(self, x: Tensor, kind: Activation, *, gated: bool) -> Tensor:
-        """If gated, the first half of each row is activated and multiplied by the second."""
 
     def pick(self, x: Tensor, batch: Batch) -> Tensor:
         """The rows of the batch's logit tokens."""

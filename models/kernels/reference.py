@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..batch import Batch
-from ..layers import Activation, Attention, Heads, Matrix, Norm
+from ..layers import Attention, Heads, Matrix, Norm
 from ..limits import BLOCK_TOKENS, StepLimits
 from ..sampling import DRAW, SAMPLE
 from .interface import Forward
@@ -52,7 +52,8 @@ class ReferenceKernels:
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         bias = None if matrix.bias is None else matrix.bias.to(self.dtype)
-        return functional.linear(x, matrix.data, bias)
+        x = functional.linear(x, matrix.data, bias)
+        return _activate(x.float(), matrix).to(self.dtype) if matrix.activation else x
 
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
         if x is not None:
@@ -82,11 +83,6 @@ class ReferenceKernels:
             rows.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(rows).to(self.dtype)
 
-    def activate(self, x: Tensor, kind: Activation, *, gated: bool) -> Tensor:
-        x, gain = x.float().chunk(2, dim=1) if gated else (x.float(), 1.0)
-        x = functional.silu(x) if kind == "silu" else functional.gelu(x, approximate="tanh")
-        return (x * gain).to(self.dtype)
-
     def pick(self, x: Tensor, batch: Batch) -> Tensor:
         return x[batch.logit_tokens]
 
@@ -102,6 +98,12 @@ def resolve_token_ids(batch: Batch) -> Tensor:
     """The batch's token ids, with those that the previous step sampled filled in."""
     ids = batch.token_ids
     return torch.where(ids < 0, batch.previous[:, 0][(~ids).clamp(min=0)], ids)
+
+
+def _activate(x: Tensor, matrix: Matrix) -> Tensor:
+    x, gain = x.chunk(2, dim=1) if matrix.gated else (x, 1.0)
+    x = functional.silu(x) if matrix.activation == "silu" else functional.gelu(x, approximate="tanh")
+    return x * gain
 
 
 def _norm(x: Tensor, norm: Norm | None) -> Tensor:

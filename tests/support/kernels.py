@@ -62,10 +62,10 @@ class Bench:
     def activations(self, x):
         return self.put(x, self._activation_dtype)
 
-    def matrix(self, weight, bias=None):
+    def matrix(self, weight, bias=None, **activation):
         columns, depth = weight.shape
         data = self.kernels.new_matrix(columns, depth)
-        matrix = Matrix(data=data, bias=self.put(bias), columns=columns, depth=depth)
+        matrix = Matrix(data=data, bias=self.put(bias), columns=columns, depth=depth, **activation)
         self.kernels.fill(matrix, weight)
         return matrix
 

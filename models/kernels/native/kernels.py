@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...batch import Batch
-from ...layers import Activation, Attention, Heads, Matrix, Norm
+from ...layers import Attention, Heads, Matrix, Norm
 from ...limits import BLOCK_TOKENS, StepLimits
 from ..interface import Forward, Outputs
 from .memory import Arena
@@ -73,7 +73,7 @@ class NativeKernels:
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = self._new(len(x), matrix.columns)
+        out = self._new(len(x), matrix.width)
         self._launch(self._native.linear(self._matrix(matrix), _address(x), _address(out)), len(x))
         return out
 
@@ -103,13 +103,6 @@ class NativeKernels:
             _address(out),
         )
         self._launch(op, batch)
-        return out
-
-    def activate(self, x: Tensor, kind: Activation, *, gated: bool) -> Tensor:
-        rows, width = len(x), x.shape[1] // (2 if gated else 1)
-        out = self._new(rows, width)
-        op = self._native.activate(self._native.Activation[kind], gated, _address(x), _address(out), width)
-        self._launch(op, rows)
         return out
 
     def pick(self, x: Tensor, batch: Batch) -> Tensor:
@@ -151,7 +144,9 @@ class NativeKernels:
 
     def _matrix(self, matrix: Matrix) -> Any:
         data, bias = _address(matrix.data, self.dtype), _address(matrix.bias)
-        return self._native.Matrix(self._bfloat16, data, bias, matrix.columns, matrix.depth)
+        activation = self._native.Activation[matrix.activation or "none"]
+        shape = matrix.columns, matrix.depth
+        return self._native.Matrix(self._bfloat16, data, bias, *shape, activation, matrix.gated)
 
     def _norm(self, norm: Norm | None) -> Any:
         if norm is None:

@@ -59,12 +59,18 @@ def test_add_norm(bench, oracle, width, bias, adds):
 
 @pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("gated", [False, True])
-def test_activate(bench, oracle, kind, gated):
-    for width in (16, 37, 577):
-        # The larger rows overflow a naive exponential.
-        x = noise(4, width * (1 + gated)) * torch.tensor([[2**-6], [1], [8], [1024]])
-        found = bench.kernels.activate(bench.activations(x), kind, gated=gated)
-        assert_matches(found, oracle.kernels.activate(x, kind, gated=gated))
+@pytest.mark.parametrize(("width", "depth"), [(16, 8), (37, 33), (577, 16), (70, 2101)])
+def test_linear_with_an_activation(bench, oracle, kind, gated, width, depth):
+    weight, bias = noise(width * (1 + gated), depth) / 8, noise(width * (1 + gated), seed=1)
+    # The larger rows overflow a naive exponential.
+    x = noise(4, depth, seed=2) * torch.tensor([[2**-6], [1], [8], [1024]])
+
+    def case(on):
+        return on.kernels.linear(on.activations(x), on.matrix(weight, bias, activation=kind, gated=gated))
+
+    found = case(bench)
+    # The gate, the value and their product may each be rounded.
+    assert_rows_close(found, case(oracle), roundings=3 * (found.dtype == torch.bfloat16))
 
 
 @pytest.mark.parametrize("wanted", [[], [4], [0, 2, 3, 4]])
@@ -82,8 +88,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(invariant_set, dtyp
     def case(threads, rows):
         on = invariant_set.bench(dtype, threads)
         normed = on.kernels.add_norm(on.put(x[rows]), None, on.norm(depth, bias=True))
-        product = on.kernels.linear(normed, on.matrix(weight, bias))
-        return on.kernels.activate(product, "silu", gated=True)
+        return on.kernels.linear(normed, on.matrix(weight, bias, activation="silu", gated=True))
 
     whole = case(1, slice(None))
     for threads, first, count in [(1, 0, 1), (2, 119, 1), (2, 3, 5), (3, 50, 13), (5, 0, 120)]:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pool.hpp"
+#include "rowwise.hpp"
 #include "tile.hpp"
 
 namespace LEVEL {
@@ -16,7 +17,7 @@ constexpr int kPanelColumns = kPanelVectors * kLanes;
 constexpr int kLinearRows = kAccumulators / kPanelVectors;
 
 // Deeper products run in slices, so that a panel and a band of rows stay in the L2 cache together.
-// Sums pass from slice to slice through the float32 output, which changes no bit.
+// Sums pass from slice to slice in float32, which changes no bit.
 constexpr int kSliceDepth = 2048;
 constexpr int kBandBytes = 384 << 10;
 // A constant, so that a tile reaches all its rows from one register; off a power of two, so that
@@ -24,35 +25,50 @@ constexpr int kBandBytes = 384 << 10;
 constexpr int kOperandStride = kSliceDepth + 32;
 
 // A [columns][depth] weight, stored as panels of kPanelColumns packed columns over zeroed memory.
+// If it is gated, each panel holds some gates and then their values.
 template <class W>
 struct Matrix {
   W* data;
   const float* bias;  // May be null.
   int columns, depth;
+  Activation activation;
+  bool gated;
 
+  int width() const { return columns >> gated; }
   int panels() const { return ceil_div(columns, kPanelColumns); }
+  int panel_outputs() const { return kPanelColumns >> gated; }
   size_t panel_size() const { return size_t(round_up(depth, kPack<W>)) * kPanelColumns; }
+  W* panel(int index, int k) const { return data + index * panel_size() + size_t(k) * kPanelColumns; }
 
-  W& at(int column, int k) const {
-    W* panel = data + column / kPanelColumns * panel_size();
-    return panel[packed_index<W>(column % kPanelColumns, k, kPanelColumns)];
+  // Calls visit(place in the panel, column) for the panel's columns.
+  template <class Visit>
+  void each_column(int panel, const Visit& visit) const {
+    for (int place = 0; place < kPanelColumns; ++place)
+      if (const int output = panel * panel_outputs() + place % panel_outputs(); output < width())
+        visit(place, place / panel_outputs() * width() + output);
+  }
+
+  const float* panel_bias(int panel, float (&room)[kPanelColumns]) const {
+    if (!bias) return nullptr;
+    std::fill_n(room, kPanelColumns, 0.0f);
+    each_column(panel, [&](int place, int column) { room[place] = bias[column]; });
+    return room;
   }
 
   void pack(Pool& pool, const W* weight) const {
-    pool.run(panels(), [&](int panel) {
-      const int end = std::min(columns, (panel + 1) * kPanelColumns);
-      for (int column = panel * kPanelColumns; column < end; ++column) {
-        const W* from = weight + size_t(column) * depth;
-        W* to = &at(column, 0);
+    pool.run(panels(), [&](int index) {
+      each_column(index, [&](int place, size_t column) {
+        const W* from = weight + column * depth;
+        W* to = panel(index, 0) + place * kPack<W>;
         int k = 0;
         for (; k + kPack<W> <= depth; k += kPack<W>) std::memcpy(to + k * kPanelColumns, from + k, 4);
-        if (k < depth) at(column, k) = from[k];
-      }
+        if (k < depth) to[k * kPanelColumns] = from[k];
+      });
     });
   }
 
   void add_row(int column, float* out) const {
-    const W* from = &at(column, 0);
+    const W* from = panel(column / kPanelColumns, 0) + column % kPanelColumns * kPack<W>;
     for (int k = 0; k < depth; ++k) out[k] += float(from[packed_index<W>(0, k, kPanelColumns)]);
   }
 };
@@ -64,7 +80,7 @@ struct PanelProduct {
 
   const W* panel;
   int steps;
-  int columns;         // Real ones from this panel's first; may exceed its width.
+  int columns;         // How many of the panel's are stored.
   const float* start;  // What the sums start from: the bias, the output so far, or null.
   ptrdiff_t start_stride;
   float* out;
@@ -106,16 +122,19 @@ struct PanelProduct {
   }
 };
 
-// out[rows][columns] = x[rows][depth] times the matrix, plus its bias.
+// out[rows][matrix.width()] = x[rows][depth] times the matrix, plus its bias, through its activation.
 template <class W>
 void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int rows) {
   if (rows == 0) return;
-  thread_local Scratch scratch;
-  Operand<W>* operands = scratch.get<Operand<W>>(size_t(rows) * kOperandStride);
   const int slice = round_up(ceil_div(matrix.depth, ceil_div(matrix.depth, kSliceDepth)), 32);
   const int band_limit = kBandBytes / (slice * sizeof(Operand<W>));
   const int band = round_up(ceil_div(rows, ceil_div(rows, band_limit)), kLinearRows);
-  const int panels = matrix.panels();
+  const int panels = matrix.panels(), width = matrix.width(), outputs = matrix.panel_outputs();
+  const bool activated = matrix.activation != Activation::none, sliced = slice < matrix.depth;
+  thread_local Scratch operand_memory, shared_sums, own_sums;
+  Operand<W>* operands = operand_memory.get<Operand<W>>(size_t(rows) * kOperandStride);
+  float* carried =
+      activated && sliced ? shared_sums.get<float>(size_t(panels) * rows * kPanelColumns) : nullptr;
 
   for (int k = 0; k < matrix.depth; k += slice) {
     const int depth = std::min(slice, matrix.depth - k);
@@ -123,19 +142,28 @@ void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int
       convert(operands + row * kOperandStride, x + row * matrix.depth + k, depth);
     });
     pool.run(ceil_div(rows, band) * panels, [&](int task) {
-      const int first = task / panels * band, column = task % panels * kPanelColumns;
-      float* corner = out + size_t(first) * matrix.columns + column;
+      const int first = task / panels * band, count = std::min(band, rows - first), panel = task % panels;
+      const int columns = std::min(outputs, width - panel * outputs);
+      float* corner = out + size_t(first) * width + panel * outputs;
+      // Sums that await their activation stay in this core's cache, unless a later slice needs them.
+      float* sums = !activated ? corner
+                    : sliced   ? carried + (size_t(panel) * rows + first) * kPanelColumns
+                               : own_sums.get<float>(band * kPanelColumns);
+      const int stride = activated ? kPanelColumns : width;
+      float bias[kPanelColumns];
       const PanelProduct<W> product{
-          .panel = &matrix.at(column, k),
+          .panel = matrix.panel(panel, k),
           .steps = ceil_div(depth, kPack<W>),
-          .columns = matrix.columns - column,
-          .start = k > 0 ? corner : (matrix.bias ? matrix.bias + column : nullptr),
-          .start_stride = k > 0 ? matrix.columns : 0,
-          .out = corner,
-          .out_stride = matrix.columns,
+          .columns = activated ? kPanelColumns : columns,
+          .start = k > 0 ? sums : matrix.panel_bias(panel, bias),
+          .start_stride = k > 0 ? stride : 0,
+          .out = sums,
+          .out_stride = stride,
       };
-      product.run(operands + size_t(first) * kOperandStride, std::min(band, rows - first),
-                  &matrix.at((task + 1) % panels * kPanelColumns, k));
+      product.run(operands + size_t(first) * kOperandStride, count, matrix.panel((panel + 1) % panels, k));
+      if (activated && k + depth == matrix.depth)
+        for (int row = 0; row < count; ++row, sums += stride, corner += width)
+          activate(matrix.activation, sums, matrix.gated ? sums + outputs : nullptr, corner, columns);
     });
   }
 }

@@ -43,11 +43,13 @@ struct AnyMatrix {
   bool bfloat16;
   Address data, bias;
   int columns, depth;
+  Activation activation = Activation::none;
+  bool gated = false;
 
   template <class Visit>
   auto visit(const Visit& visit) const {
     return with_storage(bfloat16, [&]<class W>() {
-      return visit(Matrix<W>{at<W>(data), at(bias), columns, depth});
+      return visit(Matrix<W>{at<W>(data), at(bias), columns, depth, activation, gated});
     });
   }
 };
@@ -86,15 +88,6 @@ Op add_norm_op(Norm norm, Address residual, Address delta, Address out, int widt
       float* sum = at(residual) + row * width;
       if (delta) std::transform(sum, sum + width, at(delta) + row * width, sum, std::plus{});
       norm.apply(sum, at(out) + row * width, width);
-    });
-  }};
-}
-
-Op activate_op(Activation kind, bool gated, Address x, Address out, int width) {
-  return {[=](Pool& pool, Step& step) {
-    pool.run_rows(step.rows, width, [&](size_t row) {
-      const float* from = at(x) + row * width * (gated ? 2 : 1);
-      activate(kind, from, gated ? from + width : nullptr, at(out) + row * width, width);
     });
   }};
 }
@@ -164,9 +157,10 @@ void bind(nb::module_& m) {
   m.def("packed_size", packed_size);
 
   nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh);
-  nb::class_<AnyMatrix>(m, "Matrix").def(nb::init<bool, Address, Address, int, int>());
+  nb::class_<AnyMatrix>(m, "Matrix").def(nb::init<bool, Address, Address, int, int, Activation, bool>());
   nb::class_<Heads>(m, "Heads").def(nb::init<int, int, int>()).def("padded", &Heads::padded);
   nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, Address weight, Address bias, float epsilon) {
     new (self) Norm{at(weight), at(bias), epsilon};
@@ -207,7 +201,6 @@ void bind(nb::module_& m) {
   m.def("embed", embed_op, nb::arg(), nb::arg().none(), nb::arg());
   m.def("linear", linear_op);
   m.def("add_norm", add_norm_op);
-  m.def("activate", activate_op);
   m.def("attention", attention_op);
   m.def("copy_blocks", copy_blocks_op);
   m.def("pick", pick_op);

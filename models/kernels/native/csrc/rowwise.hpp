@@ -26,13 +26,14 @@ struct Norm {
       squares = fma(centred, centred, squares);
     }
     const float scale = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
-    for (int i = 0; i < width; ++i) out[i] = (x[i] - mean) * scale * weight[i];
-    if (bias)
-      for (int i = 0; i < width; ++i) out[i] += bias[i];
+    for (int i = 0; i < width; i += kLanes) {
+      const Vec y = (load(x + i, width - i) - mean) * scale * load(weight + i, width - i);
+      store(out + i, bias ? y + load(bias + i, width - i) : y, width - i);
+    }
   }
 };
 
-enum class Activation { silu, gelu_tanh };
+enum class Activation { none, silu, gelu_tanh };
 
 // out = activation(x), times `gain` unless that is null. Both activations are x * sigmoid(f(x)).
 inline void activate(Activation kind, const float* x, const float* gain, float* out, int width) {
