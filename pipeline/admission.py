@@ -56,7 +56,9 @@ class Admission:
         processors = tuple(processors_for(config, stop_token_ids))
         try:
             states = tuple(processor.start(token_ids) for processor in processors)
-        except Exception as error:
+        except (
+            BaseException
+        ) as error:  # On this thread even an exit or a cancellation is the processor's own.
             raise RequestFailed(f"a logits processor raised {error!r}") from error
         cached = self._prefix_cache and config.reuse_cache
         return Request(

@@ -1,7 +1,6 @@
 """An open engine's moving parts: the stages' task, and the requests that callers have in them."""
 
 import asyncio
-import gc
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -38,16 +37,12 @@ class Service:
 
     async def close(self) -> None:
         self._stop()
-        self._task.cancel()
+        self._pipeline.close()
         with anyio.CancelScope(shield=True):
             await asyncio.wait([self._task])
-            self._pipeline.close()
             await asyncio.to_thread(self._admitter.shutdown)
         # Streams, and the tracebacks of errors, refer to the service for as long as callers keep them.
         del self._pipeline, self._task, self.admission
-        # anyio leaves a cancelled task's frames in a reference cycle, and the stages' frames hold the model.
-        # The cycle is new, so this spares the host a full collection, which stalls its loop.
-        gc.collect(generation=1)
 
     def stats(self) -> Stats:
         self._check_running()

@@ -1,6 +1,7 @@
 """The five stages, joined by bounded queues."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from .settings import Settings
 
 In = TypeVar("In")
 Out = TypeVar("Out")
+Stage = Callable[[Any], Awaitable[Any]]
 
 
 async def pump(
@@ -31,23 +33,27 @@ async def pump(
     meter: Meter,
 ) -> None:
     """A stage's loop. The outbox has room for every step in flight, so a send never has to wait."""
-    with inbox, outbox:
+    with inbox, outbox, suppress(anyio.ClosedResourceError):  # The last outbox is the first to be closed.
         async for message in inbox:
             started = meter.now()
             outbox.send_nowait(await work(message))
             meter.record(started)
 
 
+def new_stages(device: Device, runner: Runner, settings: Settings) -> tuple[Scheduler, dict[str, Stage]]:
+    """The scheduler, and the stages behind it in their order."""
+    buffers = StagingBuffers(device, runner.limits)
+    return Scheduler(runner.limits, runner.blocks, settings.steps_in_flight), {
+        "model_input_gatherer": ModelInputGatherer(device, buffers),
+        "forward": Forward(device, runner),
+        "sampler_gatherer": SamplerGatherer(device, runner, buffers),
+        "dispatcher": Dispatcher(),
+    }
+
+
 class Pipeline:
     def __init__(self, device: Device, runner: Runner, settings: Settings) -> None:
-        buffers = StagingBuffers(device, runner.limits)
-        self.scheduler = Scheduler(runner.limits, runner.blocks, settings.steps_in_flight)
-        self.stages: dict[str, Callable[[Any], Awaitable[Any]]] = {
-            "model_input_gatherer": ModelInputGatherer(device, buffers),
-            "forward": Forward(device, runner),
-            "sampler_gatherer": SamplerGatherer(device, runner, buffers),
-            "dispatcher": Dispatcher(),
-        }
+        self.scheduler, self.stages = new_stages(device, runner, settings)
         # Every queue holds the steps in flight. The scheduler's also holds a submit and an abort for each
         # admitted request: only the scheduler makes room for another, and it empties its inbox as it does.
         capacities = {"scheduler": settings.steps_in_flight + 2 * settings.max_requests}
@@ -61,7 +67,7 @@ class Pipeline:
         self._queues["scheduler"][0].send_nowait(message)
 
     async def run(self) -> None:
-        """Runs until it is cancelled, or a stage raises."""
+        """Runs until it is closed, or a stage raises."""
         senders = [sender for sender, _ in self._queues.values()]
         outboxes = dict(zip(self._queues, senders[1:] + senders[:1], strict=True))
 
@@ -74,10 +80,8 @@ class Pipeline:
                 tasks.start_soon(pump, stage, *ends(name), name=f"headrace {name}")
 
     def close(self) -> None:
-        """For the queues of stages that never came to run."""
-        for sender, receiver in self._queues.values():
-            sender.close()
-            receiver.close()
+        """Ends the scheduler, and so each stage behind it, once the steps in flight have passed."""
+        self._queues["scheduler"][0].close()
 
     def stats(self) -> Stats:
         pool = self.scheduler.pool

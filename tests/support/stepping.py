@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 
-from headrace.pipeline.wiring import Pipeline
+from headrace.pipeline.wiring import new_stages
 
 
 class Caller:
@@ -50,10 +50,7 @@ class Caller:
 class Stepper:
     def __init__(self, loaded, settings):
         self._loaded = loaded
-        pipeline = Pipeline(loaded.device, loaded.runner, settings)
-        pipeline.close()
-        self.scheduler = pipeline.scheduler
-        self._stages = pipeline.stages
+        self.scheduler, self._stages = new_stages(loaded.device, loaded.runner, settings)
         self.inboxes = {name: deque() for name in [*self._stages, "scheduler"]}
 
     def submit(self, call):

@@ -184,15 +184,16 @@ inline Sample sample(const Draw& draw, const float* raw_row, const float* proces
   if (std::isnan(log_total) || (draw.processed && std::isnan(processed.total()))) return result;
 
   if (draw.token < 0) candidates.select(source, draw);
+  const bool as_drawn = draw.token < 0 && draw.report_processed;
   const auto logprob = [&](int token) {
-    return draw.report_processed ? candidates.logprob(source, token) : raw[token] - raw.top() - log_total;
+    return as_drawn ? candidates.logprob(source, token) : raw[token] - raw.top() - log_total;
   };
   result.token = draw.token < 0 ? candidates.pick(draw.uniform) : draw.token;
   result.logprob = logprob(result.token);
 
   std::fill_n(result.top_logprobs, kMaxTopLogprobs, -kInfinity);
   if (draw.top_logprobs == 0) return result;
-  Logits& reported = draw.report_processed ? source : raw;
+  Logits& reported = as_drawn ? source : raw;
   reported.best(draw.top_logprobs, best);
   const int count = std::min<int>(draw.top_logprobs, best.size());
   std::partial_sort(best.begin(), best.begin() + count, best.end(), [&](int a, int b) {
