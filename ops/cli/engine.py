@@ -3,7 +3,9 @@
 import asyncio
 import gc
 import inspect
+import signal
 import types
+import warnings
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Annotated, Any, TypeVar, Union, get_origin
@@ -48,10 +50,10 @@ def with_engine_flags(command: Command) -> Command:
 async def open_engine(model: str, settings: dict[str, Any]) -> AsyncIterator[Engine]:
     columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", total=1)
+        task = bar.add_task("", total=None)  # Pulses until there is a share to show.
 
         def progress(phase: str, share: float) -> None:
-            bar.update(task, description=_PHASES[phase], completed=share)
+            bar.update(task, description=_PHASES[phase], completed=share, total=1 if share else None)
 
         async with Engine.open(model, progress=progress, **settings) as engine:
             bar.stop()
@@ -73,9 +75,26 @@ def report(error: Exception) -> None:
     console.print(f"error: {error}", style="red")
 
 
+def _show_warning(message: Warning | str, *origin: object, **more: object) -> None:
+    console.print(f"warning: {message}", style="yellow")
+
+
+def _leave(number: int, frame: object) -> None:
+    """Exits at once. Unwinding would wait for a download or a read, whose threads cannot be interrupted."""
+    if console.is_terminal:
+        console.show_cursor()
+        console.line()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
 def run(command: Coroutine[Any, Any, None]) -> None:
+    signal.signal(signal.SIGINT, _leave)
+    warnings.showwarning = _show_warning
     try:
         asyncio.run(command)
+    except BrokenPipeError:
+        raise  # The reader has had enough, as `head` does. Typer exits without a word.
     except (HeadraceError, OSError) as error:
         report(error)
         raise typer.Exit(1) from None

@@ -24,6 +24,9 @@ def serve(
         # First, so that a port in use is found before the model is loaded.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as listener:
+            # Connections inherit this. asyncio sets it only on sockets of its own making, and without it
+            # a reply's body waits for the client's delayed acknowledgement of its headers.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             async with open_engine(model, settings) as engine:
                 config = uvicorn.Config(create_app(engine), log_level="warning", lifespan="off")
                 address = f"[{host}]" if family == socket.AF_INET6 else host

@@ -2,10 +2,10 @@
 
 import asyncio
 import re
+import signal
 import sys
-import threading
 import time
-from concurrent.futures import Future
+from collections.abc import Coroutine
 from typing import Annotated, Any
 
 import typer
@@ -66,7 +66,7 @@ def chat(
     seed: Seed = None,
     **settings: Any,
 ) -> None:
-    """Talk with a model. /new starts again, and Ctrl-D leaves."""
+    """Talk with a model. /new starts again, Ctrl-C stops an answer, and Ctrl-D leaves."""
 
     async def command() -> None:
         config = GenerationConfig(
@@ -88,24 +88,38 @@ async def _converse(engine: Engine, opening: list[dict[str, str]], config: Gener
         elif line.strip():
             asked = [*history, {"role": "user", "content": line}]
             try:
-                result = await _answer(engine, asked, config)
+                result = await _interruptible(_answer(engine, asked, config))
             except InvalidRequest as error:
+                if not sys.stdin.isatty():
+                    raise  # Later lines count on this one, and a script has to hear of the failure.
                 report(error)
-            else:
+                continue
+            if result:
                 history = [*asked, {"role": "assistant", "content": result.sequences[0].text}]
+            else:
+                console.print("\nStopped. This turn is forgotten.", style="dim")
 
 
 async def _read_line() -> str | None:
-    """On a daemon thread, because a read cannot be interrupted and must not keep Ctrl-C from exiting."""
-    line: Future[bytes] = Future()
-    line.set_running_or_notify_cancel()
     if sys.stdin.isatty():
         console.print("> ", end="", style="bold")
-    # Unbuffered: Python cannot shut down while a daemon thread holds the lock of a buffered file.
-    read = sys.stdin.buffer.raw.readline  # type: ignore[union-attr]
-    threading.Thread(target=lambda: line.set_result(read()), daemon=True).start()
-    data = await asyncio.wrap_future(line)
+    data = await asyncio.to_thread(sys.stdin.buffer.readline)
+    if not data and sys.stdin.isatty():
+        console.line()
     return data.decode(sys.stdin.encoding, "surrogateescape").rstrip("\r\n") if data else None
+
+
+async def _interruptible(answer: Coroutine[Any, Any, Result]) -> Result | None:
+    """On a terminal, Ctrl-C ends the answer, which is then None, and not the command."""
+    if not sys.stdin.isatty():
+        return await answer
+    task = asyncio.create_task(answer)
+    usual = signal.signal(signal.SIGINT, lambda *_: task.get_loop().call_soon_threadsafe(task.cancel))
+    try:
+        await asyncio.wait([task])
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    return None if task.cancelled() else task.result()
 
 
 async def _answer(engine: Engine, prompt: Prompt, config: GenerationConfig) -> Result:

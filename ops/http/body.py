@@ -8,6 +8,7 @@ from typing import Any
 import anyio
 from fastapi import HTTPException, Request
 from pydantic_core import from_json
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from ...pipeline import InvalidRequest
@@ -17,10 +18,13 @@ MAX_BODY_BYTES = 32 << 20
 
 async def read_json(request: Request) -> dict[str, Any]:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
+    except ClientDisconnect:
+        raise InvalidRequest("the client left before the end of the body") from None
     try:
         fields = from_json(body, allow_inf_nan=False)
     except ValueError as error:

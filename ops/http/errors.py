@@ -30,4 +30,5 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 async def error_response(request: Request, error: Exception) -> JSONResponse:
     status, body = describe(error)
-    return JSONResponse(body, status, {"Retry-After": "1"} if status == 429 else None)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return JSONResponse(body, status, {"Retry-After": "1"} if status == 429 else headers)
