@@ -53,7 +53,8 @@ async def open_engine(model: str, settings: dict[str, Any]) -> AsyncIterator[Eng
         task = bar.add_task("", total=None)  # Pulses until there is a share to show.
 
         def progress(phase: str, share: float) -> None:
-            bar.update(task, description=_PHASES[phase], completed=share, total=1 if share else None)
+            # Never full, or the spinner and the clock would stop at the end of the first phase.
+            bar.update(task, description=_PHASES[phase], completed=share, total=1.001 if share else None)
 
         async with Engine.open(model, progress=progress, **settings) as engine:
             bar.stop()
