@@ -17,8 +17,9 @@ from headrace.models.kernels.reference import ReferenceKernels
 from headrace.models.layers import Matrix, Norm
 from headrace.models.limits import StepLimits
 from headrace.models.sampling import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
+from support.interpreter import HAS_TRITON, INTERPRETED, TRITON_DEVICE
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _NEUTRAL_DRAW = dict.fromkeys(DRAW.names, 0) | {"token": -1, "temperature": 1, "top_p": 1}
 
 
@@ -28,6 +29,8 @@ class KernelSet:
     make: Callable  # (dtype, threads) -> Kernels
     float32_activations: bool  # Otherwise they have the weights' dtype.
     batch_invariant: bool  # A row's bits depend on neither its neighbours nor the thread count.
+    dtypes: tuple = (torch.float32, torch.bfloat16)
+    interpreted: bool = False  # And so slow that costly cases limit it, with the mark `interpreted_in`.
 
     def __str__(self):
         return self.name
@@ -46,6 +49,27 @@ KERNEL_SETS = [
     KernelSet(level, partial(NativeKernels, level), float32_activations=True, batch_invariant=True)
     for level in supported_levels()
 ]
+
+
+def _triton_kernels(dtype, threads):
+    from headrace.models.kernels.triton import TritonKernels
+
+    # cuBLAS may otherwise round partial sums to 16 bits, and the cases count their roundings.
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    return TritonKernels(TRITON_DEVICE, dtype)
+
+
+TRITON = KernelSet(
+    "triton",
+    _triton_kernels,
+    float32_activations=False,
+    batch_invariant=False,
+    # The interpreter computes bfloat16 wrongly.
+    dtypes=(torch.float32, torch.float16) if INTERPRETED else tuple(DTYPES.values()),
+    interpreted=INTERPRETED,
+)
+KERNEL_SETS += [TRITON] if HAS_TRITON else []
 INVARIANT_SETS = [each for each in KERNEL_SETS if each.batch_invariant]
 
 
@@ -107,10 +131,11 @@ def noise(*shape, seed=0):
 
 
 def assert_rows_close(found, expected, *, roundings=0):
-    """Each row is off by no more than float32's summation, or so many roundings to bfloat16, can explain.
+    """Each row is off by no more than float32's summation, or so many roundings to 16 bits, can explain.
 
     The measure is the row's largest error over its largest value.
     """
     assert found.shape == expected.shape
     error = (found.cpu().float() - expected).abs().amax(-1) / expected.abs().amax(-1)
-    assert error.max() <= 2e-5 + roundings * 2**-8, f"row {error.argmax()} is off by {error.max():.2e}"
+    rounding = 2**-11 if found.dtype == torch.float16 else 2**-8
+    assert error.max() <= 2e-5 + roundings * rounding, f"row {error.argmax()} is off by {error.max():.2e}"

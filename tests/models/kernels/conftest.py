@@ -1,6 +1,21 @@
 import pytest
 
-from support.kernels import DTYPES, INVARIANT_SETS, KERNEL_SETS, REFERENCE
+from support.kernels import DTYPES, INVARIANT_SETS, KERNEL_SETS, REFERENCE, KernelSet
+
+
+def pytest_collection_modifyitems(items):
+    """Leaves out the pairings of a case and a kernel set that do not exist."""
+
+    def exists(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        kernel_set = params.get("kernel_set") or params.get("invariant_set")
+        if not isinstance(kernel_set, KernelSet):
+            return True
+        dtype = params.get("dtype", "float32")
+        limits = item.iter_markers("interpreted_in") if kernel_set.interpreted else ()
+        return DTYPES[dtype] in kernel_set.dtypes and all(dtype in limit.args for limit in limits)
+
+    items[:] = filter(exists, items)
 
 
 @pytest.fixture(params=KERNEL_SETS, ids=str)

@@ -89,13 +89,14 @@ def expected(scenario, heads, **options):
 def check(bench, scenario, heads=GROUPED, **options):
     found = torch.cat(scenario(Layer(bench, heads, **options)))
     # Queries, keys and weights are rounded, and the scores' error grows through the exponential.
-    roundings = 8 if bench.kernels.dtype == torch.bfloat16 else 0
+    roundings = 0 if bench.kernels.dtype == torch.float32 else 8
     assert_rows_close(found, expected(scenario, heads, **options), roundings=roundings)
 
 
 @pytest.mark.parametrize(
     ("queries", "keys", "size"), [(3, 3, 7), (9, 3, 64), (7, 1, 34), (4, 2, 80), (2, 2, 256), (50, 1, 6)]
 )
+@pytest.mark.interpreted_in("float16")
 def test_any_heads(bench, queries, keys, size):
     check(bench, mixed_steps, Heads(queries=queries, keys=keys, size=size), rotary=size % 2 == 0)
 
@@ -105,12 +106,21 @@ def test_head_norms(bench):
 
 
 @pytest.mark.parametrize("window", [1, 5, 16, 128, 131, 2**40])
+@pytest.mark.interpreted_in("float32")
 def test_windows(bench, window):
     check(bench, mixed_steps, window=window)
 
 
-@pytest.mark.parametrize("scenario", [long_context, siblings, prefix_filled_in_the_same_step])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        pytest.param(long_context, marks=pytest.mark.interpreted_in()),
+        siblings,
+        prefix_filled_in_the_same_step,
+    ],
+)
 @pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.interpreted_in("float32")
 def test_long_and_shared_contexts(bench, scenario, window):
     check(bench, scenario, window=window)
 

@@ -10,8 +10,8 @@ WIDTHS = [3, 16, 37, 577]
 
 
 def assert_matches(found, expected):
-    """These kernels round to bfloat16 only where their output has that dtype."""
-    assert_rows_close(found, expected, roundings=found.dtype == torch.bfloat16)
+    """These kernels round to 16 bits only where their output has such a dtype."""
+    assert_rows_close(found, expected, roundings=found.dtype != torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -62,15 +62,16 @@ def test_add_norm(bench, oracle, width, bias, adds):
 @pytest.mark.parametrize(("width", "depth"), [(16, 8), (37, 33), (577, 16), (70, 2101)])
 def test_linear_with_an_activation(bench, oracle, kind, gated, width, depth):
     weight, bias = noise(width * (1 + gated), depth) / 8, noise(width * (1 + gated), seed=1)
-    # The larger rows overflow a naive exponential.
-    x = noise(4, depth, seed=2) * torch.tensor([[2**-6], [1], [8], [1024]])
+    # The larger rows overflow a naive exponential. Their products still have to fit the dtype.
+    largest = 8 if bench.kernels.dtype == torch.float16 else 1024
+    x = noise(4, depth, seed=2) * torch.tensor([[2**-6], [1], [8], [largest]])
 
     def case(on):
         return on.kernels.linear(on.activations(x), on.matrix(weight, bias, activation=kind, gated=gated))
 
     found = case(bench)
     # The gate, the value and their product may each be rounded.
-    assert_rows_close(found, case(oracle), roundings=3 * (found.dtype == torch.bfloat16))
+    assert_rows_close(found, case(oracle), roundings=3 * (found.dtype != torch.float32))
 
 
 @pytest.mark.parametrize("wanted", [[], [4], [0, 2, 3, 4]])

@@ -1,0 +1,95 @@
+"""Decode steps, padded to a few sizes and replayed from graphs."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...batch import Batch
+from ...limits import StepLimits, blocks_for
+from ...sampling import SAMPLE_WORDS
+from ..interface import Forward, Outputs
+from ..reference import resolve_token_ids
+
+# Gives a function that repeats the work's kernel launches, with the same sizes and addresses.
+Capture = Callable[[Callable[[], Outputs]], Callable[[], Outputs]]
+
+SPARE_BLOCK = -1
+# A wider step computes for longer than its launches take, and gains nothing from a graph.
+_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+
+
+class DecodeGraphs:
+    """A forward that replays steps of one token a row, and runs the others as they come.
+
+    Inputs are filled and graphs replayed on the current stream. That puts both behind the sampling of the
+    step before, which gives this step its tokens and is the last reader of the logits that it overwrites.
+    """
+
+    def __init__(self, forward: Forward, limits: StepLimits, device: torch.device, capture: Capture) -> None:
+        widest = min(limits.rows, _BUCKETS[-1])
+        self._forward = forward
+        self._sizes = [*(size for size in _BUCKETS if size < widest), widest]
+        self._inputs = _Inputs(widest, limits.context, device)
+        # The widest first, so that the others find room in the memory that it leaves.
+        self._replays = {
+            size: capture(partial(forward, self._inputs.batch(size))) for size in reversed(self._sizes)
+        }
+
+    def __call__(self, batch: Batch) -> Outputs:
+        rows = len(batch.row_starts) - 1
+        bucket = bisect_left(self._sizes, max(rows, len(batch.copies) // 2))
+        if len(batch.token_ids) > rows or bucket == len(self._sizes):
+            return self._forward(batch)
+        self._inputs.fill(batch)
+        return self._replays[self._sizes[bucket]]()
+
+
+class _Inputs:
+    """What all the graphs read. A padding row is token 0 at position 0 of the spare block."""
+
+    def __init__(self, rows: int, context: int, device: torch.device) -> None:
+        def words(*shape: int, value: int = 0) -> Tensor:
+            return torch.full(shape, value, dtype=torch.int32, device=device)
+
+        # No batch's tables reach the last entry, which is the padding's table.
+        self._blocks = words(rows * blocks_for(context) + 1, value=SPARE_BLOCK)
+        self._row_starts = torch.arange(rows + 1, dtype=torch.int32, device=device)
+        self._previous = words(1, SAMPLE_WORDS)
+
+        # The rest lies in one tensor, which one copy turns back into padding. Each section starts on 16
+        # bytes, as a staged batch's do, or Triton would compile its kernels again.
+        length = rows + -rows % 4
+        self._words = words(6 * length)
+        sections = self._words.tensor_split([length * index for index in range(1, 5)])
+        self._token_ids, self._positions, self._tables, self._logit_tokens, self._copies = sections
+        self._tables.fill_(len(self._blocks) - 1)
+        self._copies.fill_(SPARE_BLOCK)
+        self._padding = self._words.clone()
+
+    def batch(self, rows: int) -> Batch:
+        return Batch(
+            token_ids=self._token_ids[:rows],
+            positions=self._positions[:rows],
+            tables=self._tables[:rows],
+            row_starts=self._row_starts[: rows + 1],
+            logit_tokens=self._logit_tokens[:rows],
+            copies=self._copies[: 2 * rows],
+            blocks=self._blocks,
+            previous=self._previous,
+        )
+
+    def fill(self, batch: Batch) -> None:
+        self._words.copy_(self._padding)
+        for target, source in (
+            # Resolved here, because the previous step's samples have no fixed address.
+            (self._token_ids, resolve_token_ids(batch)),
+            (self._positions, batch.positions),
+            (self._tables, batch.tables),
+            (self._logit_tokens, batch.logit_tokens),
+            (self._copies, batch.copies),
+            (self._blocks, batch.blocks),
+        ):
+            target[: len(source)].copy_(source)

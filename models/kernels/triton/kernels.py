@@ -1,0 +1,75 @@
+"""The kernel interface over cuBLAS, the Triton kernels and CUDA graphs."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...batch import Batch
+from ...layers import Attention, Heads, Matrix, Norm
+from ...limits import BLOCK_TOKENS, StepLimits
+from ..interface import Forward
+from . import paging, rowwise, sampling
+from .attention import attend
+from .capture import CudaCapture
+from .graphs import DecodeGraphs
+
+
+class TritonKernels:
+    """Activations have the weights' dtype. Work goes to the current stream, and no kernel waits for it.
+
+    On the CPU the kernels run under Triton's interpreter, which TRITON_INTERPRET=1 turns on.
+    """
+
+    name = "triton"
+    level: str | None = None
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self._on_gpu = device.type == "cuda"
+        self._processors = (
+            torch.cuda.get_device_properties(device).multi_processor_count if self._on_gpu else 2
+        )
+
+    def new_matrix(self, columns: int, depth: int) -> Tensor:
+        return torch.empty(columns, depth, dtype=self.dtype, device=self.device)
+
+    def fill(self, matrix: Matrix, weight: Tensor) -> None:
+        matrix.data.copy_(weight)
+
+    def block_bytes(self, heads: Heads) -> int:
+        return 2 * BLOCK_TOKENS * heads.keys * heads.size * self.dtype.itemsize
+
+    def new_cache(self, layers: int, blocks: int, heads: Heads) -> Tensor:
+        shape = (layers, 1 + blocks, 2, heads.keys, BLOCK_TOKENS, heads.size)
+        # The view starts after each layer's spare block, which makes that one block -1.
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)[:, 1:]
+
+    def compile(self, forward: Forward, limits: StepLimits) -> Forward:
+        if not self._on_gpu:
+            return forward
+        return DecodeGraphs(forward, limits, self.device, CudaCapture(self.device))
+
+    def copy_blocks(self, cache: Tensor, batch: Batch) -> None:
+        paging.copy_blocks(cache, batch)
+
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
+        return rowwise.embed(batch, tokens, positions)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        bias = None if matrix.bias is None else matrix.bias.to(self.dtype)
+        x = functional.linear(x, matrix.data, bias)
+        return rowwise.activate(x, matrix) if matrix.activation else x
+
+    def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
+        return rowwise.add_norm(residual, x, norm, self.dtype)
+
+    def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
+        queries = paging.rotate_and_store(qkv, layer, cache, batch)
+        return attend(queries, layer, cache, batch, self._processors)
+
+    def pick(self, x: Tensor, batch: Batch) -> Tensor:
+        return x.index_select(0, batch.logit_tokens)
+
+    def sample(self, logits: Tensor, processed: Tensor, draws: Tensor, samples: Tensor) -> None:
+        sampling.sample(logits, processed, draws, samples)

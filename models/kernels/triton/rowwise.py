@@ -1,0 +1,151 @@
+"""Embeddings, norms and activations.
+
+Here and in the other kernels, a model's sizes are compile-time constants and a step's sizes are never
+specialised on, so that warm-up compiles all that a step can need.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...batch import Batch
+from ...layers import Matrix, Norm
+
+_TILE = 2048  # Elements of one program, unless a single row is wider.
+
+
+def row_tiles(rows: int, width: int) -> tuple[tuple[int], dict[str, int]]:
+    """The grid and the options of a kernel whose programs take whole rows."""
+    padded = triton.next_power_of_2(width)
+    height = max(1, _TILE // padded)
+    warps = min(16, height * padded // 512)
+    return (triton.cdiv(rows, height),), {
+        "WIDTH": width,
+        "PADDED": padded,
+        "ROWS": height,
+        "num_warps": warps,
+    }
+
+
+def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, float]:
+    return (None, None, 0.0) if norm is None else (norm.weight, norm.bias, float(norm.epsilon))
+
+
+def embed(batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
+    rows = len(batch.token_ids)
+    out = tokens.data.new_empty(rows, tokens.depth, dtype=torch.float32)
+    grid, options = row_tiles(rows, tokens.depth)
+    ids = batch.token_ids, batch.positions, batch.previous, batch.previous.stride(0)
+    _embed[grid](out, tokens.data, positions and positions.data, *ids, rows, **options)
+    return out
+
+
+def add_norm(residual: Tensor, x: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
+    out = torch.empty_like(residual, dtype=dtype)
+    grid, options = row_tiles(*residual.shape)
+    _add_norm[grid](out, residual, x, *norm_arguments(norm), len(residual), **options)
+    return out
+
+
+def activate(x: Tensor, matrix: Matrix) -> Tensor:
+    out = x.new_empty(len(x), matrix.width)
+    grid = (triton.cdiv(out.numel(), _TILE),)
+    _activate[grid](out, x, len(x), matrix.width, matrix.activation, matrix.gated, _TILE)
+    return out
+
+
+@triton.jit
+def normalised(
+    x: tl.tensor,  # [rows, padded width], zero in the padding
+    columns: tl.tensor,  # [1, padded width]: where in its row each value belongs
+    weight: tl.tensor,
+    bias: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    inside = columns < WIDTH
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon) * tl.load(weight + columns, inside, 0.0)
+    if bias is not None:
+        x += tl.load(bias + columns, inside, 0.0)
+    return x
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _embed(
+    out: tl.tensor,
+    token_table: tl.tensor,
+    position_table: tl.tensor,
+    token_ids: tl.tensor,
+    positions: tl.tensor,
+    previous: tl.tensor,
+    SAMPLE_WORDS: tl.constexpr,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, PADDED)[None, :]
+    inside = (row < rows) & (columns < WIDTH)
+    token = tl.load(token_ids + row, row < rows, 0)
+    token = tl.where(token < 0, tl.load(previous + (-1 - token) * SAMPLE_WORDS, token < 0, 0), token)
+    x = tl.load(token_table + token.to(tl.int64) * WIDTH + columns, inside).to(tl.float32)
+    if position_table is not None:
+        position = tl.load(positions + row, row < rows, 0).to(tl.int64)
+        x += tl.load(position_table + position * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, x, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add_norm(
+    out: tl.tensor,
+    residual: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    epsilon: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, PADDED)[None, :]
+    offsets = row * WIDTH + columns
+    inside = (row < rows) & (columns < WIDTH)
+    total = tl.load(residual + offsets, inside, 0.0)
+    if x is not None:
+        total += tl.load(x + offsets, inside, 0.0).to(tl.float32)
+        tl.store(residual + offsets, total, inside)
+    tl.store(out + offsets, normalised(total, columns, weight, bias, epsilon, WIDTH), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _activate(
+    out: tl.tensor,
+    products: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    row = index // WIDTH
+    inside = row < rows
+    source = products + index
+    if GATED:
+        source += row * WIDTH
+    x = tl.load(source, inside, 0.0).to(tl.float32)
+    if ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    else:
+        tl.static_assert(ACTIVATION == "gelu_tanh")
+        # (1 + tanh(y)) / 2 is sigmoid(2y), and the factor is 2 sqrt(2 / pi).
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    if GATED:
+        x *= tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out + index, x, inside)

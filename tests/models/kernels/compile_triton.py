@@ -1,0 +1,98 @@
+"""Compiles the Triton kernels for the compute capability given, with no GPU, and prints what came of it.
+
+The kernel set makes its own launches, so they are specialised as on a GPU. Only running them is left out.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from headrace.models.kernels.triton import TritonKernels
+from headrace.models.layers import Attention, Heads, Matrix
+from headrace.models.row import Row
+from headrace.models.sampling import DRAW_WORDS, SAMPLE_WORDS
+from support.kernels import Bench
+
+compiled = {}
+
+
+def compile_only(kernel, *args, grid, warmup, run=triton.JITFunction.run, **options):
+    binary = run(kernel, *args, grid=grid, warmup=True, **options)
+    compiled[binary.hash] = {
+        "name": binary.name,
+        "shared": binary.metadata.shared,
+        "bytes": len(binary.asm["cubin"]),
+        "tensor_cores": "mma" in binary.asm["ptx"],
+    }
+
+
+def attend(bench, heads, lengths, blocks=2, norms=False):
+    norm = bench.norm(heads.size) if norms else None
+    rotary = torch.empty(1, heads.size)
+    layer = Attention(heads=heads, scale=1.0, rotary=rotary, query_norm=norm, key_norm=norm)
+    batch = bench.batch([Row(0, (0,) * length, (0,)) for length in lengths], copies=[(0, 1)])
+    cache = bench.kernels.new_cache(2, blocks, heads)
+    qkv = bench.activations(torch.empty(sum(lengths), (heads.queries + 2 * heads.keys) * heads.size))
+    bench.kernels.attention(qkv, layer, cache[1], batch)
+    return batch, cache
+
+
+def matrix(bench, columns, depth, **options):
+    data = bench.kernels.new_matrix(1, depth).expand(columns, depth)
+    return Matrix(data=data, bias=None, columns=columns, depth=depth, **options)
+
+
+def llama_step(bench, lengths, warming_up):
+    """With the sizes of Llama 3 8B."""
+    kernels, tokens = bench.kernels, sum(lengths)
+    batch, cache = attend(bench, Heads(queries=32, keys=8, size=128), lengths, blocks=tokens)
+    kernels.copy_blocks(cache, batch)
+    residual = kernels.embed(batch, matrix(bench, 128256, 4096), None)
+    kernels.add_norm(residual, kernels.add_norm(residual, None, bench.norm(4096)), bench.norm(4096))
+    up = matrix(bench, 28672, 1, activation="silu", gated=True)
+    kernels.linear(bench.activations(torch.empty(tokens, 1)), up)
+    logits = bench.activations(torch.empty(1, 128256))
+    # Later steps have processed logits, and score prompts with records from the middle of a buffer.
+    first = 0 if warming_up else 1
+    records = (torch.empty(2, words, dtype=torch.int32)[first:] for words in (DRAW_WORDS, SAMPLE_WORDS))
+    kernels.sample(logits, logits if warming_up else logits.float(), *records)
+
+
+def other_models(bench):
+    """The branches that Llama leaves out, and the widest heads."""
+    batch, _ = attend(bench, Heads(queries=2, keys=1, size=256), [2], norms=True)
+    table = matrix(bench, 301, 72)
+    residual = bench.kernels.embed(batch, table, table)
+    x = bench.kernels.add_norm(residual, None, bench.norm(72, bias=True))
+    bench.kernels.linear(x, matrix(bench, 100, 72, activation="gelu_tanh"))
+
+
+def main(capability):
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+        )
+    )
+    triton.JITFunction.run = compile_only
+    bfloat16, float16, float32 = (
+        Bench(TritonKernels(torch.device("cpu"), dtype), dtype)
+        for dtype in (torch.bfloat16, torch.float16, torch.float32)
+    )
+    for lengths in ([40], [1], [1, 1]):
+        llama_step(bfloat16, lengths, warming_up=True)
+    warm = set(compiled)
+    for lengths in ([1] * 16, [1] * 3, [2], [16, 1, 15]):
+        llama_step(bfloat16, lengths, warming_up=False)
+    late = [compiled[key]["name"] for key in compiled.keys() - warm]
+    other_models(float16)
+    attend(float32, Heads(queries=6, keys=2, size=12), [1])
+    print(json.dumps({"kernels": list(compiled.values()), "late": late}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
