@@ -30,3 +30,20 @@ SAMPLE = np.dtype(
 
 DRAW_WORDS = DRAW.itemsize // 4
 SAMPLE_WORDS = SAMPLE.itemsize // 4
+
+# A continuation of a beam. A slice's candidates lie among the step's samples, best first.
+CANDIDATE = np.dtype(
+    [
+        ("row", "i4"),  # Within the slice.
+        ("token", "i4"),
+        ("logprob", "f4"),
+        ("processed", "f4"),
+        ("total", "f4"),  # The beam's, with this token. -inf where there are no more.
+    ]
+)
+CANDIDATE_WORDS = CANDIDATE.itemsize // 4
+
+
+def candidate_samples(count: int) -> int:
+    """How many samples' room `count` candidates take."""
+    return -(-count * CANDIDATE_WORDS // SAMPLE_WORDS)

@@ -3,7 +3,7 @@
 from ..models.errors import HeadraceError, LoadError
 from ..stages.config import GenerationConfig, GenerationOptions
 from ..stages.errors import EngineClosed, InvalidRequest, Overloaded, RequestFailed, RequestTimeout
-from ..stages.processors.interface import LogitsProcessor
+from ..stages.processors.interface import Item, LogitsProcessor
 from .engine import Engine
 from .reports import EngineInfo, StageStats, Stats
 from .results import Result, Sequence, Update, Usage
@@ -17,6 +17,7 @@ __all__ = [
     "GenerationOptions",
     "HeadraceError",
     "InvalidRequest",
+    "Item",
     "LoadError",
     "LogitsProcessor",
     "Overloaded",

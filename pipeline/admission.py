@@ -9,13 +9,13 @@ from typing import Any, cast
 
 from ..models.checkpoint import Checkpoint
 from ..models.errors import LoadError
-from ..models.limits import BLOCK_TOKENS
 from ..stages.config import GenerationConfig
 from ..stages.errors import InvalidRequest, RequestFailed
 from ..stages.processors.builtin import processors_for
 from ..stages.request import Recipient, Request, TextReader
 from .detokenizer import Detokenizer, NoText
 from .reports import EngineInfo
+from .room import output_limit
 from .settings import Settings
 from .tokenizer import Message, Tokenizer
 
@@ -38,14 +38,17 @@ class Admission:
         """Keywords go over `config`, and that over the checkpoint's defaults."""
         if not isinstance(config, GenerationConfig | None):
             raise InvalidRequest(f"config is {reprlib.repr(config)}, not a GenerationConfig", "config")
-        base = self._defaults | (config.given() if config else {})
+        base = config.given() if config else {}
         keywords = {name: value for name, value in options.items() if value is not None or name not in base}
-        return GenerationConfig(**base | keywords)
+        own = GenerationConfig(**base | keywords)
+        return (
+            own if own.beam_search or not self._defaults else GenerationConfig(**self._defaults | own.given())
+        )
 
     def admit(self, prompt: Prompt, config: GenerationConfig, recipient: Recipient) -> Request:
         """Takes time in proportion to the prompt, so it is called off the event loop."""
         token_ids = self._token_ids(prompt, config)
-        max_new_tokens = self._max_new_tokens(len(token_ids), config)
+        max_new_tokens = output_limit(self._info, len(token_ids), config, config.max_new_tokens)
         self._check_ids("stop_token_ids", config.stop_token_ids)
         self._check_ids("logit_bias", config.logit_bias)
         if config.stop and not self._tokenizer:
@@ -56,9 +59,7 @@ class Admission:
         processors = tuple(processors_for(config, stop_token_ids))
         try:
             states = tuple(processor.start(token_ids) for processor in processors)
-        except (
-            BaseException
-        ) as error:  # On this thread even an exit or a cancellation is the processor's own.
+        except BaseException as error:  # On this thread even an exit is the processor's own.
             raise RequestFailed(f"a logits processor raised {error!r}") from error
         cached = self._prefix_cache and config.reuse_cache
         return Request(
@@ -69,6 +70,7 @@ class Admission:
             stop_token_ids=stop_token_ids,
             processors=processors,
             processor_states=states,
+            length_penalty=1.0 if config.length_penalty is None else config.length_penalty,
             # Another hash function than the blocks', so that no salt can stand for a prefix.
             cache_root=hashlib.blake2s(config.cache_salt.encode()).digest() if cached else None,
             recipient=recipient,
@@ -116,38 +118,6 @@ class Admission:
                 message = f"{field} has {reprlib.repr(token)}; token ids are integers from 0 to {size - 1:,}"
                 raise InvalidRequest(message, field)
         return tuple(map(int, tokens))
-
-    def _max_new_tokens(self, prompt_tokens: int, config: GenerationConfig) -> int:
-        """What the request asks for, or else all that fits."""
-        most = config.max_new_tokens
-        first = 1 if most is None else min(1, most)
-        width = config.num_return_sequences
-        # From the least that is asked to the most, so that the first field to blame is the cause.
-        self._room("prompt", prompt_tokens, first, 1)
-        self._room("num_return_sequences", prompt_tokens, first, width)
-        if most is None:
-            return self._room("min_new_tokens", prompt_tokens, config.min_new_tokens, width)
-        self._room("max_new_tokens", prompt_tokens, most, width)
-        return most
-
-    def _room(self, field: str, prompt_tokens: int, new_tokens: int, width: int) -> int:
-        """The tokens that each of `width` sequences can add. Blames `field` for fewer than `new_tokens`."""
-        context, cache = self._info.max_model_len, self._info.kv_cache_tokens
-        # Sequences share the prompt's full blocks, and split the others.
-        shared, rest = divmod(prompt_tokens, BLOCK_TOKENS)
-        cache_room = (cache // BLOCK_TOKENS - shared) // width * BLOCK_TOKENS - rest
-        if new_tokens <= (room := min(context - prompt_tokens, cache_room)):
-            return room
-        asked = f"prompt has {prompt_tokens:,} tokens"
-        if field.endswith("new_tokens"):
-            asked += f" and {field} is {new_tokens:,}"
-        elif new_tokens:
-            asked += " and needs room for 1 more"
-        if prompt_tokens + new_tokens > context:
-            raise InvalidRequest(f"{asked}; this model takes {context:,} in all. Ask for less.", field)
-        each = f" for each of {width:,} sequences (num_return_sequences)" if width > 1 else ""
-        remedy = "Ask for less or raise kv_cache_tokens."
-        raise InvalidRequest(f"{asked}{each}; the cache holds {cache:,} tokens. {remedy}", field)
 
 
 def _defaults_of(checkpoint: Checkpoint) -> dict[str, Any]:

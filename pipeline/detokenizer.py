@@ -1,6 +1,7 @@
 """Text out: whole characters only, and never a part of a stop string."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
@@ -18,6 +19,9 @@ class NoText:
 
     def flush(self, *, may_stop: bool) -> tuple[str, str | None]:
         return "", None
+
+    def fork(self) -> "NoText":
+        return self
 
 
 class Detokenizer:
@@ -47,6 +51,11 @@ class Detokenizer:
         rest = whole[len(known) :] if whole.startswith(known) else self._decode(self._undecoded)
         text, stop = self._release(rest.rstrip(_UNFINISHED), may_stop)
         return text + self._held, stop
+
+    def fork(self) -> "Detokenizer":
+        twin = copy(self)
+        twin._stream, twin._undecoded = copy(self._stream), self._undecoded.copy()
+        return twin
 
     def _restart(self, before: Sequence[int]) -> None:
         # With byte fallback, a run of bytes that starts inside a character is invalid up to its end.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..stages.processors.interface import Item
 from ..stages.request import FinishReason
 
 
@@ -13,6 +14,8 @@ class _Tokens:
     logprobs: list[float]
     top_logprobs: list[dict[int, float]] | None  # The likeliest tokens at each position, if asked for.
     stop_reason: str | int | None  # The stop string or token id.
+    items: list[Item]  # With a catalog or `combo_token_size`.
+    score: float | None  # What a beam is ranked by.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

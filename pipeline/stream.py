@@ -7,7 +7,7 @@ from typing import Any
 
 from ..models.errors import HeadraceError
 from ..stages.config import GenerationConfig
-from ..stages.request import Ending, TextReader, Token
+from ..stages.request import Delivery, TextReader, Token
 from .results import Result, Sequence, Update, Usage
 
 
@@ -22,9 +22,7 @@ def check_loop(loop: asyncio.AbstractEventLoop) -> None:
 
 @dataclass(slots=True)
 class _Output:
-    tokens: list[Token] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)  # One for each delivery, so one for each token.
-    ending: Ending | None = None
+    deliveries: list[Delivery] = field(default_factory=list)
     read: int = 0  # Deliveries that an update has carried.
 
 
@@ -61,13 +59,13 @@ class Mailbox:
     def scored(self, tokens: list[Token]) -> None:
         self._scores += tokens
 
-    def generated(self, index: int, token: Token | None, text: str, ending: Ending | None) -> None:
-        output = self._outputs[index]
-        if token:
-            output.tokens.append(token)
-        output.texts.append(text)
-        output.ending = ending
-        self._unfinished -= ending is not None
+    def expect(self, sequences: int) -> None:
+        del self._outputs[sequences:]
+        self._unfinished = sequences
+
+    def generated(self, index: int, delivery: Delivery) -> None:
+        self._outputs[index].deliveries.append(delivery)
+        self._unfinished -= delivery.ending is not None
         self._unread[index] = None
         self._changed.set()
 
@@ -95,20 +93,21 @@ class Mailbox:
         index = next(iter(self._unread))
         del self._unread[index]
         output = self._outputs[index]
-        start, output.read = output.read, len(output.texts)
+        start, output.read = output.read, len(output.deliveries)
         return Update(**self._fields(index, start))
 
     async def result(self) -> Result:
         await self._ended.wait()
         self._raise_error()
         scored, with_top = self._config.prompt_logprobs, self._config.top_logprobs > 0
+        sequences = [Sequence(**self._fields(index, 0)) for index in range(len(self._outputs))]
         return Result(
             request_id=self.request_id,
-            sequences=[Sequence(**self._fields(index, 0)) for index in range(len(self._outputs))],
+            sequences=sequences,
             usage=Usage(
                 prompt_tokens=len(self.prompt),
                 cached_tokens=self._cached_tokens,
-                output_tokens=sum(len(output.tokens) for output in self._outputs),
+                output_tokens=sum(len(sequence.token_ids) for sequence in sequences),
             ),
             prompt_token_ids=list(self.prompt),
             prompt_logprobs=[None, *(token.logprob for token in self._scores)] if scored else None,
@@ -118,18 +117,20 @@ class Mailbox:
         )
 
     def _fields(self, index: int, start: int) -> dict[str, Any]:
-        output = self._outputs[index]
-        tokens = output.tokens[start:]
+        deliveries = self._outputs[index].deliveries[start:]
+        tokens, ending = [each.token for each in deliveries if each.token], deliveries[-1].ending
         return {
             "index": index,
-            "text": "".join(output.texts[start:]),
+            "text": "".join(each.text for each in deliveries),
             "token_ids": [token.id for token in tokens],
             "logprobs": [token.logprob for token in tokens],
             "top_logprobs": [dict(token.top_logprobs) for token in tokens]
             if self._config.top_logprobs
             else None,
-            "finish_reason": output.ending and output.ending.finish_reason,
-            "stop_reason": output.ending and output.ending.stop_reason,
+            "finish_reason": ending and ending.finish_reason,
+            "stop_reason": ending and ending.stop_reason,
+            "items": [each.item for each in deliveries if each.item],
+            "score": ending and ending.score,
         }
 
     def _end(self) -> None:

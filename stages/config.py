@@ -12,6 +12,13 @@ from .validated import Integer, Number, Validated
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
+MAX_BEAM_WIDTHS = 1024
+
+Width = Annotated[Integer, Field(ge=1, le=MAX_SEQUENCES)]
+
+# The values that a beam search takes for the sampling options, and that others take for those of beams.
+_WITH_BEAMS = {"temperature": (0, 1), "top_k": (0, -1), "top_p": (1,), "min_p": (0,)}
+_WITHOUT_BEAMS = {"length_penalty": (None, 1), "early_stopping": (False,)}
 
 
 class GenerationConfig(Validated):
@@ -19,7 +26,12 @@ class GenerationConfig(Validated):
 
     max_new_tokens: Annotated[Integer, Field(ge=0)] | None = None
     min_new_tokens: Integer = Field(default=0, ge=0)
-    num_return_sequences: Integer = Field(default=1, ge=1, le=MAX_SEQUENCES)
+    num_return_sequences: Width = 1
+
+    num_beams: Width = 1
+    variable_num_beams: tuple[Width, ...] = Field(default=(), max_length=MAX_BEAM_WIDTHS)
+    length_penalty: Annotated[Number, Field(ge=-10, le=10)] | None = None
+    early_stopping: StrictBool | Literal["never"] = False
 
     temperature: Number = Field(default=1.0, ge=0, le=100)
     top_k: Integer = Field(default=0, ge=-1)
@@ -56,6 +68,15 @@ class GenerationConfig(Validated):
 
         def __init__(self, **options: Unpack["GenerationOptions"]) -> None: ...
 
+    @property
+    def beam_search(self) -> bool:
+        return self.num_beams > 1 or bool(self.variable_num_beams)
+
+    def beam_width(self, position: int) -> int:
+        """How many beams are kept after the output token at this position."""
+        widths = self.variable_num_beams or (self.num_beams,)
+        return widths[min(position, len(widths) - 1)]
+
     @classmethod
     def refusal(cls, message: str, field: str | None) -> Exception:
         return InvalidRequest(message, field)
@@ -74,6 +95,22 @@ class GenerationConfig(Validated):
             raise InvalidRequest(message, "min_new_tokens")
         return self
 
+    @model_validator(mode="after")
+    def _check_beams(self) -> "GenerationConfig":
+        for name, neutral in (_WITH_BEAMS if self.beam_search else _WITHOUT_BEAMS).items():
+            if (value := getattr(self, name)) not in neutral:
+                reason = (
+                    "beams are not sampled" if self.beam_search else "it applies only to beams (num_beams)"
+                )
+                raise InvalidRequest(f"{name} is {value}, but {reason}. Leave it out.", name)
+        if self.variable_num_beams and self.num_beams not in (1, *self.variable_num_beams):
+            raise InvalidRequest(
+                f"num_beams is {self.num_beams:,}, which is none of variable_num_beams", "num_beams"
+            )
+        if self.beam_search and self.max_new_tokens == 0:
+            raise InvalidRequest("max_new_tokens is 0; a beam search needs at least 1", "max_new_tokens")
+        return self
+
 
 class GenerationOptions(TypedDict, total=False):
     """The fields of `GenerationConfig`, as keywords."""
@@ -81,6 +118,10 @@ class GenerationOptions(TypedDict, total=False):
     max_new_tokens: int | None
     min_new_tokens: int | None
     num_return_sequences: int | None
+    num_beams: int | None
+    variable_num_beams: Sequence[int] | None
+    length_penalty: float | None
+    early_stopping: bool | Literal["never"] | None
     temperature: float | None
     top_k: int | None
     top_p: float | None

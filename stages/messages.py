@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from .beam import Beam
 from .plan import Plan
 from .request import Request
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ..models.batch import Batch
     from ..models.devices.interface import Fence
     from ..models.kernels.interface import Outputs
+
+Faults = dict[int, BaseException]  # What processors raised, by sample.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,15 +49,26 @@ class Forwarded:
 class Sampled:
     plan: Plan
     samples: NDArray[np.void]  # SAMPLE records on the host, valid once `returned` has passed.
-    returned: Fence[Mapping[int, BaseException]]  # Gives what processors raised, by sample.
+    returned: Fence[Faults]
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class Drawn:
     request: Request
     sequence: int
     token: int
     finished: bool
+    output_tokens: int  # That the caller was given.
+
+
+@dataclass(frozen=True, slots=True)
+class Regrouped:
+    request: Request
+    beams: tuple[Beam, ...]  # Of the next round. None are left when the search has ended.
+    output_tokens: int
+
+
+Outcome = Drawn | Regrouped
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..models.row import Row
+from .beam import Beam
 from .request import Request
 
 
@@ -27,6 +28,19 @@ class Sampling:
     def logit_rows(self) -> slice:
         return slice(self.draws[0].logit_row, self.draws[-1].logit_row + 1)
 
+    @property
+    def samples(self) -> slice:
+        return slice(self.first_sample, self.first_sample + len(self.draws))
+
+
+@dataclass(frozen=True, slots=True)
+class Selection(Sampling):
+    """A slice of a search's round: a draw for each beam in it, and the best continuations of them all."""
+
+    beams: tuple[Beam, ...]  # The whole round's, by the draws' sequence.
+    candidates: int
+    first_candidate: int  # The sample in whose place they start.
+
 
 @dataclass(frozen=True, slots=True)
 class Scoring:
@@ -37,6 +51,14 @@ class Scoring:
     first_token: int  # In the batch: the token before the first target.
     first_sample: int
 
+    @property
+    def tokens(self) -> slice:
+        return slice(self.first_token, self.first_token + len(self.targets))
+
+    @property
+    def samples(self) -> slice:
+        return slice(self.first_sample, self.first_sample + len(self.targets))
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -45,6 +67,7 @@ class Plan:
     copies: tuple[tuple[int, int], ...]  # Source and target blocks.
     logit_tokens: tuple[int, ...]  # For each logit row, its token in the batch.
     samplings: tuple[Sampling, ...]
+    selections: tuple[Selection, ...]
     scorings: tuple[Scoring, ...]
-    draw_count: int  # The samples of draws come first, and those of scorings after them.
+    draw_count: int  # The samples of draws come first, then candidates, then the samples of scorings.
     sample_count: int

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from .config import GenerationConfig
-from .processors.interface import LogitsProcessor
+from .processors.interface import Constraint, Item, LogitsProcessor
 
 FinishReason = Literal["stop", "length"]
 
@@ -21,6 +21,16 @@ class Token:
 class Ending:
     finish_reason: FinishReason
     stop_reason: str | int | None = None
+    score: float | None = None  # Of a beam.
+
+
+class Delivery(NamedTuple):
+    """What one draw adds to a sequence."""
+
+    token: Token | None = None
+    text: str = ""
+    item: Item | None = None
+    ending: Ending | None = None
 
 
 class TextReader(Protocol):
@@ -30,6 +40,8 @@ class TextReader(Protocol):
 
     def flush(self, *, may_stop: bool) -> tuple[str, str | None]:
         """Gives up the text that was held back."""
+
+    def fork(self) -> "TextReader": ...
 
 
 class Recipient(Protocol):
@@ -46,7 +58,10 @@ class Recipient(Protocol):
     def scored(self, tokens: list[Token]) -> None:
         """The next tokens of the prompt, from its second on."""
 
-    def generated(self, index: int, token: Token | None, text: str, ending: Ending | None) -> None: ...
+    def expect(self, sequences: int) -> None:
+        """A search has this many results, which may be fewer than were asked for. They follow."""
+
+    def generated(self, index: int, delivery: Delivery) -> None: ...
 
     def fail(self, error: Exception) -> None:
         """Raises the error to the caller, and aborts the request."""
@@ -66,5 +81,9 @@ class Request:
     stop_token_ids: frozenset[int]  # End-of-sequence among them, unless it is ignored.
     processors: tuple[LogitsProcessor[Any], ...]
     processor_states: tuple[Any, ...]  # What each processor's `start` gave.
+    constraint: Constraint[Any] | None = None  # Its masking is among the processors.
+    constraint_state: Any = None  # What its `start` gave.
+    in_turn: bool = False  # Processors advance after each single draw, since sequences affect each other.
+    length_penalty: float = 1.0
     cache_root: bytes | None  # What block keys are chained from. None keeps it out of the prefix cache.
     recipient: Recipient

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..config import GenerationConfig
 from .interface import LogitsProcessor
+from .tensors import beside
 
 Tokens = NDArray[np.int64]
 
@@ -32,10 +33,6 @@ def processors_for(
     yield from config.logits_processors
 
 
-def _beside(logits: Tensor, values: ArrayLike) -> Tensor:
-    return torch.from_numpy(np.asarray(values)).to(logits.device, non_blocking=True)
-
-
 class LogitBias:
     def __init__(self, bias: Mapping[int, float]) -> None:
         self._tokens = np.array(list(bias), np.int64)
@@ -45,7 +42,7 @@ class LogitBias:
         return None
 
     def apply(self, states: Sequence[None], logits: Tensor) -> None:
-        logits[:, _beside(logits, self._tokens)] += _beside(logits, self._amounts)
+        logits[:, beside(logits, self._tokens)] += beside(logits, self._amounts)
 
     def advance(self, state: None, token: int) -> None:
         return None
@@ -64,7 +61,7 @@ class MinNewTokens:
     def apply(self, states: Sequence[int], logits: Tensor) -> None:
         for row, length in enumerate(states):
             if length < self._minimum:
-                logits[row].index_fill_(0, _beside(logits, self._tokens), -torch.inf)
+                logits[row].index_fill_(0, beside(logits, self._tokens), -torch.inf)
 
     def advance(self, state: int, token: int) -> int:
         return state + 1
@@ -95,7 +92,7 @@ class RepetitionPenalty(_ByHistory):
 
     def apply(self, states: Sequence[History], logits: Tensor) -> None:
         for row, history in zip(logits, states, strict=True):
-            tokens = _beside(logits, history.whole())
+            tokens = beside(logits, history.whole())
             seen = row[tokens]
             row[tokens] = torch.where(seen > 0, seen / self._factor, seen * self._factor)
 
@@ -111,7 +108,7 @@ class CountPenalty(_ByHistory):
         for row, history in zip(logits, states, strict=True):
             tokens, counts = np.unique(history.output, return_counts=True)
             penalties = (self._presence + self._frequency * counts).astype(np.float32)
-            row[_beside(logits, tokens)] -= _beside(logits, penalties)
+            row[beside(logits, tokens)] -= beside(logits, penalties)
 
 
 class NoRepeatNgram(_ByHistory):
@@ -122,7 +119,7 @@ class NoRepeatNgram(_ByHistory):
 
     def apply(self, states: Sequence[History], logits: Tensor) -> None:
         for row, history in zip(logits, states, strict=True):
-            row.index_fill_(0, _beside(logits, self._banned(history.whole())), -torch.inf)
+            row.index_fill_(0, beside(logits, self._banned(history.whole())), -torch.inf)
 
     def _banned(self, tokens: Tokens) -> Tokens:
         # The places whose preceding size - 1 tokens equal the last size - 1.

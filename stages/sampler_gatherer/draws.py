@@ -1,15 +1,17 @@
-"""A plan's samplings and scorings as records for the sampling kernel."""
+"""A plan's draws and scorings as records for the sampling kernel."""
 
 import hashlib
 import struct
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ...models.runner import SCORING_ROWS
 from ..plan import Plan
+from ..request import Request
 
 _LARGEST_INT32 = 2**31 - 1
 _STREAM = struct.Struct("<QII")
-
-Record = tuple[int, int, bool, bool, int, int, float, float, float, float]
 
 
 def uniform(seed: int, sequence: int, position: int) -> float:
@@ -18,9 +20,8 @@ def uniform(seed: int, sequence: int, position: int) -> float:
     return int.from_bytes(digest) / 2**24
 
 
-def draw_records(plan: Plan) -> list[Record]:
-    """In the order of the plan's samples, with the fields of DRAW."""
-    records: list[Record] = []
+def write_draws(plan: Plan, records: NDArray[np.void]) -> None:
+    """Fills the DRAW record of each sample."""
     for sampling in plan.samplings:
         request, config = sampling.request, sampling.request.config
         options = (
@@ -32,12 +33,20 @@ def draw_records(plan: Plan) -> list[Record]:
             config.top_p,
             config.min_p,
         )
-        for draw in sampling.draws:
-            records.append(
-                (draw.logit_row, -1, *options, uniform(request.seed, draw.sequence, draw.position))
-            )
+        records[sampling.samples] = [
+            (draw.logit_row, -1, *options, uniform(request.seed, draw.sequence, draw.position))
+            for draw in sampling.draws
+        ]
+    for selection in plan.selections:
+        records[selection.samples] = [
+            _plain(selection.request, draw.logit_row, -1) for draw in selection.draws
+        ]
     for scoring in plan.scorings:
-        top_logprobs = scoring.request.config.top_logprobs
-        for row, target in enumerate(scoring.targets):
-            records.append((row % SCORING_ROWS, target, False, False, top_logprobs, 0, 0, 1, 0, 0))
-    return records
+        records[scoring.samples] = [
+            _plain(scoring.request, row % SCORING_ROWS, target) for row, target in enumerate(scoring.targets)
+        ]
+
+
+def _plain(request: Request, row: int, token: int) -> tuple[float, ...]:
+    """Scores a token or, for -1, the likeliest, by the model's own logits."""
+    return row, token, False, False, request.config.top_logprobs, 0, 0, 1, 0, 0

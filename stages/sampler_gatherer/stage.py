@@ -1,14 +1,17 @@
 """Gathers a step's draws on the event loop, and queues their sampling behind its forward."""
 
 import torch
+from torch import Tensor
 
 from ...models.devices.interface import Device
+from ...models.kernels.interface import Outputs
 from ...models.runner import Runner
 from ...models.sampling import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
-from ..buffers import StagingBuffers
-from ..messages import Forwarded, Sampled
+from ..buffers import BufferSet, StagingBuffers
+from ..messages import Faults, Forwarded, Sampled
 from ..plan import Plan, Sampling
-from .draws import draw_records
+from .beams import BeamSelector
+from .draws import write_draws
 from .states import ProcessorStates
 
 
@@ -18,6 +21,7 @@ class SamplerGatherer:
         self._runner = runner
         self._buffers = buffers
         self._states = ProcessorStates()
+        self._selector = BeamSelector()
         self._processed = torch.empty(
             runner.limits.rows, runner.model.vocab_size, dtype=torch.float32, device=device.torch_device
         )
@@ -26,40 +30,60 @@ class SamplerGatherer:
     async def __call__(self, forwarded: Forwarded) -> Sampled:
         plan, count = forwarded.plan, forwarded.plan.sample_count
         buffers = self._buffers.of_step(plan.number)
-        buffers.draws.host.view(DRAW)[:count] = draw_records(plan)
+        write_draws(plan, buffers.draws.host.view(DRAW))
         uploaded = self._device.upload(buffers.draws, count * DRAW_WORDS)
-        draws, samples = buffers.device_draws[: plan.draw_count], buffers.device_samples[: plan.draw_count]
 
         # Processors advance on the host. This step's forward is queued, so the wait idles nothing.
         if unseen := self._unseen:
             await unseen.returned.wait()
 
-        def sample() -> dict[int, BaseException]:
-            hidden, logits = forwarded.outputs.value()
+        def sample() -> Faults:
             if unseen:
-                self._advance(unseen)
-            faults: dict[int, BaseException] = {}
-            for sampling in _with_processors(plan):
-                faults |= self._states.apply(sampling, logits, self._processed)
-            self._runner.kernels.sample(logits, self._processed, draws, samples)
-            for scoring in plan.scorings:
-                tokens = slice(scoring.first_token, scoring.first_token + len(scoring.targets))
-                rows = slice(scoring.first_sample, scoring.first_sample + len(scoring.targets))
-                self._runner.score(hidden[tokens], buffers.device_draws[rows], buffers.device_samples[rows])
-            return faults
+                for sampling in _processed_together(unseen.plan):
+                    self._states.advance(sampling, unseen.samples["token"][sampling.samples].tolist())
+            return self._sample(plan, forwarded.outputs.value(), buffers)
 
         computed = self._device.compute(sample, uploaded)
         forwarded.sample_queued.set()
         returned = self._device.download(buffers.samples, count * SAMPLE_WORDS, computed)
         sampled = Sampled(plan, buffers.samples.host.view(SAMPLE)[:count], returned)
-        self._unseen = sampled if _with_processors(plan) else None
+        self._unseen = sampled if _processed_together(plan) else None
         return sampled
 
-    def _advance(self, sampled: Sampled) -> None:
-        tokens = sampled.samples["token"].tolist()
-        for sampling in _with_processors(sampled.plan):
-            self._states.advance(sampling, tokens)
+    def _sample(self, plan: Plan, outputs: Outputs, buffers: BufferSet) -> Faults:
+        logits, draws, samples = outputs.logits, buffers.device_draws, buffers.device_samples
+        faults: Faults = {}
+        for sampling in _processed_together(plan):
+            faults |= self._states.apply(sampling, logits, self._processed)
+        self._runner.kernels.sample(logits, self._processed, draws[: plan.draw_count], samples)
+        for sampling in plan.samplings:
+            if sampling.request.in_turn:
+                faults |= self._sample_in_turn(sampling, logits, buffers)
+        for selection in plan.selections:
+            try:
+                self._selector.select(selection, logits, self._processed, samples)
+            except BaseException as error:
+                faults[selection.first_sample] = error
+        for scoring in plan.scorings:
+            self._runner.score(
+                outputs.hidden[scoring.tokens], draws[scoring.samples], samples[scoring.samples]
+            )
+        return faults
+
+    def _sample_in_turn(self, sampling: Sampling, logits: Tensor, buffers: BufferSet) -> Faults:
+        """Draws again, one at a time. Reading each token synchronises the device."""
+        faults: Faults = {}
+        for sample, draw in enumerate(sampling.draws, sampling.first_sample):
+            turn = Sampling(sampling.request, (draw,), sample)
+            faults |= self._states.apply(turn, logits, self._processed)
+            if sample not in faults:
+                result = buffers.device_samples[turn.samples]
+                self._runner.kernels.sample(
+                    logits, self._processed, buffers.device_draws[turn.samples], result
+                )
+                self._states.advance(turn, result[:, 0].tolist())
+        return faults
 
 
-def _with_processors(plan: Plan) -> list[Sampling]:
-    return [sampling for sampling in plan.samplings if sampling.request.processors]
+def _processed_together(plan: Plan) -> list[Sampling]:
+    return [each for each in plan.samplings if each.request.processors and not each.request.in_turn]

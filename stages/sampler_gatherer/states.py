@@ -22,19 +22,17 @@ class ProcessorStates:
         self._states: WeakKeyDictionary[Request, dict[int, States | BaseException]] = WeakKeyDictionary()
 
     def advance(self, sampling: Sampling, tokens: list[int]) -> None:
-        """Moves each sequence on by its token among the step's. What is raised becomes its state."""
+        """Moves each draw's sequence on by its token. What is raised becomes its state."""
         request = sampling.request
         states = self._states.setdefault(request, {})
-        for sample, draw in enumerate(sampling.draws, sampling.first_sample):
-            token, before = tokens[sample], states.get(draw.sequence, request.processor_states)
+        for draw, token in zip(sampling.draws, tokens, strict=True):
+            before = states.get(draw.sequence, request.processor_states)
             ends = token in request.stop_token_ids or draw.position + 1 >= request.max_new_tokens
-            if ends or isinstance(before, BaseException):
+            # Sequences that draw in turn have to know of each other's last tokens too.
+            if (ends and not request.in_turn) or isinstance(before, BaseException):
                 continue
             try:
-                states[draw.sequence] = tuple(
-                    processor.advance(state, token)
-                    for processor, state in zip(request.processors, before, strict=True)
-                )
+                states[draw.sequence] = advanced(request, before, token)
             except BaseException as error:
                 states[draw.sequence] = error
 
@@ -58,6 +56,18 @@ class ProcessorStates:
         return {sample: error for sample, draw in samples if (error := faults[draw.logit_row]) is not None}
 
 
+def advanced(request: Request, states: States, token: int) -> States:
+    pairs = zip(request.processors, states, strict=True)
+    return tuple(processor.advance(state, token) for processor, state in pairs)
+
+
+def apply_all(request: Request, states: Sequence[States], logits: Tensor) -> None:
+    for processor, own_states in zip(request.processors, zip(*states, strict=True), strict=True):
+        result = processor.apply(own_states, logits)
+        if result is not None and result is not logits:
+            logits.copy_(_checked(result, logits))
+
+
 def _apply(
     request: Request, states: Sequence[States | BaseException], logits: Tensor, processed: Tensor
 ) -> BaseException | None:
@@ -68,10 +78,7 @@ def _apply(
             return each
         sound.append(each)
     try:
-        for processor, own_states in zip(request.processors, zip(*sound, strict=True), strict=True):
-            result = processor.apply(own_states, processed)
-            if result is not None and result is not processed:
-                processed.copy_(_checked(result, logits))
+        apply_all(request, sound, processed)
     except BaseException as error:
         return error
     return None

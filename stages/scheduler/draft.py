@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from ...models.limits import StepLimits
 from ...models.row import Row
-from ..plan import Draw, Plan, Sampling, Scoring
+from ...models.sampling import candidate_samples
+from ..beam import Beam
+from ..plan import Draw, Plan, Sampling, Scoring, Selection
 from ..request import Request
 
 
@@ -19,6 +21,8 @@ class PlanDraft:
         self._logit_tokens: list[int] = []
         self._draws: dict[Request, list[Draw]] = {}
         self._draw_count = 0
+        self._selections: dict[Request, tuple[tuple[Beam, ...], int]] = {}
+        self._candidate_samples = 0
         self._scorings: list[Scoring] = []
 
     @property
@@ -28,8 +32,9 @@ class PlanDraft:
 
     @property
     def draws_left(self) -> int:
-        """How widely a prompt may fan out, with a draw kept for every row that may follow."""
-        return self._limits.draws - self._draw_count - (self._limits.rows - len(self.rows) - 1)
+        """The samples that a fan-out or candidates may take, with one kept for every row that may follow."""
+        taken = self._draw_count + self._candidate_samples
+        return self._limits.draws - taken - (self._limits.rows - len(self.rows) - 1)
 
     def add_row(self, row: Row) -> None:
         self.rows.append(row)
@@ -46,6 +51,12 @@ class PlanDraft:
         self._draw_count += 1
         return self._draw_count - 1
 
+    def add_selection(self, request: Request, beams: tuple[Beam, ...], candidates: int) -> None:
+        """Makes the request's draws a slice of these beams."""
+        if request not in self._selections:
+            self._selections[request] = beams, candidates
+            self._candidate_samples += candidate_samples(candidates)
+
     def add_scoring(self, request: Request, start: int, end: int) -> None:
         """Scores the prompt tokens that follow the last row's positions from `start` to `end`."""
         row = self.rows[-1]
@@ -53,10 +64,16 @@ class PlanDraft:
         self._scorings.append(Scoring(request, request.prompt[start + 1 : end + 1], first_token, 0))
 
     def finish(self) -> Plan:
-        samplings, scorings, sample = [], [], 0
+        samplings, selections, scorings = [], [], []
+        first, sample = 0, self._draw_count
         for request, draws in self._draws.items():
-            samplings.append(Sampling(request, tuple(draws), sample))
-            sample += len(draws)
+            if request in self._selections:
+                beams, candidates = self._selections[request]
+                selections.append(Selection(request, tuple(draws), first, beams, candidates, sample))
+                sample += candidate_samples(candidates)
+            else:
+                samplings.append(Sampling(request, tuple(draws), first))
+            first += len(draws)
         for scoring in self._scorings:
             scorings.append(replace(scoring, first_sample=sample))
             sample += len(scoring.targets)
@@ -66,6 +83,7 @@ class PlanDraft:
             tuple(self.copies),
             tuple(self._logit_tokens),
             tuple(samplings),
+            tuple(selections),
             tuple(scorings),
             self._draw_count,
             sample,

@@ -8,10 +8,11 @@ run in order, and a step writes before it attends, so whoever finds such a block
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from itertools import accumulate
 
 from ...models.limits import BLOCK_TOKENS, blocks_for
 from ...models.row import Row
+from ..messages import Drawn, Outcome
 from ..plan import Draw
 from ..request import Request
 from .blocks import BlockPool, block_key
@@ -71,7 +72,7 @@ class Job:
     def rows_wanted(self) -> int:
         if self._computed < len(self.request.prompt):
             return 1
-        return sum(map(self._is_behind, self.sequences.values()))
+        return len(self._behind())
 
     def plan(self, draft: PlanDraft, rows: int) -> None:
         """Adds up to `rows` rows to the draft."""
@@ -79,18 +80,18 @@ class Job:
         if self._computed < len(self.request.prompt):
             self._plan_prompt(draft)
         else:
-            for sequence in islice(filter(self._is_behind, self.sequences.values()), rows):
-                self._plan_output(draft, sequence)
+            self._plan_outputs(draft, self._behind()[:rows])
         if len(draft.rows) > before:
             self.last_step = draft.number
 
-    def settle(self, index: int, token: int, finished: bool) -> list[int]:
+    def settle(self, outcome: Outcome) -> list[int]:
         """Records a sampled token. Returns the blocks that the job no longer needs."""
-        sequence = self.sequences[index]
-        sequence.output.append(token)
+        assert isinstance(outcome, Drawn)
+        sequence = self.sequences[outcome.sequence]
+        sequence.output.append(outcome.token)
         sequence.in_flight -= 1
         self._publish_output(sequence)
-        return self.sequences.pop(index).blocks if finished else []
+        return self.sequences.pop(sequence.index).blocks if outcome.finished else []
 
     def stop(self) -> list[int]:
         """Gives up every block. If the job starts again, it computes what is no longer cached."""
@@ -100,8 +101,10 @@ class Job:
             sequence.blocks, sequence.keys, sequence.computed = [], [], 0
         return blocks
 
-    def _is_behind(self, sequence: Sequence) -> bool:
-        return sequence.computed < sequence.planned < self.request.max_new_tokens
+    def _behind(self) -> list[Sequence]:
+        """The sequences that want a row."""
+        most = self.request.max_new_tokens
+        return [each for each in self.sequences.values() if each.computed < each.planned < most]
 
     def _plan_prompt(self, draft: PlanDraft) -> None:
         prompt, start = self.request.prompt, self._computed
@@ -128,6 +131,10 @@ class Job:
                 self._pool.hold(partial)
                 sequence.blocks = partial.copy()
             self._pool.release(partial)
+
+    def _plan_outputs(self, draft: PlanDraft, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._plan_output(draft, sequence)
 
     def _plan_output(self, draft: PlanDraft, sequence: Sequence) -> None:
         start, end = sequence.computed, min(sequence.planned, sequence.computed + draft.room)

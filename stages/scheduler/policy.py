@@ -7,9 +7,11 @@ from ...models.limits import StepLimits
 from ..messages import Settled
 from ..plan import Plan
 from ..request import Request
+from .beams import BeamJob
 from .blocks import BlockPool
 from .draft import PlanDraft
 from .job import Job
+from .turns import TurnJob
 
 
 @dataclass(slots=True)
@@ -34,7 +36,8 @@ class Scheduler:
         self._unsettled: dict[int, list[int]] = {}
 
     def submit(self, request: Request) -> None:
-        self.waiting[request] = Job(request, self.pool)
+        kind = BeamJob if request.config.beam_search else TurnJob if request.in_turn else Job
+        self.waiting[request] = kind(request, self.pool)
 
     def drop(self, request: Request) -> None:
         """Lets go of a request, finished or not. Does nothing if that has happened already."""
@@ -54,8 +57,8 @@ class Scheduler:
         self.pool.release(self._unsettled.pop(settled.number))
         for outcome in settled.outcomes:
             if job := self.running.get(outcome.request) or self.waiting.get(outcome.request):
-                self._retire(job, job.settle(outcome.sequence, outcome.token, outcome.finished))
-                self.totals.output_tokens += outcome.request.max_new_tokens > 0
+                self._retire(job, job.settle(outcome))
+                self.totals.output_tokens += outcome.output_tokens
                 if not job.sequences:
                     self.drop(outcome.request)
 

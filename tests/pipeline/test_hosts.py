@@ -94,7 +94,7 @@ def test_typed_keywords_are_the_models_fields(keywords, model):
 def test_the_public_names():
     errors = {"EngineClosed", "InvalidRequest", "LoadError", "Overloaded", "RequestFailed", "RequestTimeout"}
     inputs = {"Engine", "GenerationConfig", "GenerationOptions", "LogitsProcessor"}
-    outputs = {"EngineInfo", "Result", "Sequence", "StageStats", "Stats", "Stream", "Update", "Usage"}
+    outputs = {"EngineInfo", "Item", "Result", "Sequence", "StageStats", "Stats", "Stream", "Update", "Usage"}
     assert set(pipeline.__all__) == {"HeadraceError"} | errors | inputs | outputs
     assert set(pipeline.__all__) <= set(vars(pipeline))
     assert all(issubclass(getattr(pipeline, name), HeadraceError) for name in errors)

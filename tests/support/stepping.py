@@ -12,6 +12,7 @@ class Caller:
         config = loaded.admission.configure(None, call.options)
         self.request = loaded.admission.admit(call.prompt, config, self)
         self.new_reader = lambda: loaded.admission.new_reader(self.request.prompt, config)
+        self.sequences = config.num_return_sequences
         self.scores = []
         self.tokens = defaultdict(list)
         self.endings = {}
@@ -21,7 +22,7 @@ class Caller:
 
     @property
     def listening(self):
-        return self.error is None and len(self.endings) < self.request.config.num_return_sequences
+        return self.error is None and len(self.endings) < self.sequences
 
     def started(self, cached_tokens):
         assert not self.is_released
@@ -30,12 +31,15 @@ class Caller:
         assert not self.is_released
         self.scores += tokens
 
-    def generated(self, index, token, text, ending):
+    def expect(self, sequences):
+        self.sequences = sequences
+
+    def generated(self, index, delivery):
         assert not self.is_released
         assert index not in self.endings
-        self.tokens[index].append(token)
-        if ending:
-            self.endings[index] = ending
+        self.tokens[index].append(delivery.token)
+        if delivery.ending:
+            self.endings[index] = delivery.ending
 
     def fail(self, error):
         if self.listening:

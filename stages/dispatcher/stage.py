@@ -1,0 +1,87 @@
+"""Waits for a step's samples, and hands them to their requests."""
+
+import math
+from collections.abc import Iterable, Iterator
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import RequestFailed
+from ..messages import Drawn, Faults, Outcome, Sampled, Settled
+from ..plan import Sampling, Scoring, Selection
+from ..processors.interface import NothingLeft
+from ..request import Delivery, Ending, Request
+from .follower import Follower
+from .records import no_token, processor_fault, read_tokens
+from .search import Search
+
+
+class Dispatcher:
+    def __init__(self) -> None:
+        # The followers of a request's unfinished sequences, by index.
+        self._followers: WeakKeyDictionary[Request, dict[int, Follower]] = WeakKeyDictionary()
+        self._searches: WeakKeyDictionary[Request, Search] = WeakKeyDictionary()
+
+    async def __call__(self, sampled: Sampled) -> Settled:
+        faults = await sampled.returned.wait()
+        plan, samples = sampled.plan, sampled.samples
+        outcomes: list[Outcome] = []
+        for scoring in plan.scorings:
+            outcomes += _guarded(scoring.request, _score(scoring, samples))
+        for sampling in plan.samplings:
+            outcomes += _guarded(sampling.request, self._deliver(sampling, samples, faults))
+        for selection in plan.selections:
+            outcomes += _guarded(selection.request, self._search(selection, samples, faults))
+        return Settled(plan.number, tuple(outcomes))
+
+    def _deliver(self, sampling: Sampling, samples: NDArray[np.void], faults: Faults) -> Iterator[Outcome]:
+        request = sampling.request
+        if request not in self._followers:
+            start = Follower.start(request)
+            self._followers[request] = {draw.sequence: start.fork() for draw in sampling.draws}
+        followers = self._followers[request]
+        drawn = zip(sampling.draws, read_tokens(request, samples[sampling.samples]), strict=True)
+        for sample, (draw, token) in enumerate(drawn, sampling.first_sample):
+            if not (follower := followers.get(draw.sequence)):
+                continue  # Computed past a stop.
+            if request.max_new_tokens == 0:  # Its one draw only marks the end of the prompt.
+                delivery = Delivery(ending=Ending("length"))
+            elif isinstance(faults.get(sample), NothingLeft):
+                delivery = follower.end(request, Ending("stop"), Delivery())
+            elif sample in faults:
+                raise processor_fault(faults[sample])
+            elif math.isnan(token.logprob):
+                raise no_token()
+            else:
+                delivery = follower.add(request, token)
+            request.recipient.generated(draw.sequence, delivery)
+            if delivery.ending:
+                del followers[draw.sequence]
+            yield Drawn(request, draw.sequence, token.id, bool(delivery.ending), bool(delivery.token))
+
+    def _search(self, selection: Selection, samples: NDArray[np.void], faults: Faults) -> Iterator[Outcome]:
+        if selection.request not in self._searches:
+            self._searches[selection.request] = Search(selection.request)
+        yield from self._searches[selection.request].add(selection, samples, faults)
+
+
+def _score(scoring: Scoring, samples: NDArray[np.void]) -> Iterator[Outcome]:
+    tokens = read_tokens(scoring.request, samples[scoring.samples])
+    if any(math.isnan(token.logprob) for token in tokens):
+        raise RequestFailed("the prompt cannot be scored: its logits are not finite")
+    scoring.request.recipient.scored(tokens)
+    yield from ()
+
+
+def _guarded(request: Request, work: Iterable[Outcome]) -> list[Outcome]:
+    """Does the work if the caller still listens. What goes wrong fails this request alone."""
+    try:
+        return list(work) if request.recipient.listening else []
+    except RequestFailed as error:
+        request.recipient.fail(error.with_traceback(None))
+    except Exception as cause:  # A tokenizer may refuse to decode what the model has drawn.
+        failure = RequestFailed(f"its output could not be delivered: {cause!r}")
+        failure.__cause__ = cause
+        request.recipient.fail(failure)
+    return []

@@ -1,0 +1,58 @@
+"""Selects the best continuations of a slice of beams. Used on the compute thread only."""
+
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch import Tensor
+
+from ...models.sampling import CANDIDATE_WORDS
+from ...models.selection import Continuations
+from ..beam import Beam
+from ..plan import Selection
+from ..processors.tensors import beside
+from ..request import Request
+from .states import States, advanced, apply_all
+
+
+@dataclass(slots=True)
+class _Round:
+    position: int = 0
+    parents: dict[Beam, States] = field(default_factory=dict)
+    states: dict[Beam, States] = field(default_factory=dict)
+
+
+class BeamSelector:
+    def __init__(self) -> None:
+        self._rounds: WeakKeyDictionary[Request, _Round] = WeakKeyDictionary()
+
+    def select(self, selection: Selection, logits: Tensor, processed: Tensor, samples: Tensor) -> None:
+        """Follows the sampling kernel, whose greedy draw of each beam normalises its row."""
+        request, rows = selection.request, selection.logit_rows
+        beams = [selection.beams[draw.sequence] for draw in selection.draws]
+        totals = beside(logits, np.array([beam.total for beam in beams], np.float32))
+        continuations = Continuations(logits[rows], samples[selection.samples], totals)
+        words = samples[selection.first_candidate :].view(-1)[: selection.candidates * CANDIDATE_WORDS]
+        out = words.view(-1, CANDIDATE_WORDS)
+        if not request.processors:
+            return continuations.select(out)
+        states = self._states(request, selection.draws[0].position, beams)
+        # A constraint on its own names the few tokens that it allows, and the rest are never read.
+        only = request.constraint if request.processors == (request.constraint,) else None
+        if only and (allowed := only.allowed([state for (state,) in states])):
+            return continuations.select_among(beside(logits, allowed[0]), beside(logits, allowed[1]), out)
+        continuations.write_logprobs(processed[rows])
+        apply_all(request, states, processed[rows])
+        return continuations.select_processed(processed[rows], out)
+
+    def _states(self, request: Request, position: int, beams: list[Beam]) -> list[States]:
+        current = self._rounds.setdefault(request, _Round())
+        if current.position < position:
+            current = self._rounds[request] = _Round(position, current.states)
+        for beam in beams:
+            current.states[beam] = (
+                advanced(request, current.parents[beam.parent], beam.token.id)
+                if beam.parent and beam.token
+                else request.processor_states
+            )
+        return [current.states[beam] for beam in beams]

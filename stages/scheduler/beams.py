@@ -1,0 +1,55 @@
+"""A beam search in the scheduler: its sequences are replaced after each round of draws."""
+
+from ...models.sampling import candidate_samples
+from ..beam import ROOT, Beam
+from ..messages import Outcome, Regrouped
+from ..request import Request
+from .blocks import BlockPool
+from .draft import PlanDraft
+from .job import Job, Sequence
+
+
+class BeamJob(Job):
+    """A round gives every beam one row. It takes several steps if it is wider than one."""
+
+    def __init__(self, request: Request, pool: BlockPool) -> None:
+        super().__init__(request, pool)
+        self.sequences = {0: Sequence(0)}
+        self._beams: tuple[Beam, ...] = (ROOT,)
+
+    def plan(self, draft: PlanDraft, rows: int) -> None:
+        if candidate_samples(self._candidates()) < draft.draws_left:
+            super().plan(draft, rows)
+
+    def settle(self, outcome: Outcome) -> list[int]:
+        """Blocks and tokens follow the parents. A child copies a shared block only when it writes to it."""
+        assert isinstance(outcome, Regrouped)
+        parents = {beam: self.sequences[index] for index, beam in enumerate(self._beams)}
+        self._beams, self.sequences = outcome.beams, {}
+        for index, beam in enumerate(self._beams):
+            assert beam.parent
+            assert beam.token
+            parent = parents[beam.parent]
+            self._pool.hold(parent.blocks)
+            self.sequences[index] = Sequence(
+                index, [*parent.output, beam.token.id], computed=parent.computed, blocks=parent.blocks.copy()
+            )
+        return [block for parent in parents.values() for block in parent.blocks]
+
+    def _behind(self) -> list[Sequence]:
+        return [sequence for sequence in super()._behind() if not sequence.in_flight]
+
+    def _plan_draws(self, draft: PlanDraft, sequences: list[Sequence]) -> None:
+        super()._plan_draws(draft, sequences)
+        draft.add_selection(self.request, self._beams, self._candidates())
+
+    def _publish_output(self, sequence: Sequence) -> None:
+        """Most beams are dropped, and would only push useful blocks out of the prefix cache."""
+
+    def _candidates(self) -> int:
+        """How many a slice has to offer, so that the beams stay full even if the best ones end."""
+        position = len(self.sequences[0].output)
+        width = self.request.config.beam_width(position)
+        if position + 1 == self.request.max_new_tokens:
+            return width
+        return width * min(max(2, 1 + len(self.request.stop_token_ids)), 4)

@@ -1,0 +1,18 @@
+"""A request whose sequences draw in turn, because each draw depends on those before it."""
+
+from .draft import PlanDraft
+from .job import Job, Sequence
+
+
+class TurnJob(Job):
+    """Draws go by position and then by index, whatever the load, and none is made past a stop."""
+
+    def _behind(self) -> list[Sequence]:
+        position = min(len(sequence.output) for sequence in self.sequences.values())
+        return [sequence for sequence in super()._behind() if sequence.planned == position]
+
+    def _plan_outputs(self, draft: PlanDraft, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._plan_output(draft, sequence)
+            if not sequence.in_flight:
+                break
