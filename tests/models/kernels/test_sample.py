@@ -49,7 +49,7 @@ def test_given_tokens_are_scored(kernel_set):
 
 
 @every_set
-@pytest.mark.interpreted_in()
+@pytest.mark.interpreted_in()  # noqa: PT023
 @pytest.mark.parametrize("options", FILTERS, ids=str)
 def test_frequencies_follow_the_exact_distribution(kernel_set, options):
     logits, count = distinct_logits(1, 301) / 2, 1500 if kernel_set is REFERENCE else 20000

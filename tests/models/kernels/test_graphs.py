@@ -1,0 +1,117 @@
+"""Decode from graphs against the plain forward: real graphs on a GPU, and a stand-in without one."""
+
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from headrace.models.architectures import ARCHITECTURES
+from headrace.models.kernels.interface import Outputs
+from headrace.models.limits import StepLimits
+from headrace.models.row import Row
+from support.checkpoints import random_model, random_tokens
+from support.interpreter import INTERPRETED
+from support.kernels import TRITON, assert_rows_close
+
+graphs = pytest.importorskip("headrace.models.kernels.triton.graphs")
+
+LIMITS = StepLimits(tokens=64, rows=5, context=32)
+
+
+class FrozenLaunches(TorchDispatchMode):
+    """Like a CUDA graph, it repeats launches with the sizes, addresses and numbers of their capture.
+
+    None of the work's Python runs again, and the work may not read a tensor on the host.
+    """
+
+    def __init__(self, work):
+        from triton.runtime.interpreter import InterpretedFunction
+
+        super().__init__()
+        self._launches = []
+        run = InterpretedFunction.run
+
+        def record(*args, **options):
+            self._launches.append(partial(run, *args, **options))
+            with _disable_current_modes():
+                self._launches[-1]()
+
+        with self, patch.object(InterpretedFunction, "run", record):
+            self._outputs = work()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        launch = partial(operator, *args, **kwargs or {})
+        result = launch()
+        if not operator.is_view:
+            assert isinstance(result, torch.Tensor), f"{operator} would wait for the device"
+            self._launches.append(lambda: result.copy_(launch()))
+        return result
+
+    def __call__(self):
+        for launch in self._launches:
+            launch()
+        return self._outputs
+
+
+class Model:
+    def __init__(self, bench):
+        source = random_model(num_hidden_layers=1)
+        self.kernels = bench.kernels
+        self.decoder = ARCHITECTURES["llama"](source.config, self.kernels, LIMITS.context)
+        self.decoder.weights.load(source.state_dict(), lambda share: None)
+        self.cache = self.kernels.new_cache(1, 8, self.decoder.heads)
+        self.calls = 0
+
+    def __call__(self, batch):
+        self.calls += 1
+        self.kernels.copy_blocks(self.cache, batch)
+        hidden = self.decoder.forward(batch, self.cache)
+        return Outputs(hidden, self.kernels.linear(self.kernels.pick(hidden, batch), self.decoder.head))
+
+
+def prompt(length, *blocks):
+    return Row(0, tuple(random_tokens(length, seed=length)), blocks)
+
+
+def decode(position, token, *blocks):
+    return Row(position, (token,), blocks)
+
+
+# Rows, copies, and whether a graph takes the step. The graphs have 1, 2, 4 and 5 rows.
+STEPS = [
+    ([prompt(17, 0, 7), prompt(3, 1), prompt(5, 2)], [], False),
+    ([decode(17, ~1, 0, 7), decode(3, 9, 1), decode(5, ~0, 2), decode(5, 4, 3)], [(2, 3)], True),
+    # The last row has ended and its block has a new owner, whom its position and its copy must not reach.
+    ([prompt(9, 3)], [], False),
+    ([decode(9, ~0, 3), decode(18, 5, 0, 7), decode(4, 6, 1)], [], True),
+    ([decode(6, 8, 4)], [(2, 4), (2, 5), (2, 6)], True),
+    (
+        [decode(6, token, block) for token, block in enumerate((2, 5, 6))] + [prompt(1, 1), prompt(1, 3)],
+        [],
+        True,
+    ),
+    ([decode(19, ~1, 0, 7)], [], True),
+    ([decode(7, 1, 2), decode(7, 2, 4)], [], True),
+    ([decode(8, 1, 2)], [(2, block) for block in (0, 1, 3, 4, 5, 6)], False),
+]
+
+
+def test_graphs_give_the_plain_forwards_outputs_and_cache():
+    bench = TRITON.bench()
+    plain, graphed = Model(bench), Model(bench)
+    if INTERPRETED:
+        forward = graphs.DecodeGraphs(graphed, LIMITS, bench.kernels.device, FrozenLaunches)
+    else:
+        forward = bench.kernels.compile(graphed, LIMITS)
+    assert not graphed.cache.any()
+
+    for number, (rows, copies, replayed) in enumerate(STEPS):
+        wanted = range(len(rows) > 2, len(rows))  # Not every row needs logits.
+        batch = bench.batch(rows, logit_tokens=wanted, copies=copies, previous=(number, 200 - number))
+        calls = graphed.calls
+        for found, expected in zip(forward(batch), plain(batch), strict=True):
+            assert_rows_close(found[: len(expected)], expected.cpu())
+        assert (graphed.calls == calls) == replayed
+        torch.testing.assert_close(graphed.cache, plain.cache, rtol=0, atol=1e-4)
