@@ -1,0 +1,62 @@
+"""The names under which tables and JSON objects hold an item and its id."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+# Without case, spaces or punctuation. The first of each kind wins over the others.
+_TOKENS = ("tokenids", "tokens", "inputids")
+_TEXT = ("text", "title", "name", "item", "product", "label")
+_TEXT += tuple(thing + part for thing in ("item", "product") for part in ("text", "title", "name"))
+_ID = ("id", "sku", "code", "asin", "ean", "upc", "gtin", "isbn", "movieid", "docid", "skuid")
+_ID += tuple(
+    thing + part for thing in ("item", "product", "article") for part in ("id", "code", "number", "no")
+)
+_LIKE_AN_ID = re.compile(r"(?i:(?<![a-z])(ids?|code|number|no|key|sku))\W*$|[a-z]I[dD]$")
+_KNOWN = frozenset(_TOKENS + _TEXT + _ID)
+
+WANTED = "text (or title, name) or token_ids"
+
+
+class Columns(NamedTuple):
+    """Positions among the names."""
+
+    item: int
+    id: int | None
+    tokens: bool  # The item is token ids, and not text.
+
+
+def count_known(names: Sequence[str]) -> int:
+    return sum(_plain(name) in _KNOWN for name in names)
+
+
+@lru_cache(maxsize=64)  # Every line of JSON Lines asks again.
+def find_columns(names: tuple[str, ...]) -> Columns:
+    """Raises ValueError where it would have to guess."""
+    tokens = _find(names, _TOKENS, "token_ids")
+    item = _find(names, _TEXT, "text") if tokens is None else tokens
+    if item is None:
+        raise ValueError(f"none of {_listed(names)} names the item. Call it {WANTED}.")
+    item_id = _find(names, _ID, "id")
+    others = [name for position, name in enumerate(names) if position != item]
+    if item_id is None and (suspects := list(filter(_LIKE_AN_ID.search, others))):
+        raise ValueError(f"{_listed(suspects)} may be the item's id. Call it id, or take it out.")
+    return Columns(item, item_id, tokens is not None)
+
+
+def _find(names: Sequence[str], known: Sequence[str], spelling: str) -> int | None:
+    found = [position for position, name in enumerate(names) if _plain(name) in known]
+    found = [position for position in found if _plain(names[position]) == known[0]] or found
+    if len(found) > 1:
+        rivals = _listed([names[position] for position in found])
+        raise ValueError(f"each of {rivals} could be the item's {spelling}. Call just one {spelling}.")
+    return found[0] if found else None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:12]) or "no names"

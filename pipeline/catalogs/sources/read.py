@@ -1,0 +1,128 @@
+"""Chooses a source's reader, and joins the caller's ids to its items."""
+
+import os
+import stat
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .lines import read_json_lines, read_text
+from .prefix_dict import read_prefix_dict
+from .raw import RawItems, checked_id, checked_item, on_line, refusal
+from .table import read_table
+
+Source = str | os.PathLike[str] | Sequence[str | Sequence[int]] | NDArray[Any] | Tensor
+T = TypeVar("T")
+
+MAX_FILE_BYTES = 1 << 30
+
+_READERS = {
+    "": read_text,
+    ".txt": read_text,
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".jsonl": read_json_lines,
+    ".ndjson": read_json_lines,
+    ".json": read_prefix_dict,
+}
+
+
+def read_source(source: Source, ids: object = None) -> RawItems:
+    """A string is a path. Raises `InvalidRequest`, with the file and line where there is one."""
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        raw = _read_file(name)
+    else:
+        name = "items"
+        raw = _read_values(source)
+    if not len(raw.items):
+        raise refusal(name, "there are no items; a catalog needs at least 1")
+    if ids is None:
+        return raw
+    if raw.ids is not None:
+        raise refusal(name, "the file has ids of its own. Leave ids out.")
+    return replace(raw, ids=_read_ids(ids, len(raw.items)))
+
+
+def _read_file(file: str) -> RawItems:
+    path = Path(file)
+    if (suffix := path.suffix.lower()) not in (*_READERS, ".npy"):
+        raise refusal(file, f"a catalog's file ends in {', '.join(filter(None, _READERS))} or .npy")
+    try:
+        path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise refusal(file, "this is not a regular file")
+        if status.st_size > MAX_FILE_BYTES:
+            raise refusal(file, f"the file has {status.st_size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
+        if suffix == ".npy":
+            return _from_array(file, _load_array(file, path), lambda row: f"{file}, row {row}")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise refusal(file, f"cannot read it: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise refusal(on_line(file, line), "this is not UTF-8. Save the file as UTF-8.") from None
+    if (nul := text.find("\0")) >= 0:
+        line = text.count("\n", 0, nul) + 1
+        raise refusal(on_line(file, line), "there is a NUL character. Save the file as UTF-8 text.")
+    return _READERS[suffix](file, text)
+
+
+def _load_array(file: str, path: Path) -> NDArray[Any]:
+    """Read, not mapped: a mapped file that is then overwritten would end the process."""
+    try:
+        with path.open("rb") as stream:
+            return np.lib.format.read_array(stream, allow_pickle=False)
+    except (ValueError, MemoryError) as error:
+        raise refusal(file, f"this is not a whole .npy file of integers: {error}") from None
+
+
+def _read_values(source: object) -> RawItems:
+    place = "items[{}]".format
+    values = _in_order("items", source)
+    if isinstance(values, np.ndarray) and values.dtype.kind not in "OUT":
+        return _from_array("items", values, place)
+    return RawItems(items=_each("items", values, checked_item), place=place)
+
+
+def _from_array(name: str, array: NDArray[Any], place: Callable[[int], str]) -> RawItems:
+    if array.dtype.kind not in "iu":
+        raise refusal(name, f"the array holds {array.dtype}; token ids have to be integers")
+    if array.ndim != 2 or not array.shape[1]:
+        raise refusal(name, f"the array's shape is {array.shape}; it has to be (items, tokens)")
+    return RawItems(items=array, place=place)
+
+
+def _read_ids(ids: object, count: int) -> list[str | int] | NDArray[Any]:
+    values = _in_order("ids", ids)
+    if len(values) != count:
+        raise refusal("ids", f"there are {len(values):,} ids for {count:,} items")
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iuU":
+        return values
+    return _each("ids", values, checked_id)
+
+
+def _in_order(name: str, values: object) -> Collection[Any]:
+    if isinstance(values, Tensor):
+        values = values.numpy(force=True)
+    elif hasattr(values, "__array__"):  # A data frame's column, too.
+        values = np.atleast_1d(np.asarray(values))
+    if not isinstance(values, Collection) or isinstance(values, str | bytes | Mapping | Set):
+        raise refusal(name, f"give a list or an array, not a value of type {type(values).__name__}")
+    return values
+
+
+def _each(name: str, values: Collection[Any], check: Callable[[Any], T]) -> list[T]:
+    checked: list[T] = []
+    try:
+        for value in values:
+            checked.append(check(value))
+    except ValueError as error:
+        raise refusal(f"{name}[{len(checked)}]", str(error)) from None
+    return checked

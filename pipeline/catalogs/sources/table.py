@@ -1,0 +1,75 @@
+"""CSV and TSV."""
+
+import csv
+import io
+import re
+import reprlib
+from collections.abc import Iterator
+from itertools import islice
+
+from .columns import WANTED, count_known, find_columns
+from .raw import Entry, RawItems, checked_id, checked_item, from_lines, on_line, refusal
+
+HEADER_LINES = 20  # A title and notes may stand above the header.
+
+_TOKEN_LIST = re.compile(r"[\[(]?\s*\d{1,10}([\s,;|_]+\d{1,10})*[\s,]*[\])]?", re.ASCII)
+
+
+def read_table(file: str, text: str) -> RawItems:
+    return from_lines(file, _records(file, text))
+
+
+def _records(file: str, text: str) -> Iterator[tuple[int, Entry, str | int | None]]:
+    lines = io.StringIO(text)
+    above, delimiter = _find_header(file, list(islice(lines, HEADER_LINES)))
+    lines.seek(0)
+    # Strict, or a quote that is never closed would swallow the rows after it.
+    rows = csv.reader(islice(lines, above, None), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = above + 1
+    try:
+        header = [name.strip() for name in next(rows)]
+        columns = find_columns(tuple(header))
+        while True:
+            line = above + rows.line_num + 1
+            if (row := next(rows, None)) is None:
+                return
+            cells = [cell.strip() for cell in row]
+            if not any(cells) or cells == header:  # Joined exports repeat it.
+                continue
+            if any(cells[len(header) :]):
+                raise ValueError(
+                    f"the row has {len(cells)} cells and the header {len(header)}. "
+                    f"Put a cell that holds {delimiter!r} in double quotes."
+                )
+            cells += [""] * (len(header) - len(cells))
+            item = cells[columns.item]
+            yield (
+                line,
+                checked_item(_token_ids(item) if columns.tokens and item else item),
+                None if columns.id is None else checked_id(cells[columns.id]),
+            )
+    except csv.Error as error:
+        problem = f"{error}. Close each quoted cell, and double the quotes inside it."
+        raise refusal(on_line(file, line), problem) from None
+    except ValueError as error:
+        raise refusal(on_line(file, line), str(error)) from None
+
+
+def _find_header(file: str, lines: list[str]) -> tuple[int, str]:
+    """The lines above the header, and the delimiter: the first pair that gives the most known names."""
+    delimiters = "\t,;|" if file.lower().endswith(".tsv") else ",;\t|"
+    known = {
+        (above, delimiter): count_known(line.split(delimiter))
+        for above, line in enumerate(lines)
+        for delimiter in delimiters
+    }
+    if not any(known.values()):
+        problem = f"no header in the first {HEADER_LINES} lines. Name a column {WANTED}, and one id if any."
+        raise refusal(file, problem)
+    return max(known, key=known.__getitem__)
+
+
+def _token_ids(cell: str) -> list[int]:
+    if not _TOKEN_LIST.fullmatch(cell):
+        raise ValueError(f"the token ids are {reprlib.repr(cell)}; write them as 5 17 9 or [5, 17, 9]")
+    return [int(digits) for digits in re.findall(r"\d+", cell)]
