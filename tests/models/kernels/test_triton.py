@@ -1,0 +1,92 @@
+"""What only the Triton set has: split contexts, 16-bit logits, graphs, and a compiler."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from headrace.models.layers import Attention, Heads
+from headrace.models.row import Row
+from support.distributions import FILTERS
+from support.interpreter import TRITON_DEVICE
+from support.kernels import TRITON, assert_rows_close, draws, noise
+
+triton_set = pytest.importorskip("headrace.models.kernels.triton")
+pytestmark = pytest.mark.parametrize("kernel_set", [TRITON], ids=str)
+
+# The most that a program gets on sm_86 and sm_89. The A100 and the H100 have more.
+SHARED_BYTES = 99 * 1024
+
+
+@pytest.mark.parametrize(("new_tokens", "window"), [(1, None), (1, 200), (5, None), (5, 63)])
+def test_a_context_that_is_split_among_programs(bench, oracle, new_tokens, window):
+    heads, blocks = Heads(queries=2, keys=1, size=16), tuple(reversed(range(38)))
+
+    def case(on):
+        layer, cache = Attention(heads=heads, scale=0.4, window=window), on.kernels.new_cache(1, 38, heads)
+        for start, count in [(0, 600), (600, new_tokens)]:
+            batch = on.batch([Row(start, (0,) * count, blocks)])
+            mixed = on.kernels.attention(on.activations(noise(count, 64, seed=start)), layer, cache[0], batch)
+        return mixed
+
+    assert_rows_close(case(bench), case(oracle), roundings=0 if bench.kernels.dtype == torch.float32 else 3)
+
+
+def test_a_block_past_two_to_the_31_elements(kernel_set, oracle):
+    """On the CPU, an empty tensor takes memory only where it is written."""
+    bench, heads = kernel_set.bench(torch.float16), Heads(queries=1, keys=1, size=16)
+    layer, shape = Attention(heads=heads, scale=0.4), bench.kernels.new_cache(1, 1, heads).shape[2:]
+    far = 2**31 // shape.numel() + 1
+    huge = torch.empty(1, far + 2, *shape, dtype=torch.float16, device=TRITON_DEVICE)
+
+    def case(on, cache, block):
+        first = on.batch([Row(0, (0, 0), (block,))])
+        second = on.batch([Row(2, (0,), (block + 1,))], copies=[(block, block + 1)])
+        on.kernels.attention(on.activations(noise(2, 48)), layer, cache[0], first)
+        on.kernels.copy_blocks(cache, second)
+        return on.kernels.attention(on.activations(noise(1, 48, seed=1)), layer, cache[0], second)
+
+    expected = case(oracle, oracle.kernels.new_cache(1, 2, heads), 0)
+    assert_rows_close(case(bench, huge, far), expected, roundings=3)
+
+
+@pytest.mark.parametrize("options", FILTERS, ids=str)
+@pytest.mark.interpreted_in("float16")
+def test_logits_in_the_weights_dtype_with_many_ties(bench, oracle, options):
+    logits, processed = noise(1, 4500) * 4, noise(1, 4500, seed=1) / 0.3
+    records = draws(2, processed=[0, 1], report_processed=1, top_logprobs=4, uniform=[0.3, 0.8], **options)
+    found, expected = bench.sample(logits, records, processed), oracle.sample(logits, records, processed)
+    assert found["token"].tolist() == expected["token"].tolist()
+    for field in ("logprob", "top_logprobs"):
+        np.testing.assert_allclose(found[field], expected[field], atol=2e-5)
+
+
+def test_every_kernel_compiles_for_sm_80_and_sm_90_and_none_after_warm_up(kernel_set):
+    """In other processes, because one that has the interpreter on cannot compile."""
+    here = Path(__file__)
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(here.parents[2])}
+    with ExitStack() as stack:
+        commands = ([sys.executable, here.with_name("compile_triton.py"), target] for target in ("80", "90"))
+        children = [
+            stack.enter_context(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE))
+            for command in commands
+        ]
+        printed = [child.communicate()[0] for child in children]
+    assert [child.returncode for child in children] == [0, 0]
+
+    source = "".join(path.read_text() for path in Path(triton_set.__file__).parent.glob("*.py"))
+    launched = set(re.findall(r"^ +(_\w+)\[.*\]\(", source, re.MULTILINE))
+    for report in map(json.loads, printed):
+        assert {kernel["name"] for kernel in report["kernels"]} == launched
+        assert report["late"] == []
+        assert max(kernel["shared"] for kernel in report["kernels"]) <= SHARED_BYTES
+        assert all(kernel["bytes"] for kernel in report["kernels"])
+        llama_attention = [kernel for kernel in report["kernels"] if kernel["name"] == "_attend"][:2]
+        assert all(kernel["tensor_cores"] for kernel in llama_attention)
