@@ -16,6 +16,8 @@ from .body import until_disconnect
 from .errors import describe
 from .options import engine_options
 
+DEFAULT_MAX_TOKENS = 16
+
 
 class Fields(Validated):
     """Those that are not the engine's options."""
@@ -23,6 +25,7 @@ class Fields(Validated):
     model: str | None = None
     prompt: Any = ""
     stream: StrictBool = False
+    use_beam_search: StrictBool | None = None
     return_token_ids: StrictBool = False
     user: str | None = None  # Cannot change the result.
 
@@ -40,7 +43,9 @@ class Completion(Response):
         self._fields = Fields(**{name: given.pop(name) for name in Fields.model_fields if name in given})
         if self._fields.model not in (None, engine.info.model):
             raise HTTPException(404, f"this server's model is {engine.info.model!r}")
-        self._options: dict[str, Any] = {"max_new_tokens": 16} | engine_options(given)
+        self._options = engine_options(given, self._fields.use_beam_search)
+        if given.keys().isdisjoint({"catalog", "combo_token_size"}):  # The default would cut items short.
+            self._options.setdefault("max_new_tokens", DEFAULT_MAX_TOKENS)
         self._engine = engine
         self._id = f"cmpl-{uuid.uuid4().hex}"
         self._created = int(time.time())
@@ -96,5 +101,7 @@ class Completion(Response):
             "logprobs": None,
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
+            "score": output.score,
+            "items": [{"ids": item.ids, "token_ids": item.token_ids} for item in output.items],
         }
         return choice | {"token_ids": output.token_ids} if self._fields.return_token_ids else choice

@@ -13,9 +13,17 @@ _PYTHON_NAMES = {
 }
 
 
-def engine_options(fields: Mapping[str, Any]) -> dict[str, Any]:
+def engine_options(fields: Mapping[str, Any], use_beam_search: bool | None) -> dict[str, Any]:
     """Refuses a field that is not an option."""
     for name in fields:
         if name not in _PYTHON_NAMES:
             raise InvalidRequest(f"{name[:100]!r} is not a field of this request")
-    return {_PYTHON_NAMES[name]: value for name, value in fields.items()}
+    options = {_PYTHON_NAMES[name]: value for name, value in fields.items()}
+    has_width = options.get("num_beams", 1) != 1 or bool(options.get("variable_num_beams"))
+    if use_beam_search is False and has_width:
+        raise InvalidRequest("use_beam_search is false, but beams are asked for", "use_beam_search")
+    if use_beam_search and not has_width:
+        width = options.get("num_beams", options.get("num_return_sequences", 1))
+        # A `num_beams` of 1 would mean no search, and the request would be sampled.
+        options |= {"variable_num_beams": [1]} if width == 1 else {"num_beams": width}
+    return options

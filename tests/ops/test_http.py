@@ -103,3 +103,20 @@ async def test_a_client_that_leaves_frees_its_request(engine, moment):
     scope = {"type": "http", "method": "POST", "path": ROUTE, "headers": [], "query_string": b""}
     await create_app(engine)(scope, receive, send)
     assert (await until_idle(engine)).output_tokens < 20
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"num_beams": 4, "n": 2}, {"num_beams": 4, "num_return_sequences": 2}),
+        ({"use_beam_search": True, "n": 3}, {"num_beams": 3, "num_return_sequences": 3}),
+        ({"use_beam_search": True, "num_beams": 5}, {"num_beams": 5}),
+        ({"use_beam_search": True}, {"variable_num_beams": [1]}),
+    ],
+)
+async def test_beams_are_the_engines(engine, fields, options):
+    expected = await engine.generate("Hi", max_new_tokens=16, **options)
+    response = await embedded_client(engine).post(ROUTE, json={"prompt": "Hi"} | fields)
+    assert [(each["text"], each["score"]) for each in response.json()["choices"]] == [
+        (each.text, each.score) for each in expected.sequences
+    ]
