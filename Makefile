@@ -10,13 +10,20 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PACKAGES := ops pipeline stages models
 KERNELS := $(wildcard models/kernels/native/csrc/*)
 
-.PHONY: run test lint format install
+.PHONY: run test test-gpu lint format install
 
 run: install
 	@$(BIN)/headrace generate --temperature 0 -- "$$PROMPT"
 
+# The suite holds the CPU's kernels to their promises, so it must not pick a GPU.
 test: install
-	$(BIN)/pytest
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest
+
+test-gpu: export HF_HUB_OFFLINE := 1
+test-gpu: install
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} sees no CUDA device")'
+	$(BIN)/pytest tests/gpu tests/models/kernels
+	cd tests && $(BIN)/python -m gpu.benchmark $(BENCHMARK)
 
 # The four folders are one package only once installed, so the checkers see them through links.
 # As in the wheel, `headrace` is a namespace: it has no __init__.py.

@@ -1,23 +1,32 @@
 """An engine's settings. The command line makes a flag of each field."""
 
-from typing import Annotated, Literal, TypedDict
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal, TypedDict
 
-from pydantic import Field, StrictBool
+from pydantic import Field, StrictBool, field_validator
+from pydantic_core import PydanticCustomError
 
 from ..models.errors import LoadError
 from ..models.limits import BLOCK_TOKENS
 from ..stages.validated import Integer, Validated
 
-DeviceName = Literal["auto", "cpu"]
-DtypeName = Literal["auto", "bfloat16", "float32"]
-KernelsName = Literal["auto", "native", "reference"]
+DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+KernelsName = Literal["auto", "native", "triton", "reference"]
 LevelName = Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"]
 Defaults = Literal["checkpoint", "neutral"]
 Positive = Annotated[Integer, Field(ge=1)]
+if TYPE_CHECKING:
+    File = str | os.PathLike[str]
+else:
+    File = Path  # pydantic makes one of either.
 
 
 class Settings(Validated):
-    device: DeviceName = Field(default="auto", description="Where the model runs.")
+    device: str = Field(
+        default="auto", description="auto, cpu, cuda or cuda:N. Auto is CUDA if there is one."
+    )
     dtype: DtypeName = Field(default="auto", description="Of weights and cache. Auto follows the checkpoint.")
     kernels: KernelsName = Field(default="auto", description="The kernel set.")
     instruction_level: LevelName = Field(default="auto", description="Of the native kernels.")
@@ -33,7 +42,8 @@ class Settings(Validated):
     )
     max_requests: Positive = Field(default=1024, description="Requests admitted at once, waiting or running.")
     max_step_tokens: Annotated[Positive, Field(le=65536)] | None = Field(
-        default=None, description="Tokens in one step. Longer prompts run in chunks. Default: 512."
+        default=None,
+        description="Tokens in one step. Longer prompts run in chunks. Default: 512; CUDA: 2,048.",
     )
     max_step_rows: Annotated[Positive, Field(le=4096)] = Field(
         default=256, description="Sequences in one step."
@@ -44,6 +54,14 @@ class Settings(Validated):
     generation_defaults: Defaults = Field(
         default="checkpoint", description="Where the sampling options that a request leaves out come from."
     )
+    trace: File | None = Field(default=None, description="Write a timeline for Perfetto to this file.")
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", device):
+            raise PydanticCustomError("device", "Input should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
+        return device
 
     @classmethod
     def refusal(cls, message: str, field: str | None) -> Exception:
@@ -53,7 +71,7 @@ class Settings(Validated):
 class SettingsKeywords(TypedDict, total=False):
     """The fields of `Settings`, as keywords."""
 
-    device: DeviceName
+    device: str
     dtype: DtypeName
     kernels: KernelsName
     instruction_level: LevelName
@@ -66,3 +84,4 @@ class SettingsKeywords(TypedDict, total=False):
     max_step_rows: int
     steps_in_flight: int
     generation_defaults: Defaults
+    trace: File | None

@@ -18,6 +18,7 @@ from ..stages.meter import Meter
 from ..stages.model_input_gatherer import ModelInputGatherer
 from ..stages.sampler_gatherer import SamplerGatherer
 from ..stages.scheduler import Scheduler, run_scheduler
+from ..stages.trace import TracedDevice, TracedMeter
 from .reports import StageStats, Stats
 from .settings import Settings
 
@@ -61,7 +62,10 @@ class Pipeline:
         self._queues = {
             name: anyio.create_memory_object_stream[Any](size) for name, size in capacities.items()
         }
-        self._meters = {name: Meter() for name in capacities}
+        self._meters = {
+            name: TracedMeter(device.trace, name) if isinstance(device, TracedDevice) else Meter()
+            for name in capacities
+        }
 
     def send(self, message: Submit | Abort) -> None:
         self._queues["scheduler"][0].send_nowait(message)

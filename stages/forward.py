@@ -1,10 +1,9 @@
 """The third stage: queues the model on the compute stream."""
 
-from functools import partial
-
 import anyio
 
 from ..models.devices.interface import Device
+from ..models.kernels.interface import Outputs
 from ..models.runner import Runner
 from .messages import Forwarded, Staged
 
@@ -21,5 +20,9 @@ class Forward:
         if self._sample_queued and not self._sample_queued.is_set():
             await self._sample_queued.wait()
         self._sample_queued = anyio.Event()
-        outputs = self._device.compute(partial(self._runner.forward, staged.batch), staged.uploaded)
+
+        def forward() -> Outputs:
+            return self._runner.forward(staged.batch)
+
+        outputs = self._device.compute(forward, staged.uploaded)
         return Forwarded(staged.plan, outputs, self._sample_queued)

@@ -1,6 +1,7 @@
 """The CPU as a device: one thread is its compute stream, and both sides of a buffer are one memory."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 
-from .interface import Buffer, Fence
+from .interface import Buffer, Fence, StreamName
 from .thread import start_compute_thread
 
 T = TypeVar("T")
@@ -46,6 +47,13 @@ class CpuDevice:
 
     def download(self, buffer: Buffer, words: int, after: Fence[T]) -> Fence[T]:
         return after
+
+    def timestamp(self, stream: StreamName, *after: Fence[object]) -> Future[float]:
+        if stream != "copy":
+            return self._thread.submit(time.perf_counter)
+        now: Future[float] = Future()
+        now.set_result(time.perf_counter())
+        return now
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

@@ -1,8 +1,9 @@
 """What the stages know of a device."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+StreamName = Literal["copy", "compute", "return"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,9 @@ class Device(Protocol):
 
     def download(self, buffer: Buffer, words: int, after: Fence[T]) -> Fence[T]:
         """Copies the first words to the host, on the return stream. Passes on the value of `after`."""
+
+    def timestamp(self, stream: StreamName, *after: Fence[object]) -> Future[float]:
+        """When the stream gets this far and the fences have passed, on the scale of `time.perf_counter`."""
 
     def close(self) -> None:
         """Blocks until running work has ended, and drops the rest."""

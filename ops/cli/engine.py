@@ -30,8 +30,9 @@ def with_engine_flags(command: Command) -> Command:
     signature = inspect.signature(command)
     parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
     for name, field in Settings.model_fields.items():
-        # The only settings that may be None are counts.
-        kind = int | None if get_origin(field.annotation) in (Union, types.UnionType) else field.annotation
+        # Typer cannot read the bounds that pydantic nests in an optional count.
+        is_count = get_origin(field.annotation) in (Union, types.UnionType) and name != "trace"
+        kind = int | None if is_count else field.annotation
         option = typer.Option(help=field.description, rich_help_panel="Engine")
         parameters.append(
             inspect.Parameter(

@@ -115,7 +115,7 @@ async def test_a_request_that_just_fits_runs(small, prompt, width, tokens):
     [
         ({"thread": 1}, "Did you mean threads"),
         ({"threads": 0}, "threads is 0.* 1"),
-        ({"dtype": "float16"}, "dtype .*'bfloat16' or 'float32'"),
+        ({"dtype": "float16"}, "dtype .*needs a CUDA device"),
         ({"kv_cache_tokens": 15}, "kv_cache_tokens is 15.* 16"),
         ({"kv_cache_tokens": 2**50}, "kv_cache_tokens .* free memory holds"),
         ({"max_model_len": 1025}, "max_model_len .* at most 1,024"),

@@ -1,0 +1,82 @@
+"""The CUDA calls that the CUDA device makes. They decide nothing, so tests can stand in for them."""
+
+import gc
+from collections.abc import Callable
+from typing import Protocol, TypeVar, get_args
+
+import torch
+
+from .interface import Buffer, StreamName
+
+Event = TypeVar("Event")
+
+
+class Driver(Protocol[Event]):
+    @property
+    def torch_device(self) -> torch.device: ...
+
+    def buffer(self, words: int) -> Buffer:
+        """Zeroed, and ready for any stream."""
+
+    def launch(self, stream: StreamName, work: Callable[[], object]) -> None:
+        """Puts the tensor operations of `work` on the stream."""
+
+    def record(self, stream: StreamName, *, timed: bool = False) -> Event:
+        """An event that passes when all that is on the stream now has run."""
+
+    def wait(self, stream: StreamName, event: Event) -> None:
+        """Holds back what is put on the stream from now on, until the event has passed."""
+
+    def synchronize(self, event: Event) -> None:
+        """Blocks this thread until the event has passed."""
+
+    def seconds_between(self, first: Event, second: Event) -> float:
+        """Of timed events that have passed."""
+
+    def free_memory(self) -> int:
+        """The bytes that nobody has taken. What the allocator keeps for reuse counts as taken."""
+
+    def release_memory(self) -> None:
+        """Gives up what the allocator keeps for reuse."""
+
+
+class TorchDriver:
+    def __init__(self, device: torch.device) -> None:
+        self.torch_device = device
+        self._streams = {name: torch.cuda.Stream(device) for name in get_args(StreamName)}  # type: ignore[no-untyped-call]
+
+    def buffer(self, words: int) -> Buffer:
+        stream = self._streams["compute"]
+        with torch.cuda.device(self.torch_device), torch.cuda.stream(stream):
+            host = torch.zeros(words, dtype=torch.int32, device="cpu", pin_memory=True)
+            device = torch.zeros(words, dtype=torch.int32, device=self.torch_device)
+        stream.synchronize()  # Or the zeros could land on top of the first upload.
+        return Buffer(host.numpy(), device)
+
+    def launch(self, stream: StreamName, work: Callable[[], object]) -> None:
+        # Both are the thread's own, and the thread is the engine's.
+        torch.cuda.set_device(self.torch_device)
+        torch.cuda.set_stream(self._streams[stream])
+        work()
+
+    def record(self, stream: StreamName, *, timed: bool = False) -> torch.cuda.Event:
+        # A thread that waits for a blocking event sleeps. For any other it would spin.
+        event = torch.cuda.Event(enable_timing=timed, blocking=True)  # type: ignore[no-untyped-call]
+        event.record(self._streams[stream])
+        return event
+
+    def wait(self, stream: StreamName, event: torch.cuda.Event) -> None:
+        self._streams[stream].wait_event(event)
+
+    def synchronize(self, event: torch.cuda.Event) -> None:
+        event.synchronize()
+
+    def seconds_between(self, first: torch.cuda.Event, second: torch.cuda.Event) -> float:
+        return float(first.elapsed_time(second)) / 1000
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.torch_device)[0]
+
+    def release_memory(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()

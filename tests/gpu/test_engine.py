@@ -1,0 +1,100 @@
+"""A whole engine on a real GPU, with random weights in SmolLM2-135M's shape."""
+
+import copy
+from itertools import pairwise
+
+import pytest
+import torch
+
+from headrace.pipeline import Engine, RequestFailed
+from support.checkpoints import random_model, random_tokens, save
+from support.processors import AtPosition
+from support.sameness import Call, all_at_once, until_idle
+from support.shapes import SHAPES
+from support.traces import end, lanes_of
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+DEVICE = "cuda:0"
+SMALL = {"device": DEVICE, "kv_cache_tokens": 16384, "max_step_rows": 16}
+LONG = {"max_new_tokens": 48, "ignore_eos": True}
+CALLS = [
+    Call(random_tokens(700), temperature=0, **LONG),
+    Call(random_tokens(700)[:650], seed=1, num_return_sequences=3, **LONG),
+    Call(random_tokens(21, 2), seed=2, top_k=20, repetition_penalty=1.3, **LONG),
+    Call(random_tokens(90, 3), seed=3, top_p=0.9, prompt_logprobs=True, **LONG),
+]
+CONDITIONS = {
+    "overlap": {},
+    "no overlap": {"steps_in_flight": 1},
+    "small steps": {"max_step_tokens": 37, "max_step_rows": 3},
+    "preempted": {"kv_cache_tokens": 896},
+}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model(**SHAPES["smollm2-135m"]).to(DEVICE)
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    return save(model, tmp_path_factory.mktemp("shape"), tokenizer=False)
+
+
+@torch.no_grad()
+def logprobs_under(model, tokens):
+    """Of each token but the first."""
+    ids = torch.tensor(tokens, device=DEVICE)
+    return model(ids[None]).logits[0, :-1].float().log_softmax(1).gather(1, ids[1:, None])[:, 0].cpu()
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+async def test_logprobs_are_as_near_to_float32_as_transformers_own(model, folder, dtype, condition):
+    async with Engine.open(folder, dtype=dtype, **SMALL | CONDITIONS[condition]) as engine:
+        results = await all_at_once(engine, CALLS)
+        assert bool((await until_idle(engine)).preemptions) == (condition == "preempted")
+    peer = copy.deepcopy(model).to(getattr(torch, dtype))
+    for result in results:
+        for sequence in result.sequences:
+            found = torch.tensor([*(result.prompt_logprobs or [])[1:], *sequence.logprobs])
+            tokens = [*result.prompt_token_ids, *sequence.token_ids]
+            exact, rounded = (logprobs_under(each, tokens)[-len(found) :] for each in (model, peer))
+            assert (found - exact).abs().max() <= 3 * (rounded - exact).abs().max()
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+async def test_steady_decode_never_synchronises(folder):
+    async with Engine.open(folder, dtype="bfloat16", **SMALL) as engine:
+        await all_at_once(engine, CALLS)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results = await all_at_once(engine, CALLS)
+            assert [result.usage.output_tokens for result in results] == [48, 3 * 48, 48, 48]
+            # The mode does watch the engine's thread.
+            reads_a_logit = AtPosition(1, lambda logits: logits.add_(logits[0, 0].item()))
+            with pytest.raises(RequestFailed, match="synchronizing"):
+                await engine.generate([1], logits_processors=[reads_a_logit], **LONG)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+async def test_the_defaults_take_the_gpu_and_leave_room_for_the_widest_step(folder):
+    async with Engine.open(folder, dtype="bfloat16") as engine:
+        assert (engine.info.device, engine.info.kernels) == (DEVICE, "triton")
+        options = {"num_return_sequences": 256, "repetition_penalty": 1.1, "prompt_logprobs": True}
+        result = await engine.generate(random_tokens(4096), max_new_tokens=4, ignore_eos=True, **options)
+        assert result.usage.output_tokens == 4 * 256
+
+
+async def test_the_events_times_are_in_causal_order(folder, tmp_path):
+    async with Engine.open(folder, dtype="bfloat16", trace=tmp_path / "trace.json", **SMALL) as engine:
+        await CALLS[0].on(engine)
+    lanes = lanes_of((tmp_path / "trace.json").read_text())
+    computed = lanes["compute stream"]
+    assert len(computed) >= 2 * 48
+    assert all(one["ts"] < end(one) <= later["ts"] for one, later in pairwise(computed))
+    assert all(
+        sample["ts"] < back["ts"] for sample, back in zip(computed[1::2], lanes["return stream"], strict=True)
+    )

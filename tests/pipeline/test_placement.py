@@ -1,0 +1,92 @@
+"""What the settings come to on a machine with two GPUs and on one with none, and the cache's size there."""
+
+import pytest
+import torch
+
+from headrace.models.errors import LoadError
+from headrace.models.weights import Weights
+from headrace.pipeline import Engine, placement
+from headrace.pipeline.settings import Settings
+from support.streams import LateDriver, stand_in_for_cuda
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    monkeypatch.setattr(placement, "open_device", lambda where, torch_threads: str(where))
+    monkeypatch.setattr(placement, "_triton_kernels", lambda where: lambda _, dtype: ("triton", dtype))
+    monkeypatch.setattr(placement, "ReferenceKernels", lambda _, dtype: ("reference", dtype))
+    monkeypatch.setattr(placement, "NativeKernels", lambda _, dtype, threads: ("native", dtype))
+
+    def choose(gpus, saved, settings):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        chosen = placement.place(Settings(**settings), saved)
+        return chosen.device, *chosen.new_kernels()
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("gpus", "saved", "settings", "chosen"),
+    [
+        (0, FP16, {}, ("cpu", "native", BF16)),
+        (2, FP16, {}, ("cuda:0", "triton", FP16)),
+        (2, BF16, {"device": "cuda:1"}, ("cuda:1", "triton", BF16)),
+        (2, None, {"device": "cuda", "kernels": "reference"}, ("cuda:0", "reference", FP32)),
+        (2, FP32, {"dtype": "float16"}, ("cuda:0", "triton", FP16)),
+        (2, BF16, {"device": "cpu"}, ("cpu", "native", BF16)),
+        (2, BF16, {"kernels": "native"}, ("cpu", "native", BF16)),
+        (2, BF16, {"instruction_level": "portable"}, ("cpu", "native", BF16)),
+        (0, BF16, {"kernels": "triton"}, ("cpu", "triton", FP32)),
+    ],
+)
+def test_the_choice(choose, gpus, saved, settings, chosen):
+    assert choose(gpus, saved, settings) == chosen
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "message"),
+    [
+        (0, {"device": "cuda"}, "sees no CUDA device"),
+        (2, {"device": "cuda:2"}, "sees cuda:0, cuda:1"),
+        (2, {"device": "cuda:-1"}, "device is 'cuda:-1'.*'cuda:N'"),
+        (0, {"dtype": "float16"}, "needs a CUDA device"),
+        (2, {"device": "cuda", "kernels": "native"}, "run on the CPU"),
+        (2, {"device": "cuda", "instruction_level": "avx2"}, "not of the triton set"),
+    ],
+)
+def test_an_impossible_choice_is_refused(choose, gpus, settings, message):
+    with pytest.raises(LoadError, match=message):
+        choose(gpus, BF16, settings)
+
+
+async def test_triton_on_the_cpu_needs_its_interpreter(tiny, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(LoadError, match="TRITON_INTERPRET=1"):
+        async with Engine.open(tiny, device="cpu", kernels="triton"):
+            pass
+
+
+async def test_a_gpus_cache_takes_most_of_what_the_warm_up_leaves(tiny, monkeypatch):
+    driver = LateDriver(seed=0, free_bytes=1 << 22)
+    stand_in_for_cuda(monkeypatch, driver)
+    settings = {"device": "cpu", "kernels": "reference", "max_step_rows": 4}
+    token_bytes = 2 * 2 * 2 * 12 * 4  # Layers, key and value, key heads, head size, float32.
+    async with Engine.open(tiny, **settings) as engine:
+        assert 0.85 < engine.info.kv_cache_tokens * token_bytes / driver.free_bytes <= 0.9
+    with pytest.raises(LoadError, match="the free memory holds"):
+        async with Engine.open(tiny, kv_cache_tokens=driver.free_bytes // token_bytes, **settings):
+            pass
+
+
+async def test_a_model_that_does_not_fit_is_a_load_error(tiny, monkeypatch):
+    def load(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(Weights, "load", load)
+    with pytest.raises(LoadError, match="does not fit"):
+        async with Engine.open(tiny):
+            pass
