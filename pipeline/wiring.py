@@ -34,7 +34,8 @@ async def pump(
     meter: Meter,
 ) -> None:
     """A stage's loop. The outbox has room for every step in flight, so a send never has to wait."""
-    with inbox, outbox, suppress(anyio.ClosedResourceError):  # The last outbox is the first to be closed.
+    # The last outbox is the first to be closed, so a stage may also find that the one behind it has ended.
+    with inbox, outbox, suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
         async for message in inbox:
             started = meter.now()
             outbox.send_nowait(await work(message))
