@@ -23,6 +23,7 @@ CALLS = [
     Call(random_tokens(700)[:650], seed=1, num_return_sequences=3, **LONG),
     Call(random_tokens(21, 2), seed=2, top_k=20, repetition_penalty=1.3, **LONG),
     Call(random_tokens(90, 3), seed=3, top_p=0.9, prompt_logprobs=True, **LONG),
+    Call(random_tokens(30, 4), num_beams=3, **LONG),
 ]
 CONDITIONS = {
     "overlap": {},
@@ -71,7 +72,7 @@ async def test_steady_decode_never_synchronises(folder):
         torch.cuda.set_sync_debug_mode("error")
         try:
             results = await all_at_once(engine, CALLS)
-            assert [result.usage.output_tokens for result in results] == [48, 3 * 48, 48, 48]
+            assert {len(each.token_ids) for result in results for each in result.sequences} == {48}
             # The mode does watch the engine's thread.
             reads_a_logit = AtPosition(1, lambda logits: logits.add_(logits[0, 0].item()))
             with pytest.raises(RequestFailed, match="synchronizing"):

@@ -25,7 +25,13 @@ PLAIN = [
 ]
 PROCESSED = Call(random_tokens(7, 3), seed=3, frequency_penalty=-2.0, logprobs_mode="processed", **SHORT)
 SCORED = Call(random_tokens(25, 4), temperature=0, prompt_logprobs=True, **SHORT)
-WORKLOADS = {"plain": PLAIN, "processors": [PROCESSED, *PLAIN], "scoring": [SCORED, PROCESSED, *PLAIN]}
+BEAMS = Call(random_tokens(14, 5), num_beams=3, num_return_sequences=3, **SHORT)
+WORKLOADS = {
+    "plain": PLAIN,
+    "processors": [PROCESSED, *PLAIN],
+    "scoring": [SCORED, *PLAIN],
+    "everything": [BEAMS, SCORED, PROCESSED, *PLAIN],
+}
 
 
 async def output(engine, workload):

@@ -7,6 +7,7 @@ from headrace.models.errors import LoadError
 from headrace.models.weights import Weights
 from headrace.pipeline import Engine, placement
 from headrace.pipeline.settings import Settings
+from support.interpreter import HAS_TRITON, INTERPRETED
 from support.streams import LateDriver, stand_in_for_cuda
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -68,6 +69,20 @@ async def test_triton_on_the_cpu_needs_its_interpreter(tiny, monkeypatch):
     with pytest.raises(LoadError, match="TRITON_INTERPRET=1"):
         async with Engine.open(tiny, device="cpu", kernels="triton"):
             pass
+
+
+async def test_the_triton_set_answers_as_the_native_one_under_the_cuda_device(tiny, engine, monkeypatch):
+    if not (HAS_TRITON and INTERPRETED):
+        pytest.skip("needs Triton's interpreter")
+    options = {"temperature": 0, "max_new_tokens": 3, "ignore_eos": True}
+    (expected,) = (await engine.generate("Hi", **options)).sequences
+    stand_in_for_cuda(monkeypatch, LateDriver(seed=3))
+    small = {"max_step_tokens": 2, "max_step_rows": 1, "kv_cache_tokens": 64, "max_model_len": 64}
+    async with Engine.open(tiny, kernels="triton", **small) as interpreted:
+        assert interpreted.info.kernels == "triton"
+        (found,) = (await interpreted.generate("Hi", **options)).sequences
+    assert found.token_ids == expected.token_ids
+    assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 
 
 async def test_a_gpus_cache_takes_most_of_what_the_warm_up_leaves(tiny, monkeypatch):
