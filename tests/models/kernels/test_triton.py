@@ -1,5 +1,6 @@
 """What only the Triton set has: split contexts, 16-bit logits, graphs, and a compiler."""
 
+import asyncio
 import json
 import os
 import re
@@ -14,6 +15,8 @@ import torch
 
 from headrace.models.layers import Attention, Heads
 from headrace.models.row import Row
+from headrace.pipeline import Engine
+from support.checkpoints import random_tokens
 from support.distributions import FILTERS
 from support.interpreter import TRITON_DEVICE
 from support.kernels import TRITON, assert_rows_close, draws, noise
@@ -66,6 +69,29 @@ def test_logits_in_the_weights_dtype_with_many_ties(bench, oracle, options):
     assert found["token"].tolist() == expected["token"].tolist()
     for field in ("logprob", "top_logprobs"):
         np.testing.assert_allclose(found[field], expected[field], atol=2e-5)
+
+
+async def test_the_engine_generates_the_tokens_that_the_cpu_does(kernel_set, tiny):
+    requests = [
+        (random_tokens(40), {"temperature": 0, "prompt_logprobs": True}),
+        (random_tokens(18, 1), {"seed": 1, "top_p": 0.9, "num_return_sequences": 2}),
+        (random_tokens(3, 2), {"seed": 2, "top_k": 20, "repetition_penalty": 1.3}),
+    ]
+
+    async def generate(kernels, device):
+        sizes = {"max_step_tokens": 32, "max_step_rows": 4, "max_model_len": 64, "kv_cache_tokens": 256}
+        async with Engine.open(tiny, device=device, kernels=kernels, dtype="float32", **sizes) as engine:
+            assert engine.info.kernels == kernels
+            return await asyncio.gather(
+                *(engine.generate(prompt, max_new_tokens=5, **options) for prompt, options in requests)
+            )
+
+    found, expected = await generate("triton", TRITON_DEVICE.type), await generate("native", "cpu")
+    assert found[0].prompt_logprobs[1:] == pytest.approx(expected[0].prompt_logprobs[1:], abs=1e-4)
+    for ours, theirs in zip(found, expected, strict=True):
+        for one, other in zip(ours.sequences, theirs.sequences, strict=True):
+            assert one.token_ids == other.token_ids
+            assert one.logprobs == pytest.approx(other.logprobs, abs=1e-4)
 
 
 def test_every_kernel_compiles_for_sm_80_and_sm_90_and_none_after_warm_up(kernel_set):
