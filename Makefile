@@ -10,13 +10,13 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PACKAGES := ops pipeline stages models
 KERNELS := $(wildcard models/kernels/native/csrc/*)
 
-.PHONY: run test test-gpu lint format install
+.PHONY: run test test-gpu lint format install triton
 
 run: install
 	@$(BIN)/headrace generate --temperature 0 -- "$$PROMPT"
 
 # The suite holds the CPU's kernels to their promises, so it must not pick a GPU.
-test: install
+test: install triton
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest
 
 test-gpu: export HF_HUB_OFFLINE := 1
@@ -27,7 +27,7 @@ test-gpu: install
 
 # The four folders are one package only once installed, so the checkers see them through links.
 # As in the wheel, `headrace` is a namespace: it has no __init__.py.
-lint: install
+lint: install triton
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/lint/headrace && mkdir -p build/lint/headrace
@@ -38,6 +38,9 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+triton: install
+	@$(BIN)/pip show --quiet triton 2>/dev/null || $(PIP) --constraint tests/constraints.txt "triton; sys_platform == 'linux'"
 
 install: .venv/.installed
 

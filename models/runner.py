@@ -22,6 +22,10 @@ class Runner:
         self.kernels = kernels
         self.limits = limits
         self.blocks = blocks
+        # Room for a step's logits as processors leave them.
+        self.processed = torch.empty(
+            limits.rows, model.vocab_size, dtype=torch.float32, device=kernels.device
+        )
         cache = kernels.new_cache(model.layer_count, blocks, model.heads)
 
         def forward(batch: Batch) -> Outputs:

@@ -52,5 +52,4 @@ async def _left_at_the_peak(device: CudaDevice[Any], model: Decoder, limits: Ste
     left = await device.compute(device.driver.free_memory).wait()
     del trial
     await device.compute(device.driver.release_memory).wait()
-    processed_logits = 4 * limits.rows * model.vocab_size  # The sampler gatherer allocates them later.
-    return max(0, left - processed_logits)
+    return left

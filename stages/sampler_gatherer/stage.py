@@ -1,6 +1,5 @@
 """Gathers a step's draws on the event loop, and queues their sampling behind its forward."""
 
-import torch
 from torch import Tensor
 
 from ...models.devices.interface import Device
@@ -22,9 +21,6 @@ class SamplerGatherer:
         self._buffers = buffers
         self._states = ProcessorStates()
         self._selector = BeamSelector()
-        self._processed = torch.empty(
-            runner.limits.rows, runner.model.vocab_size, dtype=torch.float32, device=device.torch_device
-        )
         self._unseen: Sampled | None = None  # The last step, if it has tokens that processors need.
 
     async def __call__(self, forwarded: Forwarded) -> Sampled:
@@ -53,15 +49,16 @@ class SamplerGatherer:
     def _sample(self, plan: Plan, outputs: Outputs, buffers: BufferSet) -> Faults:
         logits, draws, samples = outputs.logits, buffers.device_draws, buffers.device_samples
         faults: Faults = {}
+        drawn = slice(plan.draw_count)
         for sampling in _processed_together(plan):
-            faults |= self._states.apply(sampling, logits, self._processed)
-        self._runner.kernels.sample(logits, self._processed, draws[: plan.draw_count], samples)
+            faults |= self._states.apply(sampling, logits, self._runner.processed)
+        self._runner.kernels.sample(logits, self._runner.processed, draws[drawn], samples[drawn])
         for sampling in plan.samplings:
             if sampling.request.in_turn:
                 faults |= self._sample_in_turn(sampling, logits, buffers)
         for selection in plan.selections:
             try:
-                self._selector.select(selection, logits, self._processed, samples)
+                self._selector.select(selection, logits, self._runner.processed, samples)
             except BaseException as error:
                 faults[selection.first_sample] = error
         for scoring in plan.scorings:
@@ -75,11 +72,11 @@ class SamplerGatherer:
         faults: Faults = {}
         for sample, draw in enumerate(sampling.draws, sampling.first_sample):
             turn = Sampling(sampling.request, (draw,), sample)
-            faults |= self._states.apply(turn, logits, self._processed)
+            faults |= self._states.apply(turn, logits, self._runner.processed)
             if sample not in faults:
                 result = buffers.device_samples[turn.samples]
                 self._runner.kernels.sample(
-                    logits, self._processed, buffers.device_draws[turn.samples], result
+                    logits, self._runner.processed, buffers.device_draws[turn.samples], result
                 )
                 self._states.advance(turn, result[:, 0].tolist())
         return faults

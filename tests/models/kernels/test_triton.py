@@ -86,7 +86,7 @@ async def test_the_engine_generates_the_tokens_that_the_cpu_does(kernel_set, tin
                 *(engine.generate(prompt, max_new_tokens=5, **options) for prompt, options in requests)
             )
 
-    found, expected = await generate("triton", TRITON_DEVICE.type), await generate("native", "cpu")
+    found, expected = await generate("triton", TRITON_DEVICE.type), await generate("reference", "cpu")
     assert found[0].prompt_logprobs[1:] == pytest.approx(expected[0].prompt_logprobs[1:], abs=1e-4)
     for ours, theirs in zip(found, expected, strict=True):
         for one, other in zip(ours.sequences, theirs.sequences, strict=True):
