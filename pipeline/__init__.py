@@ -4,12 +4,14 @@ from ..models.errors import HeadraceError, LoadError
 from ..stages.config import GenerationConfig, GenerationOptions
 from ..stages.errors import EngineClosed, InvalidRequest, Overloaded, RequestFailed, RequestTimeout
 from ..stages.processors.interface import Item, LogitsProcessor
+from .catalogs.registry import CatalogInfo
 from .engine import Engine
 from .reports import EngineInfo, StageStats, Stats
 from .results import Result, Sequence, Update, Usage
 from .stream import Stream
 
 __all__ = [
+    "CatalogInfo",
     "Engine",
     "EngineClosed",
     "EngineInfo",

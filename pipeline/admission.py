@@ -5,6 +5,7 @@ import numbers
 import reprlib
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, cast
 
 from ..models.checkpoint import Checkpoint
@@ -13,9 +14,11 @@ from ..stages.config import GenerationConfig
 from ..stages.errors import InvalidRequest, RequestFailed
 from ..stages.processors.builtin import processors_for
 from ..stages.request import Recipient, Request, TextReader
+from .catalogs.building import Builder
+from .catalogs.registry import Registry
+from .catalogs.rules import item_constraint, item_output_limit, item_processor
 from .detokenizer import Detokenizer, NoText
 from .reports import EngineInfo
-from .room import output_limit
 from .settings import Settings
 from .tokenizer import Message, Tokenizer
 
@@ -33,6 +36,8 @@ class Admission:
         self._prefix_cache = settings.prefix_cache
         self._eos_token_ids = {token for token in checkpoint.eos_token_ids if 0 <= token < info.vocab_size}
         self._defaults = _defaults_of(checkpoint) if settings.generation_defaults == "checkpoint" else {}
+        eos = min(self._eos_token_ids, default=None)
+        self.catalogs = Registry(Builder(tokenizer, info.vocab_size, info.max_model_len, eos))
 
     def configure(self, config: GenerationConfig | None, options: Mapping[str, Any]) -> GenerationConfig:
         """Keywords go over `config`, and that over the checkpoint's defaults."""
@@ -48,15 +53,20 @@ class Admission:
     def admit(self, prompt: Prompt, config: GenerationConfig, recipient: Recipient) -> Request:
         """Takes time in proportion to the prompt, so it is called off the event loop."""
         token_ids = self._token_ids(prompt, config)
-        max_new_tokens = output_limit(self._info, len(token_ids), config, config.max_new_tokens)
+        catalog = None if config.catalog is None else self.catalogs.find(config.catalog)
+        max_new_tokens = item_output_limit(self._info, len(token_ids), config, catalog)
         self._check_ids("stop_token_ids", config.stop_token_ids)
         self._check_ids("logit_bias", config.logit_bias)
+        self._check_ids("banned_combo_token_ids", list(chain(*config.banned_combo_token_ids)))
         if config.stop and not self._tokenizer:
             raise InvalidRequest("stop strings need a tokenizer, and this checkpoint has none", "stop")
+        # A catalog's items may contain end-of-sequence tokens.
         stop_token_ids = frozenset(config.stop_token_ids).union(
-            () if config.ignore_eos else self._eos_token_ids
+            () if config.ignore_eos or catalog else self._eos_token_ids
         )
         processors = tuple(processors_for(config, stop_token_ids))
+        if constraint := item_constraint(config, catalog, self._info.vocab_size, stop_token_ids):
+            processors += (item_processor(config, constraint),)  # Last, so that nothing undoes its mask.
         try:
             states = tuple(processor.start(token_ids) for processor in processors)
         except BaseException as error:  # On this thread even an exit is the processor's own.
@@ -70,7 +80,13 @@ class Admission:
             stop_token_ids=stop_token_ids,
             processors=processors,
             processor_states=states,
-            length_penalty=1.0 if config.length_penalty is None else config.length_penalty,
+            constraint=constraint,
+            constraint_state=states[-1] if constraint else None,
+            in_turn=config.in_turn,
+            length_penalty=(0.0 if catalog else 1.0)
+            if config.length_penalty is None
+            else config.length_penalty,
+            catalog_version=catalog.version if catalog else None,
             # Another hash function than the blocks', so that no salt can stand for a prefix.
             cache_root=hashlib.blake2s(config.cache_salt.encode()).digest() if cached else None,
             recipient=recipient,

@@ -2,14 +2,18 @@
 
 import os
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Unpack
+
+from numpy.typing import ArrayLike
 
 from ..models.errors import LoadError
 from ..stages.config import GenerationConfig, GenerationOptions
 from ..stages.errors import EngineClosed, InvalidRequest
 from .admission import Prompt
+from .catalogs.registry import CatalogInfo
+from .catalogs.sources import Source
 from .loading import Progress, load
 from .reports import EngineInfo, Stats
 from .results import Result
@@ -84,6 +88,25 @@ class Engine:
             prompt, config, request_id or uuid.uuid4().hex, wait
         ) as mailbox:
             yield Stream(mailbox)
+
+    async def set_catalog(
+        self,
+        name: str,
+        items: Source,
+        ids: Sequence[str | int] | ArrayLike | None = None,
+    ) -> CatalogInfo:
+        """Builds a catalog from a file, a list or an array, off the event loop, and then swaps it in.
+
+        Running requests keep the catalog that they began with. If the items are refused, the old one stays.
+        """
+        return await self._open_service().admission.catalogs.set(name, items, ids)
+
+    def catalogs(self) -> list[CatalogInfo]:
+        return self._open_service().admission.catalogs.infos()
+
+    def remove_catalog(self, name: str) -> None:
+        """Running requests keep it. Raises `InvalidRequest` if there is none of this name."""
+        self._open_service().admission.catalogs.remove(name)
 
     def stats(self) -> Stats:
         """Raises `EngineClosed` once the engine has stopped, so it also serves as a health check."""

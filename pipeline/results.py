@@ -46,6 +46,7 @@ class Result:
     request_id: str
     sequences: list[Sequence]
     usage: Usage
+    catalog_version: str | None  # Of the catalog that the items are from.
     prompt_token_ids: list[int]
     # If asked for, aligned with the prompt. Its first token follows nothing, and has None.
     prompt_logprobs: list[float | None] | None

@@ -6,10 +6,18 @@ from ..stages.errors import InvalidRequest
 from .reports import EngineInfo
 
 
-def output_limit(info: EngineInfo, prompt_tokens: int, config: GenerationConfig, most: int | None) -> int:
+def output_limit(
+    info: EngineInfo,
+    prompt_tokens: int,
+    config: GenerationConfig,
+    most: int | None,
+    most_beams: int | None = None,
+) -> int:
     """The tokens that each sequence may generate: `most`, or else all that fit."""
     first = 1 if most is None else min(1, most)
     field, width = _widest(config)
+    if config.beam_search and most_beams:
+        width = min(width, most_beams)
     # From the least that is asked to the most, so that the first field to blame is the cause.
     _room(info, "prompt", prompt_tokens, first, field, 1)
     _room(info, field, prompt_tokens, first, field, width)

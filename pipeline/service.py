@@ -83,6 +83,7 @@ class Service:
             mailbox.released()
             raise
         mailbox.prompt = request.prompt
+        mailbox.catalog_version = request.catalog_version
         mailbox.new_reader = partial(self._new_reader, request.prompt, config)
         mailbox.abort = partial(self._send, Abort(request))
         self._send(Submit(request))

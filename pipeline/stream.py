@@ -31,6 +31,7 @@ class Mailbox:
 
     # The engine sets these once the request is admitted, before any stage has it.
     prompt: tuple[int, ...]
+    catalog_version: str | None
     new_reader: Callable[[], TextReader]
 
     def __init__(
@@ -109,6 +110,7 @@ class Mailbox:
                 cached_tokens=self._cached_tokens,
                 output_tokens=sum(len(sequence.token_ids) for sequence in sequences),
             ),
+            catalog_version=self.catalog_version,
             prompt_token_ids=list(self.prompt),
             prompt_logprobs=[None, *(token.logprob for token in self._scores)] if scored else None,
             prompt_top_logprobs=(

@@ -1,18 +1,20 @@
 """A request's options."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack
 
 from pydantic import Field, InstanceOf, StrictBool, field_validator, model_validator
 
 from ..models.limits import MAX_SEQUENCES, MAX_TOP_LOGPROBS
 from .errors import InvalidRequest
+from .item_options import Bans, CatalogOption, ItemIds, check_item_options
 from .processors.interface import LogitsProcessor
 from .validated import Integer, Number, Validated
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 MAX_BEAM_WIDTHS = 1024
+MAX_COMBO_TOKENS = 64
 
 Width = Annotated[Integer, Field(ge=1, le=MAX_SEQUENCES)]
 
@@ -32,6 +34,13 @@ class GenerationConfig(Validated):
     variable_num_beams: tuple[Width, ...] = Field(default=(), max_length=MAX_BEAM_WIDTHS)
     length_penalty: Annotated[Number, Field(ge=-10, le=10)] | None = None
     early_stopping: StrictBool | Literal["never"] = False
+
+    catalog: CatalogOption | None = None
+    combo_token_size: Annotated[Integer, Field(ge=1, le=MAX_COMBO_TOKENS)] | None = None
+    max_items: Annotated[Integer, Field(ge=1)] | None = None
+    banned_combo_token_ids: Bans = ()
+    exclude_items: ItemIds = ()
+    distinct_items: StrictBool = False
 
     temperature: Number = Field(default=1.0, ge=0, le=100)
     top_k: Integer = Field(default=0, ge=-1)
@@ -72,6 +81,11 @@ class GenerationConfig(Validated):
     def beam_search(self) -> bool:
         return self.num_beams > 1 or bool(self.variable_num_beams)
 
+    @property
+    def in_turn(self) -> bool:
+        """Whether a sequence's draws depend on those of the others."""
+        return self.distinct_items and self.num_return_sequences > 1
+
     def beam_width(self, position: int) -> int:
         """How many beams are kept after the output token at this position."""
         widths = self.variable_num_beams or (self.num_beams,)
@@ -111,6 +125,11 @@ class GenerationConfig(Validated):
             raise InvalidRequest("max_new_tokens is 0; a beam search needs at least 1", "max_new_tokens")
         return self
 
+    @model_validator(mode="after")
+    def _check_items(self) -> "GenerationConfig":
+        check_item_options(self)
+        return self
+
 
 class GenerationOptions(TypedDict, total=False):
     """The fields of `GenerationConfig`, as keywords."""
@@ -122,6 +141,12 @@ class GenerationOptions(TypedDict, total=False):
     variable_num_beams: Sequence[int] | None
     length_penalty: float | None
     early_stopping: bool | Literal["never"] | None
+    catalog: str | Sequence[str | Sequence[int]] | None
+    combo_token_size: int | None
+    max_items: int | None
+    banned_combo_token_ids: Sequence[Sequence[int]] | None
+    exclude_items: Collection[str | int] | None
+    distinct_items: bool | None
     temperature: float | None
     top_k: int | None
     top_p: float | None

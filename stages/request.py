@@ -85,5 +85,6 @@ class Request:
     constraint_state: Any = None  # What its `start` gave.
     in_turn: bool = False  # Processors advance after each single draw, since sequences affect each other.
     length_penalty: float = 1.0
+    catalog_version: str | None = None
     cache_root: bytes | None  # What block keys are chained from. None keeps it out of the prefix cache.
     recipient: Recipient

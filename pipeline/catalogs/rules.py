@@ -1,0 +1,101 @@
+"""What a request's catalog, bans and item options come to: its constraint, and how long its output is."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ...stages.catalogs.catalog import Catalog
+from ...stages.catalogs.combos import Combos
+from ...stages.catalogs.constraint import WholeItems
+from ...stages.catalogs.distinct import DistinctItems
+from ...stages.catalogs.space import Node, Space
+from ...stages.catalogs.tally import Tally
+from ...stages.config import GenerationConfig
+from ...stages.errors import InvalidRequest
+from ...stages.processors.interface import LogitsProcessor
+from ..reports import EngineInfo
+from ..room import output_limit
+
+
+def item_constraint(
+    config: GenerationConfig, catalog: Catalog | None, vocab_size: int, stop_token_ids: frozenset[int]
+) -> WholeItems[Any] | None:
+    size = config.combo_token_size
+    # An output has at least one item.
+    may_end_after = max(1, -(-config.min_new_tokens // size)) if size else None
+    if catalog:
+        _check_item_size(catalog, size)
+        bans = _tally(catalog, {*catalog.excluded(config.exclude_items), *_banned_in(catalog, config)})
+        open_ended = not (config.max_items or config.ignore_eos)
+        return WholeItems(
+            catalog, bans, config.max_items if size else 1, may_end_after if open_ended else None
+        )
+    if size:
+        combos = Combos(size, vocab_size, stop_token_ids)
+        trails = {trail for tokens in config.banned_combo_token_ids if (trail := _walk(combos, tokens))}
+        return WholeItems(combos, _tally(combos, trails), config.max_items, may_end_after)
+    return None
+
+
+def item_processor(config: GenerationConfig, constraint: WholeItems[Any]) -> LogitsProcessor[Any]:
+    return DistinctItems(constraint) if config.in_turn else constraint
+
+
+def item_output_limit(
+    info: EngineInfo, prompt_tokens: int, config: GenerationConfig, catalog: Catalog | None
+) -> int:
+    """Like `output_limit`, but never cuts an item short."""
+    size, given = config.combo_token_size, config.max_new_tokens
+    if size:
+        least, what = (
+            size * (config.max_items or 1),
+            "max_items items take" if config.max_items else "an item has",
+        )
+    elif catalog:
+        least, what = catalog.tree.longest, "the catalog's longest item has"
+    else:
+        return output_limit(info, prompt_tokens, config, given)
+    if given is not None and given < least:
+        message = f"max_new_tokens is {given:,}, but {what} {least:,} tokens. Raise it or leave it out."
+        raise InvalidRequest(message, "max_new_tokens")
+    if size and not config.max_items:
+        most = output_limit(info, prompt_tokens, config, given) if given is None else given
+        return output_limit(info, prompt_tokens, config, max(least, most - most % size))
+    # A search for one item never has more beams than there are items.
+    beams = catalog.size(catalog.root) if catalog and not size else None
+    try:
+        return output_limit(info, prompt_tokens, config, least, most_beams=beams)
+    except InvalidRequest as error:
+        if error.field != "max_new_tokens":
+            raise
+        field = "max_items" if size else "catalog"  # The option that set the length.
+        raise InvalidRequest(f"{what} {least:,} tokens, so {error}", field) from None
+
+
+def _check_item_size(catalog: Catalog, size: int | None) -> None:
+    shortest, longest = catalog.tree.shortest, catalog.tree.longest
+    if size and not shortest == size == longest:
+        found = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
+        message = f"combo_token_size is {size}, but the catalog's items have {found} tokens"
+        raise InvalidRequest(message, "combo_token_size")
+
+
+def _banned_in(catalog: Catalog, config: GenerationConfig) -> Iterable[tuple[int, ...]]:
+    for tokens in config.banned_combo_token_ids:
+        if (trail := _walk(catalog, tokens)) and (leaf := catalog.leaf_below(trail[-1])):
+            yield trail if leaf == trail[-1] else (*trail, leaf)
+
+
+def _walk(space: Space[Node], tokens: Sequence[int]) -> tuple[Node, ...] | None:
+    trail = [space.root]
+    for token in tokens:
+        if (child := space.child(trail[-1], token)) is None:
+            return None
+        trail.append(child)
+    return tuple(trail)
+
+
+def _tally(space: Space[Node], trails: Iterable[Sequence[Node]]) -> Tally[Node]:
+    tally = Tally(space)
+    for trail in trails:
+        tally.take(trail)
+    return tally

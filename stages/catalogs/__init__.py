@@ -1,0 +1,1 @@
+"""Outputs that consist of whole items: the sets of items, and the constraint that keeps to one."""

@@ -1,0 +1,88 @@
+"""The options that make an output a run of items: their types, their limits, and how they combine."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic_core import PydanticCustomError
+
+from .errors import InvalidRequest
+from .validated import Integer
+
+if TYPE_CHECKING:
+    from .config import GenerationConfig
+
+# Each request pays for these on admission's one thread.
+MAX_INLINE_ITEMS = 4096
+MAX_INLINE_SIZE = 2**18  # Characters and token ids, of all items together.
+MAX_EXCLUDED_ITEMS = 2**16
+MAX_BANNED_TOKENS = 2**16
+
+
+def _listed(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _catalog(value: Any) -> str | tuple[str | tuple[int, ...], ...]:
+    """Admission checks the items' tokens, as it does those of any other source."""
+    if isinstance(value := _listed(value), str):
+        return value
+    if not isinstance(value, list | tuple) or not 1 <= len(value) <= MAX_INLINE_ITEMS:
+        raise _problem(f"give a name, or a list of 1 to {MAX_INLINE_ITEMS:,} items. Register a longer one.")
+    items = [_listed(item) for item in value]
+    if not all(isinstance(item, str | list | tuple) for item in items):
+        raise _problem("each item has to be a string or a list of token ids")
+    if sum(map(len, items)) > MAX_INLINE_SIZE:
+        raise _problem(f"an inline list takes {MAX_INLINE_SIZE:,} characters and token ids. Register it.")
+    return tuple(item if isinstance(item, str) else tuple(item) for item in items)
+
+
+def _few_tokens(bans: Any) -> Any:
+    bans = _listed(bans)
+    if isinstance(bans, Sequence) and (
+        len(bans) > MAX_BANNED_TOKENS
+        or sum(len(ban) for ban in bans if isinstance(ban, list | tuple)) > MAX_BANNED_TOKENS
+    ):
+        raise _problem(f"the limit is {MAX_BANNED_TOKENS:,} token ids in all")
+    return bans
+
+
+def _item_id(value: Any) -> str | int:
+    if type(plain := _listed(value)) not in (str, int):
+        raise _problem("an id is a string or an integer")
+    return plain if isinstance(plain, str) else int(plain)
+
+
+def _problem(reason: str) -> PydanticCustomError:
+    return PydanticCustomError("items", "{reason}", {"reason": reason})
+
+
+CatalogOption = Annotated[str | tuple[str | tuple[int, ...], ...], PlainValidator(_catalog)]
+Bans = Annotated[
+    tuple[Annotated[tuple[Integer, ...], Field(min_length=1)], ...], BeforeValidator(_few_tokens)
+]
+ItemIds = Annotated[
+    tuple[Annotated[str | int, PlainValidator(_item_id)], ...], Field(max_length=MAX_EXCLUDED_ITEMS)
+]
+
+
+def check_item_options(config: "GenerationConfig") -> None:
+    """Refuses an option that would have no effect."""
+    catalog, size = config.catalog is not None, config.combo_token_size
+    for name, met, needs in (
+        ("max_items", size, "combo_token_size"),
+        ("exclude_items", catalog, "a catalog"),
+        ("banned_combo_token_ids", catalog or size, "a catalog or combo_token_size"),
+        ("distinct_items", catalog or size, "a catalog or combo_token_size"),
+        ("distinct_items", not config.beam_search, "sampled sequences, not beams"),
+        ("min_new_tokens", size or not catalog, "combo_token_size, since a catalog's item ends the sequence"),
+    ):
+        if getattr(config, name) and not met:
+            raise InvalidRequest(f"{name} needs {needs}", name)
+    if size and config.max_items and config.min_new_tokens > size * config.max_items:
+        message = f"min_new_tokens is {config.min_new_tokens:,}, above the tokens of max_items items"
+        raise InvalidRequest(message, "min_new_tokens")
+    for index, ban in enumerate(config.banned_combo_token_ids):
+        if size and len(ban) != size:
+            message = f"banned_combo_token_ids[{index}] has {len(ban):,} tokens; combo_token_size is {size}"
+            raise InvalidRequest(message, "banned_combo_token_ids")
