@@ -39,7 +39,12 @@ def below(items, prefix):
 
 
 @examples
-@given(items_of(1, 4).filter(bool), items_of(1, 4), st.sampled_from([range(5), "abcde", [0, "0", 2**70]]), st.data())
+@given(
+    items_of(1, 4).filter(bool),
+    items_of(1, 4),
+    st.sampled_from([range(5), "abcde", [0, "0", 2**70]]),
+    st.data(),
+)
 def test_a_catalog_allows_exactly_the_items_that_are_not_banned(items, bans, names, data):
     ids = [data.draw(st.sampled_from(names)) for _ in items]
     excluded = data.draw(st.lists(st.sampled_from([*names, "unknown", 99])))
