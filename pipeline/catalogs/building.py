@@ -134,8 +134,8 @@ def _packed(ids: Sequence[Id] | NDArray[Any] | None, count: int) -> NDArray[np.i
 
 def _version(tree: Tree, ids: NDArray[np.int64] | Sequence[Id], end: int | None) -> str:
     digest = hashlib.sha256(f"{len(tree.tokens)} {len(ids)} {end}".encode())
-    for array in (tree.tokens, tree.first_child, tree.closing, tree.leaves, tree.rows):
-        digest.update(array.data)
+    for array in (tree.tokens, tree.first_child, tree.closing, tree.leaves):
+        digest.update(array)
     if isinstance(ids, np.ndarray):
         digest.update(ids.data)
     elif not isinstance(ids, range):

@@ -1,13 +1,13 @@
 """The items of a catalog. It never changes, so any number of requests and threads share it."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..processors.interface import Item
-from ..processors.tensors import beside
+from ..processors.tensors import keep_only
 from .ids import Id, Ids
 from .space import Allowed, Choice
 from .tree import Tree
@@ -21,20 +21,19 @@ class Catalog:
         self.version = version
         self.child, self.is_leaf = tree.child, tree.is_leaf
         self._ids = ids
-        self._leaf_of_row = np.empty_like(tree.leaves)
-        self._leaf_of_row[tree.rows] = tree.leaves
+        self._tokens = np.asarray(tree.tokens)
         # If an item starts with the end token, that token cannot also end a run of items.
         self._end_of_run = None if end_token is None or tree.child(0, end_token) else end_token
         self._end_token = end_token
 
     def size(self, node: int) -> int:
-        return self.tree.sizes.data[node]
+        return self.tree.sizes[node]
 
     def is_closing(self, leaf: int) -> bool:
-        return bool(self.tree.closing.data[leaf])
+        return bool(self.tree.closing[leaf])
 
     def item(self, trail: Sequence[int]) -> Item:
-        tokens, leaf = self.tree.tokens.data, trail[-1]
+        tokens, leaf = self.tree.tokens, trail[-1]
         return Item(
             ids=list(dict.fromkeys(self._ids[row] for row in self.tree.rows_at(leaf))),
             token_ids=[tokens[node] for node in trail[1 : len(trail) - self.is_closing(leaf)]],
@@ -43,7 +42,7 @@ class Catalog:
     def excluded(self, ids: Iterable[Id]) -> list[tuple[int, ...]]:
         """The trails of the items that have no other ids than these."""
         rows = {row for each in set(ids) for row in self._ids.rows_of(each)}
-        leaves = {self._leaf_of_row.data[row] for row in rows}
+        leaves = {self.tree.leaves[row] for row in rows}
         return [self.tree.trail(leaf) for leaf in leaves if rows.issuperset(self.tree.rows_at(leaf))]
 
     def leaf_below(self, node: int) -> int | None:
@@ -54,14 +53,13 @@ class Catalog:
         return leaf if leaf and self.is_closing(leaf) else None
 
     def allowed(self, choices: Sequence[Choice[int]]) -> Allowed:
-        nodes = np.array([choice.node for choice in choices])
-        firsts = self.tree.first_child[nodes]
-        counts = self.tree.first_child[nodes + 1] - firsts
-        # All rows' children side by side. A child's place among them is its node plus its row's shift.
-        shifts = counts.cumsum() - counts - firsts
-        rows = np.arange(len(nodes)).repeat(counts)
-        tokens = self.tree.tokens.take(np.arange(len(rows)) - shifts.repeat(counts)).astype(np.int64)
-        if full := [np.add(each.full, shifts[row]) for row, each in enumerate(choices) if each.full]:
+        first_child = self.tree.first_child
+        spans = [slice(first_child[choice.node], first_child[choice.node + 1]) for choice in choices]
+        counts = [span.stop - span.start for span in spans]
+        tokens = np.concatenate([self._tokens[span] for span in spans], dtype=np.int64)
+        rows = np.arange(len(choices)).repeat(counts)
+        ends = zip(choices, spans, accumulate(counts), strict=True)
+        if full := [np.add(choice.full, end - span.stop) for choice, span, end in ends if choice.full]:
             places = np.concatenate(full)
             rows, tokens = np.delete(rows, places), np.delete(tokens, places)
         ending = [row for row, choice in enumerate(choices) if choice.may_end]
@@ -71,7 +69,4 @@ class Catalog:
         return rows, tokens
 
     def mask(self, choices: Sequence[Choice[int]], logits: Tensor) -> None:
-        rows, tokens = self.allowed(choices)
-        flat, places = logits.view(-1), beside(logits, rows * logits.shape[1] + tokens)
-        kept = flat.index_select(0, places)
-        flat.fill_(-torch.inf).scatter_(0, places, kept)
+        keep_only(*self.allowed(choices), logits, out=logits)

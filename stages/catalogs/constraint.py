@@ -34,12 +34,10 @@ class WholeItems(Generic[Node]):
         return Cursor((root,), Tally(self.space, self.bans), ended=not self.bans.left(root))
 
     def apply(self, states: Sequence[Cursor[Node]], logits: Tensor) -> None:
-        if not self.bans.left(self.space.root):
-            raise NothingLeft
-        self.space.mask([self.choice(state, state.tally) for state in states], logits)
+        self.space.mask(self._choices(states), logits)
 
     def allowed(self, states: Sequence[Cursor[Node]]) -> Allowed | None:
-        return self.space.allowed([self.choice(state, state.tally) for state in states])
+        return self.space.allowed(self._choices(states))
 
     def choice(self, state: Cursor[Node], tally: Tally[Node]) -> Choice[Node]:
         node, between = state.trail[-1], len(state.trail) == 1
@@ -67,3 +65,8 @@ class WholeItems(Generic[Node]):
 
     def closes(self, state: Cursor[Node]) -> bool:
         return state.closed
+
+    def _choices(self, states: Sequence[Cursor[Node]]) -> list[Choice[Node]]:
+        if not self.bans.left(self.space.root):
+            raise NothingLeft
+        return [self.choice(state, state.tally) for state in states]

@@ -25,7 +25,8 @@ class Tally(Generic[Node]):
     def full(self, node: Node) -> Sequence[Node]:
         """The children below which nothing is left."""
         own = self._full.get(node, ())
-        return [*self._base.full(node), *own] if self._base else own
+        before = self._base.full(node) if self._base else ()
+        return [*before, *own] if own else before
 
     def enter(self, parent: Node, child: Node) -> None:
         """Counts one of the items below `child`, whichever it turns out to be."""

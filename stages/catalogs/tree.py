@@ -6,7 +6,7 @@ Every item is a leaf: one that is the start of another gets the end token as a l
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,39 +25,34 @@ class Ambiguous(ValueError):
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Tree:
-    tokens: Numbers  # [nodes]: the token that leads to each.
-    first_child: Numbers  # [nodes + 1]
-    sizes: Numbers  # [nodes]: the leaves at or below each.
-    closing: NDArray[np.bool_]  # [nodes]: whether its token is the added end token.
-    leaves: Numbers  # [rows], ascending. Rows with equal tokens share a leaf.
-    rows: Numbers  # [rows]: the catalog's row for each entry of `leaves`.
+    """The arrays are memory views, whose single elements are several times as fast to read as numpy's."""
+
+    tokens: memoryview  # [nodes]: the token that leads to each.
+    closing: memoryview  # [nodes]: whether that is the added end token.
+    first_child: memoryview  # [nodes + 1]
+    sizes: memoryview  # [nodes]: the leaves at or below each.
+    first_row: memoryview  # [nodes + 1]: where its own start in `rows`. Only a leaf has any.
+    rows: memoryview  # The catalog's rows, by leaf.
+    leaves: memoryview  # [rows]: the leaf of each. Rows with equal tokens share one.
     shortest: int
     longest: int
 
-    # Single elements are read through `.data`, which is several times as fast as numpy's indexing.
-
     def child(self, node: int, token: int) -> int | None:
-        tokens, first_child = self.tokens.data, self.first_child.data
-        child = bisect_left(tokens, token, first_child[node], end := first_child[node + 1])
-        return child if child < end and tokens[child] == token else None
+        child = bisect_left(self.tokens, token, self.first_child[node], end := self.first_child[node + 1])
+        return child if child < end and self.tokens[child] == token else None
 
     def is_leaf(self, node: int) -> bool:
-        first_child = self.first_child.data
-        return first_child[node] == first_child[node + 1]
+        return self.first_child[node] == self.first_child[node + 1]
 
     def trail(self, node: int) -> tuple[int, ...]:
         """The nodes from the root to this one."""
         trail = [node]
         while node:
-            trail.append(node := bisect_right(self.first_child.data, node) - 1)
+            trail.append(node := bisect_right(self.first_child, node) - 1)
         return tuple(reversed(trail))
 
-    def rows_at(self, leaf: int) -> Iterator[int]:
-        leaves, rows = self.leaves.data, self.rows.data
-        place = bisect_left(leaves, leaf)
-        while place < len(leaves) and leaves[place] == leaf:
-            yield rows[place]
-            place += 1
+    def rows_at(self, leaf: int) -> Sequence[int]:
+        return self.rows[self.first_row[leaf] : self.first_row[leaf + 1]]
 
 
 def build_tree(tokens: NDArray[np.integer[Any]], offsets: Numbers, end_token: int | None) -> Tree:
@@ -67,6 +62,8 @@ def build_tree(tokens: NDArray[np.integer[Any]], offsets: Numbers, end_token: in
     parts["tokens"].append(np.zeros(1, np.int32))
     parts["closing"].append(np.zeros(1, np.bool_))
     parts["children"].append(np.ones(1, np.int32))  # So that the running sum starts after the root.
+    parts["row_counts"].append(np.zeros(2, np.int32))
+    leaves = np.empty_like(lengths)
     rows = np.arange(len(lengths), dtype=np.int32)  # Those that have not reached their leaf,
     nodes = np.zeros_like(rows)  # and where they are within the last level, ascending.
     levels = [0, 1]  # The first node of each.
@@ -92,16 +89,21 @@ def build_tree(tokens: NDArray[np.integer[Any]], offsets: Numbers, end_token: in
         inner = np.zeros(nodes[-1] + 1, np.bool_)
         inner[nodes[lengths[rows] > depth + 1]] = True
         going_on = inner[nodes]
-        parts["leaves"].append(nodes[~going_on] + levels[-1])
+        leaves[rows[~going_on]] = nodes[~going_on] + levels[-1]
+        parts["row_counts"].append(np.bincount(nodes[~going_on], minlength=len(inner)).astype(np.int32))
         parts["rows"].append(rows[~going_on])
         levels.append(levels[-1] + len(inner))
         rows, nodes = rows[going_on], nodes[going_on]
     parts["children"].append(np.zeros(levels[-1] - levels[-2], np.int32))
     first_child = np.cumsum(np.concatenate(parts.pop("children")), dtype=np.int32)
     return Tree(
-        first_child=first_child,
-        sizes=_sizes(first_child, levels),
-        **{name: np.concatenate(parts.pop(name)) for name in list(parts)},
+        first_child=first_child.data,
+        first_row=np.cumsum(np.concatenate(parts.pop("row_counts")), dtype=np.int32).data,
+        tokens=np.concatenate(parts.pop("tokens")).data,
+        closing=np.concatenate(parts.pop("closing")).data,
+        rows=np.concatenate(parts.pop("rows")).data,
+        sizes=_sizes(first_child, levels).data,
+        leaves=leaves.data,
         shortest=int(lengths.min()),
         longest=int(lengths.max()),
     )

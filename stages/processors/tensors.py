@@ -2,10 +2,17 @@
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 
 def beside(logits: Tensor, values: ArrayLike) -> Tensor:
     """The values on the device of the logits."""
     return torch.from_numpy(np.asarray(values)).to(logits.device, non_blocking=True)
+
+
+def keep_only(rows: NDArray[np.int64], tokens: NDArray[np.int64], logits: Tensor, *, out: Tensor) -> None:
+    """Fills `out`, which may be `logits` itself, with these logits, and masks all others."""
+    places = beside(logits, rows * logits.shape[1] + tokens)
+    kept = logits.take(places)
+    out.fill_(-torch.inf).put_(places, kept.float())

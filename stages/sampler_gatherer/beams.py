@@ -12,7 +12,7 @@ from ..beam import Beam
 from ..plan import Selection
 from ..processors.tensors import beside
 from ..request import Request
-from .states import States, advanced, apply_all
+from .states import States, advanced, allowed_alone, apply_all
 
 
 @dataclass(slots=True)
@@ -37,9 +37,7 @@ class BeamSelector:
         if not request.processors:
             return continuations.select(out)
         states = self._states(request, selection.draws[0].position, beams)
-        # A constraint on its own names the few tokens that it allows, and the rest are never read.
-        only = request.constraint if request.processors == (request.constraint,) else None
-        if only and (allowed := only.allowed([state for (state,) in states])):
+        if allowed := allowed_alone(request, states):
             return continuations.select_among(beside(logits, allowed[0]), beside(logits, allowed[1]), out)
         continuations.write_logprobs(processed[rows])
         apply_all(request, states, processed[rows])

@@ -10,7 +10,9 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from ..catalogs.space import Allowed
 from ..plan import Sampling
+from ..processors.tensors import keep_only
 from ..request import Request
 
 States = tuple[Any, ...]  # One for each of a request's processors.
@@ -61,6 +63,12 @@ def advanced(request: Request, states: States, token: int) -> States:
     return tuple(processor.advance(state, token) for processor, state in pairs)
 
 
+def allowed_alone(request: Request, states: Sequence[States]) -> Allowed | None:
+    """A constraint on its own names the few tokens that it allows, and the rest are never read."""
+    only = request.constraint if request.processors == (request.constraint,) else None
+    return only.allowed([state for (state,) in states]) if only else None
+
+
 def apply_all(request: Request, states: Sequence[States], logits: Tensor) -> None:
     for processor, own_states in zip(request.processors, zip(*states, strict=True), strict=True):
         result = processor.apply(own_states, logits)
@@ -71,14 +79,16 @@ def apply_all(request: Request, states: Sequence[States], logits: Tensor) -> Non
 def _apply(
     request: Request, states: Sequence[States | BaseException], logits: Tensor, processed: Tensor
 ) -> BaseException | None:
-    processed.copy_(logits)
     sound = []
     for each in states:
         if isinstance(each, BaseException):
             return each
         sound.append(each)
     try:
-        apply_all(request, sound, processed)
+        if allowed := allowed_alone(request, sound):
+            keep_only(*allowed, logits, out=processed)
+        else:
+            apply_all(request, sound, processed.copy_(logits))
     except BaseException as error:
         return error
     return None
