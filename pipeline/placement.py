@@ -99,10 +99,16 @@ def _choose_level(settings: Settings, where: torch.device) -> str | None:
 
 
 def _triton_kernels(where: torch.device) -> Callable[[torch.device, torch.dtype], Kernels]:
+    remedy = "Set kernels to 'reference', or device to 'cpu'."
+    if where.type == "cuda" and (capability := torch.cuda.get_device_capability(where)) < (8, 0):
+        found = ".".join(map(str, capability))
+        raise LoadError(f"the Triton kernels need compute capability 8.0, and {where} has {found}. {remedy}")
     try:
         from triton import knobs
     except ImportError as error:
-        raise LoadError(f"the Triton kernels need the triton package: {error}") from error
+        raise LoadError(f"the Triton kernels need the triton package ({error}). {remedy}") from error
+    if where.type == "cuda" and knobs.runtime.interpret:
+        raise LoadError("CUDA graphs cannot capture Triton's interpreter. Unset TRITON_INTERPRET.")
     if where.type == "cpu" and not knobs.runtime.interpret:
         raise LoadError(
             "the Triton kernels need a CUDA device, or TRITON_INTERPRET=1 for Triton's interpreter"

@@ -69,10 +69,13 @@ class TorchDriver:
         self._streams[stream].wait_event(event)
 
     def synchronize(self, event: torch.cuda.Event) -> None:
-        event.synchronize()
+        # Every thread starts on GPU 0, and a CUDA call could open a context there, which takes its memory.
+        with torch.cuda.device(self.torch_device):
+            event.synchronize()
 
     def seconds_between(self, first: torch.cuda.Event, second: torch.cuda.Event) -> float:
-        return float(first.elapsed_time(second)) / 1000
+        with torch.cuda.device(self.torch_device):
+            return float(first.elapsed_time(second)) / 1000
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.torch_device)[0]

@@ -63,6 +63,19 @@ def test_an_impossible_choice_is_refused(choose, gpus, settings, message):
         choose(gpus, BF16, settings)
 
 
+@pytest.mark.parametrize(
+    ("capability", "message"), [((7, 5), "cuda:0 has 7.5. Set kernels"), ((8, 0), "Unset TRITON_INTERPRET")]
+)
+def test_triton_on_a_gpu_needs_a_recent_card_and_its_compiler(monkeypatch, capability, message):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda where: capability)
+    with pytest.raises(LoadError, match=message):
+        placement.place(Settings(), BF16)
+
+
 async def test_triton_on_the_cpu_needs_its_interpreter(tiny, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)

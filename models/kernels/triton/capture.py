@@ -17,7 +17,9 @@ class CudaCapture:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        # Torch deals out 32 streams of each priority in turn. One of the usual priority could be the very
+        # stream that another engine or the host is using, whose work would then be captured and not run.
+        self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
         self._pool = torch.cuda.graph_pool_handle()
         # If the collector came upon a closed engine's graphs during a capture, freeing them would break it.
         gc.collect()
@@ -29,13 +31,8 @@ class CudaCapture:
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
                 work()
-            # Thread-local, because other threads go on using CUDA meanwhile. Starting a capture makes
-            # tensors for the process's random generator, which must not be inference tensors.
-            with (
-                torch.inference_mode(False),
-                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
-                torch.inference_mode(),
-            ):
+            # Thread-local, because other threads go on using CUDA meanwhile.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 outputs = work()
 
         def replay() -> Outputs:
