@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .devices.interface import Buffer
 from .limits import StepLimits, blocks_for
 from .row import Row
 
-_SECTIONS = 7
+SUPPLIED = 1 << 30  # Token id SUPPLIED + i stands for supplied vector i.
+
+_SECTIONS = 8
 _ALIGNMENT = 4  # Words. GPU kernels are specialised for pointers aligned to 16 bytes.
 
 
@@ -25,12 +29,14 @@ class Batch:
     logit_tokens: Tensor  # [logit rows]: the tokens whose logits are wanted
     copies: Tensor  # [2 * copies]: source and target blocks, copied before anything is written
     blocks: Tensor  # Every row's block table, end to end.
+    vectors: Tensor  # [supplied * hidden]: the bits of float32 vectors
     previous: Tensor  # [samples, SAMPLE_WORDS]: what the step before this one sampled
 
 
 def batch_words(limits: StepLimits) -> int:
     """The size of a buffer that holds any batch."""
-    return 3 * limits.tokens + (4 + blocks_for(limits.context)) * limits.rows + _SECTIONS * _ALIGNMENT
+    per_token, per_row = 3 + limits.hidden, 4 + blocks_for(limits.context)
+    return per_token * limits.tokens + per_row * limits.rows + _SECTIONS * _ALIGNMENT
 
 
 def write_batch(
@@ -46,8 +52,13 @@ def write_batch(
     tables: list[int] = []
     row_starts = [0]
     blocks: list[int] = []
+    vectors: list[NDArray[np.float32]] = []
     for row in rows:
         token_ids += row.token_ids
+        for span in row.spans:
+            first, number = row_starts[-1] + span.start - row.start, SUPPLIED + len(vectors)
+            token_ids[first : first + len(span.vectors)] = range(number, number + len(span.vectors))
+            vectors.extend(span.vectors)
         positions += range(row.start, row.start + len(row.token_ids))
         tables += [len(blocks)] * len(row.token_ids)
         row_starts.append(len(token_ids))
@@ -55,7 +66,8 @@ def write_batch(
 
     sections = []
     end = 0
-    for values in (token_ids, positions, tables, row_starts, logit_tokens, list(chain(*copies)), blocks):
+    pairs, bits = list(chain(*copies)), np.concatenate(vectors).view(np.int32) if vectors else ()
+    for values in (token_ids, positions, tables, row_starts, logit_tokens, pairs, blocks, bits):
         start = end + -end % _ALIGNMENT
         end = start + len(values)
         buffer.host[start:end] = values

@@ -18,8 +18,9 @@ class StepLimits:
     tokens: int
     rows: int
     context: int  # Positions of one row.
+    hidden: int  # The width of a supplied vector, and of a hidden state.
 
     @property
     def draws(self) -> int:
-        """Room for the widest request to fan out beside a full step of others."""
-        return self.rows + MAX_SEQUENCES
+        """Room for the widest request to fan out and return a hidden state, beside a full step of others."""
+        return self.rows + MAX_SEQUENCES + self.hidden // 32 + 1

@@ -1,6 +1,33 @@
 """A model row. Apart from `Batch`, so that the scheduler can plan rows without torch."""
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Span:
+    """Vectors that take the place of the embeddings of consecutive tokens."""
+
+    start: int
+    vectors: NDArray[np.float32]  # [tokens, hidden]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.vectors)
+
+
+def spans_within(spans: Sequence[Span], start: int, end: int) -> tuple[Span, ...]:
+    """The parts from `start` to `end` of spans that are in order and apart."""
+    first = bisect_right(spans, start, key=lambda span: span.end)
+    last = bisect_left(spans, end, key=lambda span: span.start)
+    return tuple(
+        Span(max(span.start, start), span.vectors[max(0, start - span.start) : end - span.start])
+        for span in spans[first:last]
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,3 +37,4 @@ class Row:
     start: int  # The first token's position.
     token_ids: tuple[int, ...]  # ~i stands for the token that the previous step's sample i gives.
     blocks: tuple[int, ...]  # The block table, from position 0.
+    spans: tuple[Span, ...] = ()  # Each lies within the row.

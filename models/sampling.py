@@ -44,6 +44,10 @@ CANDIDATE = np.dtype(
 CANDIDATE_WORDS = CANDIDATE.itemsize // 4
 
 
+def samples_for(words: int) -> int:
+    """How many samples' room these words take. All that a step returns travels in one buffer."""
+    return -(-words // SAMPLE_WORDS)
+
+
 def candidate_samples(count: int) -> int:
-    """How many samples' room `count` candidates take."""
-    return -(-count * CANDIDATE_WORDS // SAMPLE_WORDS)
+    return samples_for(count * CANDIDATE_WORDS)

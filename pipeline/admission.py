@@ -1,6 +1,5 @@
 """Turns a caller's prompt and options into a request, or refuses them. Nothing later has to check."""
 
-import hashlib
 import numbers
 import reprlib
 import secrets
@@ -12,6 +11,7 @@ from ..models.checkpoint import Checkpoint
 from ..models.errors import LoadError
 from ..stages.config import GenerationConfig
 from ..stages.errors import InvalidRequest, RequestFailed
+from ..stages.keys import PromptKeys
 from ..stages.processors.builtin import processors_for
 from ..stages.request import Recipient, Request, TextReader
 from .catalogs.building import Builder
@@ -87,8 +87,7 @@ class Admission:
             if config.length_penalty is None
             else config.length_penalty,
             catalog_version=catalog.version if catalog else None,
-            # Another hash function than the blocks', so that no salt can stand for a prefix.
-            cache_root=hashlib.blake2s(config.cache_salt.encode()).digest() if cached else None,
+            keys=PromptKeys.of(token_ids, (), config.cache_salt) if cached else None,
             recipient=recipient,
         )
 

@@ -110,4 +110,4 @@ def _load_model(
         raise LoadError(f"max_model_len is {context:,}; this model takes at most {longest:,}")
     model = architecture(checkpoint.config, placement.new_kernels(), context)
     model.weights.load(TensorFiles(checkpoint.folder), progress)
-    return model, step_limits(settings, placement.device, context)
+    return model, step_limits(settings, placement.device, context, model.embedding.depth)

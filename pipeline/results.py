@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from ..stages.processors.interface import Item
 from ..stages.request import FinishReason
 
@@ -47,6 +49,7 @@ class Result:
     sequences: list[Sequence]
     usage: Usage
     catalog_version: str | None  # Of the catalog that the items are from.
+    hidden_states: Tensor | None  # If asked for: float32 [hidden], of the prompt's last position.
     prompt_token_ids: list[int]
     # If asked for, aligned with the prompt. Its first token follows nothing, and has None.
     prompt_logprobs: list[float | None] | None

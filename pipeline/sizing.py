@@ -19,9 +19,9 @@ _MOST_DEFAULT_BLOCKS = 1 << 17
 _STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 
 
-def step_limits(settings: Settings, device: Device, context: int) -> StepLimits:
+def step_limits(settings: Settings, device: Device, context: int, hidden: int) -> StepLimits:
     tokens = settings.max_step_tokens or max(_STEP_TOKENS[device.torch_device.type], settings.max_step_rows)
-    return StepLimits(tokens=tokens, rows=min(settings.max_step_rows, tokens), context=context)
+    return StepLimits(tokens=tokens, rows=min(settings.max_step_rows, tokens), context=context, hidden=hidden)
 
 
 async def cache_blocks(settings: Settings, device: Device, model: Decoder, limits: StepLimits) -> int:

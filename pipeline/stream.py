@@ -5,6 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
 from ..models.errors import HeadraceError
 from ..stages.config import GenerationConfig
 from ..stages.request import Delivery, TextReader, Token
@@ -45,6 +49,7 @@ class Mailbox:
         self._unfinished = len(self._outputs)
         self._unread: dict[int, None] = {}  # An ordered set of sequence indices.
         self._scores: list[Token] = []
+        self._hidden_states: torch.Tensor | None = None
         self._cached_tokens = 0
         self._error: Exception | None = None
         self._changed = asyncio.Event()
@@ -59,6 +64,9 @@ class Mailbox:
 
     def scored(self, tokens: list[Token]) -> None:
         self._scores += tokens
+
+    def read_out(self, hidden_state: NDArray[np.float32]) -> None:
+        self._hidden_states = torch.from_numpy(hidden_state)
 
     def expect(self, sequences: int) -> None:
         del self._outputs[sequences:]
@@ -111,6 +119,7 @@ class Mailbox:
                 output_tokens=sum(len(sequence.token_ids) for sequence in sequences),
             ),
             catalog_version=self.catalog_version,
+            hidden_states=self._hidden_states,
             prompt_token_ids=list(self.prompt),
             prompt_logprobs=[None, *(token.logprob for token in self._scores)] if scored else None,
             prompt_top_logprobs=(

@@ -64,6 +64,7 @@ class GenerationConfig(Validated):
     top_logprobs: Integer = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
     prompt_logprobs: StrictBool = False
     logprobs_mode: Literal["raw", "processed"] = "raw"
+    return_hidden_states: StrictBool = False
 
     add_special_tokens: StrictBool | None = None
     skip_special_tokens: StrictBool = True
@@ -164,6 +165,7 @@ class GenerationOptions(TypedDict, total=False):
     top_logprobs: int | None
     prompt_logprobs: bool | None
     logprobs_mode: Literal["raw", "processed"] | None
+    return_hidden_states: bool | None
     add_special_tokens: bool | None
     skip_special_tokens: bool | None
     continue_final_message: bool | None

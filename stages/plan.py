@@ -61,6 +61,15 @@ class Scoring:
 
 
 @dataclass(frozen=True, slots=True)
+class Readout:
+    """A hidden state to return."""
+
+    request: Request
+    token: int  # In the batch.
+    words: slice  # Of the step's samples, in whose place it lies.
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     number: int
     rows: tuple[Row, ...]
@@ -69,5 +78,6 @@ class Plan:
     samplings: tuple[Sampling, ...]
     selections: tuple[Selection, ...]
     scorings: tuple[Scoring, ...]
-    draw_count: int  # The samples of draws come first, then candidates, then the samples of scorings.
+    readouts: tuple[Readout, ...]
+    draw_count: int  # The samples of draws come first, and all else that the step returns after them.
     sample_count: int

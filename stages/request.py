@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ..models.row import Span
 from .config import GenerationConfig
+from .keys import PromptKeys
 from .processors.interface import Constraint, Item, LogitsProcessor
 
 FinishReason = Literal["stop", "length"]
@@ -58,6 +63,9 @@ class Recipient(Protocol):
     def scored(self, tokens: list[Token]) -> None:
         """The next tokens of the prompt, from its second on."""
 
+    def read_out(self, hidden_state: NDArray[np.float32]) -> None:
+        """The final hidden state of the prompt's last position."""
+
     def expect(self, sequences: int) -> None:
         """A search has this many results, which may be fewer than were asked for. They follow."""
 
@@ -86,5 +94,6 @@ class Request:
     in_turn: bool = False  # Processors advance after each single draw, since sequences affect each other.
     length_penalty: float = 1.0
     catalog_version: str | None = None
-    cache_root: bytes | None  # What block keys are chained from. None keeps it out of the prefix cache.
+    spans: tuple[Span, ...] = ()  # In order and apart.
+    keys: PromptKeys | None  # None keeps it out of the prefix cache.
     recipient: Recipient

@@ -47,7 +47,7 @@ class Kernels(Protocol):
     def copy_blocks(self, cache: Tensor, batch: Batch) -> None: ...
 
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
-        """The residual's first value."""
+        """The residual's first value: each token's embedding or supplied vector, plus its position's."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """The product, plus the matrix's bias, through its activation."""

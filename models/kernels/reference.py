@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..batch import Batch
+from ..batch import SUPPLIED, Batch
 from ..layers import Attention, Heads, Matrix, Norm
 from ..limits import BLOCK_TOKENS, StepLimits
 from ..sampling import DRAW, SAMPLE
@@ -47,7 +47,10 @@ class ReferenceKernels:
         cache[:, targets] = cache[:, sources]
 
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
-        x = tokens.data[resolve_token_ids(batch)].float()
+        ids = resolve_token_ids(batch)
+        supplied = ids >= SUPPLIED
+        x = tokens.data[ids.masked_fill(supplied, 0)].float()
+        x.masked_scatter_(supplied[:, None], batch.vectors.view(torch.float32))
         return x if positions is None else x + positions.data[batch.positions]
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:

@@ -27,6 +27,9 @@ class Dispatcher:
         faults = await sampled.returned.wait()
         plan, samples = sampled.plan, sampled.samples
         outcomes: list[Outcome] = []
+        for readout in plan.readouts:
+            if readout.request.recipient.listening:
+                readout.request.recipient.read_out(samples.view(np.float32)[readout.words].copy())
         for scoring in plan.scorings:
             outcomes += _guarded(scoring.request, _score(scoring, samples))
         for sampling in plan.samplings:

@@ -1,5 +1,6 @@
 """Gathers a step's draws on the event loop, and queues their sampling behind its forward."""
 
+import torch
 from torch import Tensor
 
 from ...models.devices.interface import Device
@@ -65,6 +66,8 @@ class SamplerGatherer:
             self._runner.score(
                 outputs.hidden[scoring.tokens], draws[scoring.samples], samples[scoring.samples]
             )
+        for readout in plan.readouts:
+            samples.view(-1)[readout.words].view(torch.float32).copy_(outputs.hidden[readout.token])
         return faults
 
     def _sample_in_turn(self, sampling: Sampling, logits: Tensor, buffers: BufferSet) -> Faults:

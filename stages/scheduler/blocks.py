@@ -1,15 +1,8 @@
 """Accounting for the paged cache: reference counts, and the prefix cache over the same blocks."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
-
-
-def block_key(previous: bytes, token_ids: Sequence[int]) -> bytes:
-    """Chained, so that a key stands for everything up to the end of its block."""
-    return hashlib.sha256(previous + array("i", token_ids).tobytes()).digest()
 
 
 class BlockPool:

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from ...models.limits import StepLimits
 from ...models.row import Row
-from ...models.sampling import candidate_samples
+from ...models.sampling import SAMPLE_WORDS, candidate_samples, samples_for
 from ..beam import Beam
-from ..plan import Draw, Plan, Sampling, Scoring, Selection
+from ..plan import Draw, Plan, Readout, Sampling, Scoring, Selection
 from ..request import Request
 
 
@@ -22,7 +22,8 @@ class PlanDraft:
         self._draws: dict[Request, list[Draw]] = {}
         self._draw_count = 0
         self._selections: dict[Request, tuple[tuple[Beam, ...], int]] = {}
-        self._candidate_samples = 0
+        self._readouts: dict[Request, int] = {}
+        self._other_samples = 0  # Taken by candidates and readouts.
         self._scorings: list[Scoring] = []
 
     @property
@@ -32,8 +33,8 @@ class PlanDraft:
 
     @property
     def draws_left(self) -> int:
-        """The samples that a fan-out or candidates may take, with one kept for every row that may follow."""
-        taken = self._draw_count + self._candidate_samples
+        """The samples that a fan-out or candidates may take, beside a readout and later rows."""
+        taken = self._draw_count + self._other_samples + samples_for(self._limits.hidden)
         return self._limits.draws - taken - (self._limits.rows - len(self.rows) - 1)
 
     def add_row(self, row: Row) -> None:
@@ -55,7 +56,12 @@ class PlanDraft:
         """Makes the request's draws a slice of these beams."""
         if request not in self._selections:
             self._selections[request] = beams, candidates
-            self._candidate_samples += candidate_samples(candidates)
+            self._other_samples += candidate_samples(candidates)
+
+    def add_readout(self, request: Request) -> None:
+        """Returns the hidden state of the last row's last token."""
+        self._readouts[request] = self.token_count - 1
+        self._other_samples += samples_for(self._limits.hidden)
 
     def add_scoring(self, request: Request, start: int, end: int) -> None:
         """Scores the prompt tokens that follow the last row's positions from `start` to `end`."""
@@ -64,7 +70,7 @@ class PlanDraft:
         self._scorings.append(Scoring(request, request.prompt[start + 1 : end + 1], first_token, 0))
 
     def finish(self) -> Plan:
-        samplings, selections, scorings = [], [], []
+        samplings, selections, scorings, readouts = [], [], [], []
         first, sample = 0, self._draw_count
         for request, draws in self._draws.items():
             if request in self._selections:
@@ -77,6 +83,10 @@ class PlanDraft:
         for scoring in self._scorings:
             scorings.append(replace(scoring, first_sample=sample))
             sample += len(scoring.targets)
+        for request, token in self._readouts.items():
+            start = sample * SAMPLE_WORDS
+            readouts.append(Readout(request, token, slice(start, start + self._limits.hidden)))
+            sample += samples_for(self._limits.hidden)
         return Plan(
             self.number,
             tuple(self.rows),
@@ -85,6 +95,7 @@ class PlanDraft:
             tuple(samplings),
             tuple(selections),
             tuple(scorings),
+            tuple(readouts),
             self._draw_count,
             sample,
         )

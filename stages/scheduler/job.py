@@ -8,14 +8,14 @@ run in order, and a step writes before it attends, so whoever finds such a block
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 from ...models.limits import BLOCK_TOKENS, blocks_for
-from ...models.row import Row
+from ...models.row import Row, spans_within
+from ..keys import block_key
 from ..messages import Drawn, Outcome
 from ..plan import Draw
 from ..request import Request
-from .blocks import BlockPool, block_key
+from .blocks import BlockPool
 from .draft import PlanDraft
 
 
@@ -49,7 +49,7 @@ class Job:
         self._pool = pool
         self._computed = 0  # Prompt positions that are planned or reused.
         self._blocks: list[int] = []  # The prompt's. The partial one passes to the sequences.
-        self._keys = _prompt_keys(request)
+        self._keys = request.keys.blocks if request.keys else ()
         # Positions before this one need no logits. It starts at 0 if the prompt is to be scored.
         self._scored = 0 if request.config.prompt_logprobs else len(request.prompt) - 1
 
@@ -112,7 +112,8 @@ class Job:
         end = min(start + draft.room, len(prompt) - (len(unborn) > draft.draws_left))
         if end <= start:
             return
-        draft.add_row(Row(start, prompt[start:end], tuple(self._blocks[: blocks_for(end)])))
+        spans = spans_within(self.request.spans, start, end)
+        draft.add_row(Row(start, prompt[start:end], tuple(self._blocks[: blocks_for(end)]), spans))
         self._computed = end
         for index in range(start // BLOCK_TOKENS, min(end // BLOCK_TOKENS, len(self._keys))):
             self._pool.publish(self._blocks[index], self._keys[index])
@@ -123,6 +124,8 @@ class Job:
             self._fork()
             if unborn:
                 self._plan_draws(draft, unborn)
+                if self.request.config.return_hidden_states:
+                    draft.add_readout(self.request)
 
     def _fork(self) -> None:
         if len(self.request.prompt) % BLOCK_TOKENS:
@@ -179,7 +182,7 @@ class Job:
 
     def _publish_output(self, sequence: Sequence) -> None:
         """Offers the sequence's full blocks to the prefix cache, once their tokens are known."""
-        if self.request.cache_root is None:
+        if not (keys := self.request.keys):
             return
         offset = len(self.request.prompt) % BLOCK_TOKENS
         full = (offset + min(sequence.computed, len(sequence.output))) // BLOCK_TOKENS
@@ -187,14 +190,6 @@ class Job:
             end = (index + 1) * BLOCK_TOKENS - offset
             from_prompt = self.request.prompt[-offset:] if offset and not index else ()
             token_ids = (*from_prompt, *sequence.output[max(0, end - BLOCK_TOKENS) : end])
-            previous = (sequence.keys or self._keys or [self.request.cache_root])[-1]
-            sequence.keys.append(block_key(previous, token_ids))
+            previous, vectors = (sequence.keys[-1], b"") if index else (keys.last, keys.rest)
+            sequence.keys.append(block_key(previous, token_ids, vectors))
             self._pool.publish(sequence.blocks[index], sequence.keys[-1])
-
-
-def _prompt_keys(request: Request) -> list[bytes]:
-    if request.cache_root is None:
-        return []
-    ends = range(BLOCK_TOKENS, len(request.prompt) + 1, BLOCK_TOKENS)
-    blocks = (request.prompt[end - BLOCK_TOKENS : end] for end in ends)
-    return list(accumulate(blocks, block_key, initial=request.cache_root))[1:]

@@ -100,7 +100,10 @@ class Bench:
     def batch(self, rows, *, logit_tokens=(), copies=(), previous=(0,)):
         tokens = sum(len(row.token_ids) for row in rows)
         limits = StepLimits(
-            tokens=tokens, rows=tokens + len(copies), context=16 * max(len(row.blocks) for row in rows)
+            hidden=max((span.vectors.shape[1] for row in rows for span in row.spans), default=0),
+            tokens=tokens,
+            rows=tokens + len(copies),
+            context=16 * max(len(row.blocks) for row in rows),
         )
         host = np.zeros(batch_words(limits), np.int32)
         buffer = Buffer(host, self.put(torch.from_numpy(host)))

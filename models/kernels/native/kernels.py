@@ -50,7 +50,7 @@ class NativeKernels:
         tokens, rows = (torch.empty(size, device="meta") for size in (limits.tokens, limits.rows))
         self._recording = recording = Recording(self._arena)
         try:
-            outputs = forward(Batch(tokens, tokens, tokens, rows, rows, rows, rows, rows))
+            outputs = forward(Batch(tokens, tokens, tokens, *[rows] * 6))
         finally:
             self._recording = None
         program = self._native.Program(recording.ops)
@@ -137,6 +137,7 @@ class NativeKernels:
             batch.blocks,
             batch.logit_tokens,
             batch.copies,
+            batch.vectors,
         )
         return self._native.Step(
             *counts, *(_address(each, torch.int32) for each in (*tensors, batch.previous))

@@ -41,7 +41,7 @@ class DecodeGraphs:
     def __call__(self, batch: Batch) -> Outputs:
         rows = len(batch.row_starts) - 1
         bucket = bisect_left(self._sizes, max(rows, len(batch.copies) // 2))
-        if len(batch.token_ids) > rows or bucket == len(self._sizes):
+        if len(batch.token_ids) > rows or len(batch.vectors) or bucket == len(self._sizes):
             return self._forward(batch)
         self._inputs.fill(batch)
         return self._replays[self._sizes[bucket]]()
@@ -78,6 +78,7 @@ class _Inputs:
             logit_tokens=self._logit_tokens[:rows],
             copies=self._copies[: 2 * rows],
             blocks=self._blocks,
+            vectors=self._words[:0],
             previous=self._previous,
         )
 

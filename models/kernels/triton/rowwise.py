@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...batch import Batch
+from ...batch import SUPPLIED, Batch
 from ...layers import Matrix, Norm
 
 _TILE = 2048  # Elements of one program, unless a single row is wider.
@@ -37,7 +37,9 @@ def embed(batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
     out = tokens.data.new_empty(rows, tokens.depth, dtype=torch.float32)
     grid, options = row_tiles(rows, tokens.depth)
     ids = batch.token_ids, batch.positions, batch.previous, batch.previous.stride(0)
-    _embed[grid](out, tokens.data, positions and positions.data, *ids, rows, **options)
+    # An empty tensor has no address, and no token reads it.
+    vectors = batch.vectors.view(torch.float32) if len(batch.vectors) else out
+    _embed[grid](out, tokens.data, positions and positions.data, vectors, SUPPLIED, *ids, rows, **options)
     return out
 
 
@@ -78,6 +80,8 @@ def _embed(
     out: tl.tensor,
     token_table: tl.tensor,
     position_table: tl.tensor,
+    vectors: tl.tensor,
+    SUPPLIED: tl.constexpr,
     token_ids: tl.tensor,
     positions: tl.tensor,
     previous: tl.tensor,
@@ -92,7 +96,10 @@ def _embed(
     inside = (row < rows) & (columns < WIDTH)
     token = tl.load(token_ids + row, row < rows, 0)
     token = tl.where(token < 0, tl.load(previous + (-1 - token) * SAMPLE_WORDS, token < 0, 0), token)
-    x = tl.load(token_table + token.to(tl.int64) * WIDTH + columns, inside).to(tl.float32)
+    supplied = token >= SUPPLIED
+    offsets = (token % SUPPLIED).to(tl.int64) * WIDTH + columns
+    x = tl.load(token_table + offsets, inside & (token < SUPPLIED)).to(tl.float32)
+    x = tl.where(supplied, tl.load(vectors + offsets, inside & supplied), x)
     if position_table is not None:
         position = tl.load(positions + row, row < rows, 0).to(tl.int64)
         x += tl.load(position_table + position * WIDTH + columns, inside).to(tl.float32)

@@ -17,7 +17,7 @@ from support.kernels import TRITON, assert_rows_close
 
 graphs = pytest.importorskip("headrace.models.kernels.triton.graphs")
 
-LIMITS = StepLimits(tokens=64, rows=5, context=32)
+LIMITS = StepLimits(tokens=64, rows=5, context=32, hidden=72)
 
 
 class FrozenLaunches(TorchDispatchMode):

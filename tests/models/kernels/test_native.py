@@ -63,7 +63,7 @@ def test_a_compiled_forward_has_the_bits_of_the_plain_one(invariant_set, dtype, 
         return forward
 
     plain = forward_with_a_cache()
-    compiled = kernels.compile(forward_with_a_cache(), StepLimits(tokens=30, rows=4, context=64))
+    compiled = kernels.compile(forward_with_a_cache(), StepLimits(tokens=30, rows=4, context=64, hidden=72))
     for batch in (
         bench.batch([Row(0, tuple(random_tokens(30)), (2, 0))]),
         bench.batch([Row(30, (7,), (2, 0)), Row(0, (1, 2, 3), (1,))], logit_tokens=[0, 3]),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.models.row import Row
+from headrace.models.row import Row, Span
 from support.kernels import assert_rows_close, noise
 
 WIDTHS = [3, 16, 37, 577]
@@ -41,6 +41,17 @@ def test_embed_takes_given_and_just_sampled_tokens(bench, width, learned_positio
     table = bench.matrix(positions) if learned_positions else None
     found = bench.kernels.embed(batch, bench.matrix(tokens), table)
     assert torch.equal(found.cpu(), tokens[[0, 130, 64, 77]] + learned_positions * positions[[3, 4, 5, 19]])
+
+
+@pytest.mark.parametrize("learned_positions", [False, True])
+def test_embed_takes_supplied_vectors(bench, learned_positions):
+    tokens, positions, vectors = noise(131, 37), noise(20, 37, seed=1), noise(3, 37, seed=2) / 3
+    first = Row(3, (1, 2, 3), (0,), (Span(4, vectors[:2].numpy()),))
+    second = Row(9, (4, 5), (1,), (Span(9, vectors[2:].numpy()),))
+    table = bench.matrix(positions) if learned_positions else None
+    found = bench.kernels.embed(bench.batch([first, second]), bench.matrix(tokens), table)
+    expected = torch.stack([tokens[1], *vectors, tokens[5]])
+    assert torch.equal(found.cpu(), expected + learned_positions * positions[[3, 4, 5, 9, 10]])
 
 
 @pytest.mark.parametrize("width", WIDTHS)

@@ -69,8 +69,12 @@ Op embed_op(AnyMatrix tokens, std::optional<AnyMatrix> positions, Address out) {
   return {[=](Pool& pool, Step& step) {
     pool.run_rows(step.rows, tokens.depth, [&](size_t token) {
       float* row = at(out) + token * tokens.depth;
-      std::fill_n(row, tokens.depth, 0.0f);
-      tokens.visit([&](auto table) { table.add_row(step.token_id(token), row); });
+      if (const int id = step.token_id(token); id >= kSupplied) {
+        std::copy_n(step.vectors + size_t(id - kSupplied) * tokens.depth, tokens.depth, row);
+      } else {
+        std::fill_n(row, tokens.depth, -0.0f);  // Adding to this keeps every bit.
+        tokens.visit([&](auto table) { table.add_row(id, row); });
+      }
       if (positions) positions->visit([&](auto table) { table.add_row(step.positions[token], row); });
     });
   }};
@@ -171,20 +175,21 @@ void bind(nb::module_& m) {
       });
   nb::class_<Step>(m, "Step")
       .def(nb::init<int>())
-      .def("__init__",
-           [](Step* self, int tokens, int logit_rows, int copy_count, Address token_ids, Address positions,
-              Address tables, Address blocks, Address logit_tokens, Address copies, Address previous) {
-             new (self) Step{tokens,
-                             logit_rows,
-                             copy_count,
-                             at<int32_t>(token_ids),
-                             at<int32_t>(positions),
-                             at<int32_t>(tables),
-                             at<int32_t>(blocks),
-                             at<int32_t>(logit_tokens),
-                             at<int32_t>(copies),
-                             at<Sample>(previous)};
-           });
+      .def("__init__", [](Step* self, int tokens, int logit_rows, int copy_count, Address token_ids,
+                          Address positions, Address tables, Address blocks, Address logit_tokens,
+                          Address copies, Address vectors, Address previous) {
+        new (self) Step{tokens,
+                        logit_rows,
+                        copy_count,
+                        at<int32_t>(token_ids),
+                        at<int32_t>(positions),
+                        at<int32_t>(tables),
+                        at<int32_t>(blocks),
+                        at<int32_t>(logit_tokens),
+                        at<int32_t>(copies),
+                        at(vectors),
+                        at<Sample>(previous)};
+      });
 
   nb::class_<Op>(m, "Op");
   nb::class_<Program>(m, "Program").def(nb::init<std::vector<Op>>());

@@ -7,6 +7,7 @@ namespace LEVEL {
 
 constexpr int kBlockTokens = 16;
 constexpr int kMaxTopLogprobs = 20;
+constexpr int kSupplied = 1 << 30;
 
 // Mirrors `SAMPLE` in models/sampling.py.
 struct Sample {
@@ -26,6 +27,7 @@ struct Step {
   const int32_t* blocks = nullptr;
   const int32_t* logit_tokens = nullptr;
   const int32_t* copies = nullptr;
+  const float* vectors = nullptr;
   const Sample* previous = nullptr;
 
   int token_id(int token) const {

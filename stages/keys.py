@@ -1,0 +1,46 @@
+"""The prefix cache's keys: chained hashes of everything that decides a block's contents."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..models.limits import BLOCK_TOKENS
+from ..models.row import Span, spans_within
+
+
+def block_key(previous: bytes, token_ids: Sequence[int], vectors: bytes = b"") -> bytes:
+    """Stands for everything up to the end of its block."""
+    return hashlib.sha256(previous + array("i", token_ids).tobytes() + vectors).digest()
+
+
+@dataclass(frozen=True, slots=True)
+class PromptKeys:
+    root: bytes  # What the first block's key is chained from.
+    blocks: tuple[bytes, ...]  # Of the prompt's full blocks.
+    rest: bytes  # Stands for the vectors in its partial block, which the output fills.
+
+    @classmethod
+    def of(cls, token_ids: Sequence[int], spans: Sequence[Span], salt: str) -> "PromptKeys":
+        # Another hash function than the blocks', so that no salt can stand for a prefix.
+        keys = [hashlib.blake2s(salt.encode()).digest()]
+        full = len(token_ids) - len(token_ids) % BLOCK_TOKENS
+        for start in range(0, full, BLOCK_TOKENS):
+            keys.append(block_key(keys[-1], token_ids[start : start + BLOCK_TOKENS], _vectors(spans, start)))
+        return cls(keys[0], tuple(keys[1:]), _vectors(spans, full))
+
+    @property
+    def last(self) -> bytes:
+        return self.blocks[-1] if self.blocks else self.root
+
+
+def _vectors(spans: Sequence[Span], start: int) -> bytes:
+    """A digest of a block's vectors and their places, however they were cut into spans. Empty for none."""
+    parts = spans_within(spans, start, start + BLOCK_TOKENS) if spans else ()
+    if not parts:
+        return b""
+    digest = hashlib.sha256()
+    for part in parts:
+        for slot, vector in enumerate(part.vectors, part.start - start):
+            digest.update(bytes([slot]) + vector.tobytes())
+    return digest.digest()
