@@ -12,6 +12,7 @@ from headrace.pipeline.catalogs.building import Builder
 from headrace.pipeline.catalogs.rules import item_constraint, item_processor
 from headrace.pipeline.catalogs.sources import read_source
 from headrace.stages.processors.interface import NothingLeft
+from headrace.stages.processors.tensors import keep_only
 
 VOCAB, END = 4, 1  # In the middle, so that it has to be sorted in among the others.
 TOKENS = (0, 2, 3)
@@ -112,3 +113,11 @@ def test_runs_of_items_are_masked_as_sets_would_be(size, with_catalog, distinct,
                 prefixes[index] = []
             if token == END or len(done[index]) == most:
                 assert constraint.ended(states.pop(index))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_keeping_some_logits_equals_masking_the_others(dtype):
+    logits, out = torch.arange(15, dtype=dtype).view(3, 5), torch.zeros(3, 5)
+    kept = logits % 4 == 1
+    keep_only(*kept.numpy().nonzero(), logits, out=out)
+    assert torch.equal(out, logits.float().masked_fill(~kept, -torch.inf))
