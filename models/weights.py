@@ -66,14 +66,22 @@ class Weights:
 
     def load(self, tensors: Mapping[str, Tensor], progress: Callable[[float], None]) -> None:
         """Checks every name and shape, then fills the parameters in place."""
+        if unused := self.check(tensors):
+            message = f"the configuration leaves {len(unused)} saved tensors unused, such as {unused[0]!r}"
+            warnings.warn(message, RuntimeWarning, 1)
+        self.fill(tensors, progress)
+
+    def fill(self, tensors: Mapping[str, Tensor], progress: Callable[[float], None]) -> None:
+        """Takes tensors that have passed `check`."""
         names = {_bare(name): name for name in tensors}
-        self._check(tensors, names)
         for done, parameter in enumerate(self._parameters, 1):
             parts = [tensors[names[name]] for name in parameter.shapes]
             parameter.fill(torch.cat(parts) if len(parts) > 1 else parts[0])
             progress(done / len(self._parameters))
 
-    def _check(self, tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> None:
+    def check(self, tensors: Mapping[str, Tensor]) -> list[str]:
+        """Raises unless the tensors fill every parameter. Gives the names of those that are left over."""
+        names = {_bare(name): name for name in tensors}
         shapes = {name: shape for parameter in self._parameters for name, shape in parameter.shapes.items()}
         for name, shape in shapes.items():
             if name not in names:
@@ -90,9 +98,7 @@ class Weights:
                     "ties it. Set tie_word_embeddings to false in config.json."
                 )
         spare = names.keys() - shapes.keys() - self._ties.keys()
-        if unused := sorted(names[name] for name in spare if not name.endswith(_DERIVED)):
-            message = f"the configuration leaves {len(unused)} saved tensors unused, such as {unused[0]!r}"
-            warnings.warn(message, RuntimeWarning, 1)
+        return sorted(names[name] for name in spare if not name.endswith(_DERIVED))
 
     def _new_matrix(self, parts: Mapping[str, int], depth: int, bias: bool) -> Matrix:
         columns = sum(parts.values())

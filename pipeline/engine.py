@@ -9,6 +9,7 @@ from typing import Unpack
 from numpy.typing import ArrayLike
 
 from ..models.errors import LoadError
+from ..models.update import NewWeights
 from ..stages.config import GenerationConfig, GenerationOptions
 from ..stages.errors import EngineClosed, InvalidRequest
 from .admission import Prompt
@@ -107,6 +108,13 @@ class Engine:
     def remove_catalog(self, name: str) -> None:
         """Running requests keep it. Raises `InvalidRequest` if there is none of this name."""
         self._open_service().admission.catalogs.remove(name)
+
+    async def update_weights(self, weights: NewWeights, *, version: str | int | None = None) -> str | int:
+        """Loads a folder or named tensors in place, once running requests have finished. New ones wait.
+
+        Gives the version that results now carry: `version`, or else the number of updates so far.
+        """
+        return await self._open_service().update_weights(weights, version)
 
     def stats(self) -> Stats:
         """Raises `EngineClosed` once the engine has stopped, so it also serves as a health check."""

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import anyio
 import torch
@@ -34,6 +35,7 @@ class Loaded:
     runner: Runner
     admission: Admission
     info: EngineInfo
+    config: Any  # The checkpoint's.
 
 
 @asynccontextmanager
@@ -82,7 +84,9 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
         progress("warm-up", 1.0)
         if trace:
             device = TracedDevice(device, trace)
-        yield Loaded(device, runner, Admission(checkpoint, tokenizer, info, settings), info)
+        yield Loaded(
+            device, runner, Admission(checkpoint, tokenizer, info, settings), info, checkpoint.config
+        )
     finally:
         with anyio.CancelScope(shield=True):
             await asyncio.to_thread(_close, device, trace)

@@ -50,6 +50,7 @@ class Result:
     usage: Usage
     catalog_version: str | None  # Of the catalog that the items are from.
     hidden_states: Tensor | None  # If asked for: float32 [hidden], of the prompt's last position.
+    weights_version: str | int
     prompt_token_ids: list[int]
     # If asked for, aligned with the prompt. Its first token follows nothing, and has None.
     prompt_logprobs: list[float | None] | None

@@ -8,15 +8,17 @@ from functools import partial
 
 import anyio
 
+from ..models.update import NewWeights
 from ..stages.config import GenerationConfig
 from ..stages.errors import EngineClosed, Overloaded, RequestFailed, RequestTimeout
-from ..stages.messages import Abort, Submit
+from ..stages.messages import Abort, Drain, Submit
 from ..stages.request import Request, TextReader
 from .admission import Prompt
 from .loading import Loaded
 from .reports import Stats
 from .settings import Settings
 from .stream import Mailbox, check_loop
+from .weights import WeightsGate
 from .wiring import Pipeline
 
 
@@ -30,6 +32,8 @@ class Service:
         self._admitted: set[Mailbox] = set()  # Each holds one of the places.
         # One thread, so that requests reach the scheduler in the order in which they were made.
         self._admitter = ThreadPoolExecutor(1, thread_name_prefix="headrace-admission")
+        self._weights = WeightsGate(loaded, self._drain)
+        self._drained = anyio.Event()
         self._stopped = False
         self._fault: BaseException | None = None
         # A task of its own: a fault reaches callers as an error, and any task may close the engine.
@@ -40,6 +44,7 @@ class Service:
         self._pipeline.close()
         with anyio.CancelScope(shield=True):
             await asyncio.wait([self._task])
+            await self._weights.close()
             await asyncio.to_thread(self._admitter.shutdown)
         # Streams, and the tracebacks of errors, refer to the service for as long as callers keep them.
         del self._pipeline, self._task, self.admission
@@ -47,6 +52,11 @@ class Service:
     def stats(self) -> Stats:
         self._check_running()
         return self._pipeline.stats()
+
+    async def update_weights(self, source: NewWeights, version: str | int | None) -> str | int:
+        check_loop(self._loop)
+        self._check_running()
+        return await self._weights.update(source, version)
 
     @asynccontextmanager
     async def request(
@@ -78,6 +88,7 @@ class Service:
         try:
             self._check_running()
             request = await self._loop.run_in_executor(self._admitter, self._admit, prompt, config, mailbox)
+            mailbox.weights_version = await self._weights.enter()
             self._check_running()
         except BaseException:
             mailbox.released()
@@ -96,7 +107,14 @@ class Service:
         """Mailboxes reach the tokenizer through the service, so that it goes when the engine closes."""
         return self.admission.new_reader(prompt, config)
 
-    def _send(self, message: Submit | Abort) -> None:
+    async def _drain(self) -> None:
+        self._check_running()
+        self._drained = anyio.Event()
+        self._send(Drain(self._drained))
+        await self._drained.wait()
+        self._check_running()
+
+    def _send(self, message: Submit | Abort | Drain) -> None:
         # After a fault the queues close a moment before `_stop`, which then answers this caller too.
         with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
             self._pipeline.send(message)
@@ -117,6 +135,7 @@ class Service:
     def _stop(self) -> None:
         """Answers every caller. Those that wait for a place get one, and find the engine stopped."""
         self._stopped = True
+        self._drained.set()
         for mailbox in list(self._admitted):
             mailbox.fail(self._closed_error())
             mailbox.released()

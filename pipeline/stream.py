@@ -36,6 +36,7 @@ class Mailbox:
     # The engine sets these once the request is admitted, before any stage has it.
     prompt: tuple[int, ...]
     catalog_version: str | None
+    weights_version: str | int
     new_reader: Callable[[], TextReader]
 
     def __init__(
@@ -120,6 +121,7 @@ class Mailbox:
             ),
             catalog_version=self.catalog_version,
             hidden_states=self._hidden_states,
+            weights_version=self.weights_version,
             prompt_token_ids=list(self.prompt),
             prompt_logprobs=[None, *(token.logprob for token in self._scores)] if scored else None,
             prompt_top_logprobs=(
@@ -163,6 +165,14 @@ class Stream:
     @property
     def request_id(self) -> str:
         return self._mailbox.request_id
+
+    @property
+    def catalog_version(self) -> str | None:
+        return self._mailbox.catalog_version
+
+    @property
+    def weights_version(self) -> str | int:
+        return self._mailbox.weights_version
 
     def __aiter__(self) -> "Stream":
         return self

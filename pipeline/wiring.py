@@ -13,7 +13,7 @@ from ..models.runner import Runner
 from ..stages.buffers import StagingBuffers
 from ..stages.dispatcher import Dispatcher
 from ..stages.forward import Forward
-from ..stages.messages import Abort, Submit
+from ..stages.messages import Abort, Drain, Submit
 from ..stages.meter import Meter
 from ..stages.model_input_gatherer import ModelInputGatherer
 from ..stages.sampler_gatherer import SamplerGatherer
@@ -58,7 +58,8 @@ class Pipeline:
         self.scheduler, self.stages = new_stages(device, runner, settings)
         # Every queue holds the steps in flight. The scheduler's also holds a submit and an abort for each
         # admitted request: only the scheduler makes room for another, and it empties its inbox as it does.
-        capacities = {"scheduler": settings.steps_in_flight + 2 * settings.max_requests}
+        # One more is for a drain.
+        capacities = {"scheduler": settings.steps_in_flight + 2 * settings.max_requests + 1}
         capacities |= dict.fromkeys(self.stages, settings.steps_in_flight)
         self._queues = {
             name: anyio.create_memory_object_stream[Any](size) for name, size in capacities.items()
@@ -68,7 +69,7 @@ class Pipeline:
             for name in capacities
         }
 
-    def send(self, message: Submit | Abort) -> None:
+    def send(self, message: Submit | Abort | Drain) -> None:
         self._queues["scheduler"][0].send_nowait(message)
 
     async def run(self) -> None:

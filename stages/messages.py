@@ -32,6 +32,13 @@ class Abort:
 
 
 @dataclass(frozen=True, slots=True)
+class Drain:
+    """Once no request and no step is left, the scheduler empties the prefix cache and sets the event."""
+
+    done: anyio.Event
+
+
+@dataclass(frozen=True, slots=True)
 class Staged:
     plan: Plan
     batch: Batch
@@ -77,4 +84,4 @@ class Settled:
     outcomes: tuple[Outcome, ...]
 
 
-ToScheduler = Submit | Abort | Settled
+ToScheduler = Submit | Abort | Drain | Settled

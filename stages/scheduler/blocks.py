@@ -57,6 +57,13 @@ class BlockPool:
         """The blocks of the leading keys that are cached."""
         return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]
 
+    def forget(self) -> None:
+        """Empties the prefix cache."""
+        self._blank += self._idle
+        self._idle.clear()
+        self._block_of.clear()
+        self._key_of.clear()
+
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
         del self._block_of[self._key_of.pop(block)]

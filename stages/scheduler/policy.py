@@ -35,6 +35,10 @@ class Scheduler:
         # For each step in flight, the blocks that are released when it settles.
         self._unsettled: dict[int, list[int]] = {}
 
+    @property
+    def idle(self) -> bool:
+        return not (self.running or self.waiting or self._unsettled)
+
     def submit(self, request: Request) -> None:
         kind = BeamJob if request.config.beam_search else TurnJob if request.in_turn else Job
         self.waiting[request] = kind(request, self.pool)

@@ -2,7 +2,7 @@
 
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from ..messages import Abort, Settled, Submit, ToScheduler
+from ..messages import Abort, Drain, Settled, Submit, ToScheduler
 from ..meter import Meter
 from ..plan import Plan
 from .policy import Scheduler
@@ -15,24 +15,27 @@ async def run_scheduler(
     meter: Meter,
 ) -> None:
     """The outbox has room for every step in flight, so a settle message never waits behind a send."""
+    drain: Drain | None = None
     with inbox, outbox:
         async for message in inbox:
-            _handle(scheduler, message)
-            for _ in range(inbox.statistics().current_buffer_used):
-                _handle(scheduler, inbox.receive_nowait())
+            queued = [inbox.receive_nowait() for _ in range(inbox.statistics().current_buffer_used)]
+            for each in (message, *queued):
+                match each:
+                    case Submit(request):
+                        scheduler.submit(request)
+                    case Abort(request):
+                        scheduler.drop(request)
+                    case Settled():
+                        scheduler.settle(each)
+                    case Drain():
+                        drain = each
+            if drain and scheduler.idle:
+                scheduler.pool.forget()
+                drain.done.set()
+                drain = None
             while True:
                 started = meter.now()
                 if not (plan := scheduler.plan()):
                     break
                 meter.record(started)
                 outbox.send_nowait(plan)
-
-
-def _handle(scheduler: Scheduler, message: ToScheduler) -> None:
-    match message:
-        case Submit(request):
-            scheduler.submit(request)
-        case Abort(request):
-            scheduler.drop(request)
-        case Settled():
-            scheduler.settle(message)
