@@ -8,11 +8,12 @@ from starlette.exceptions import HTTPException
 
 from ...pipeline import Engine, HeadraceError
 from .body import read_json
+from .catalogs import catalog_routes
 from .completions import Completion
 from .errors import error_response
 
 
-def create_app(engine: Engine) -> FastAPI:
+def create_app(engine: Engine, admin_key: str | None = None) -> FastAPI:
     app = FastAPI(title="Headrace", openapi_url=None)
     app.add_exception_handler(HeadraceError, error_response)
     app.add_exception_handler(HTTPException, error_response)
@@ -32,4 +33,5 @@ def create_app(engine: Engine) -> FastAPI:
     async def completions(request: Request) -> Response:
         return Completion(engine, await read_json(request))
 
+    app.include_router(catalog_routes(engine, admin_key))
     return app

@@ -59,7 +59,7 @@ class Completion(Response):
             if self._fields.stream:
                 await self._send_events(stream, send)
             else:
-                await JSONResponse(self._whole(await stream.result()))(scope, receive, send)
+                await JSONResponse(self._whole(stream, await stream.result()))(scope, receive, send)
 
     async def _send_events(self, stream: Stream, send: Send) -> None:
         async def event(data: bytes, more: bool = True) -> None:
@@ -69,13 +69,13 @@ class Completion(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async for update in stream:
-                await event(to_json(self._reply([self._choice(update)])))
+                await event(to_json(self._reply(stream, [self._choice(update)])))
         except HeadraceError as error:
             await event(to_json(describe(error)[1]), more=False)
         else:
             await event(b"[DONE]", more=False)
 
-    def _whole(self, result: Result) -> dict[str, Any]:
+    def _whole(self, stream: Stream, result: Result) -> dict[str, Any]:
         choices = [self._choice(each) | {"cum_logprob": each.cum_logprob} for each in result.sequences]
         usage = {
             "prompt_tokens": result.usage.prompt_tokens,
@@ -83,14 +83,16 @@ class Completion(Response):
             "total_tokens": result.usage.prompt_tokens + result.usage.output_tokens,
             "prompt_tokens_details": {"cached_tokens": result.usage.cached_tokens},
         }
-        return self._reply(choices) | {"usage": usage}
+        return self._reply(stream, choices) | {"usage": usage}
 
-    def _reply(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+    def _reply(self, stream: Stream, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return {
             "id": self._id,
             "object": "text_completion",
             "created": self._created,
             "model": self._engine.info.model,
+            "weights_version": stream.weights_version,
+            "catalog_version": stream.catalog_version,
             "choices": choices,
         }
 

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 # Without case, spaces or punctuation. The first of each kind wins over the others.
 _TOKENS = ("tokenids", "tokens", "inputids")
-_TEXT = ("text", "title", "name", "item", "product", "label")
-_TEXT += tuple(thing + part for thing in ("item", "product") for part in ("text", "title", "name"))
-_ID = ("id", "sku", "code", "asin", "ean", "upc", "gtin", "isbn", "movieid", "docid", "skuid")
-_ID += tuple(
-    thing + part for thing in ("item", "product", "article") for part in ("id", "code", "number", "no")
+_TEXT = (
+    *("text", "title", "name", "item", "product", "label"),
+    *(thing + part for thing in ("item", "product") for part in ("text", "title", "name")),
+)
+_ID = (
+    *("id", "sku", "code", "asin", "ean", "upc", "gtin", "isbn", "movieid", "docid", "skuid"),
+    *(thing + part for thing in ("item", "product", "article") for part in ("id", "code", "number", "no")),
 )
 _LIKE_AN_ID = re.compile(r"(?i:(?<![a-z])(ids?|code|number|no|key|sku))\W*$|[a-z]I[dD]$")
 _KNOWN = frozenset(_TOKENS + _TEXT + _ID)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.lib.format import read_array
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -78,7 +79,7 @@ def _load_array(file: str, path: Path) -> NDArray[Any]:
     """Read, not mapped: a mapped file that is then overwritten would end the process."""
     try:
         with path.open("rb") as stream:
-            return np.lib.format.read_array(stream, allow_pickle=False)
+            return np.asarray(read_array(stream, allow_pickle=False))  # type: ignore[no-untyped-call]
     except (ValueError, MemoryError) as error:
         raise refusal(file, f"this is not a whole .npy file of integers: {error}") from None
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from .columns import WANTED, count_known, find_columns
-from .raw import Entry, RawItems, checked_id, checked_item, from_lines, on_line, refusal
+from .raw import Entry, RawItems, from_lines, on_line, refusal
 
 HEADER_LINES = 20  # A title and notes may stand above the header.
 
@@ -42,11 +42,14 @@ def _records(file: str, text: str) -> Iterator[tuple[int, Entry, str | int | Non
                     f"Put a cell that holds {delimiter!r} in double quotes."
                 )
             cells += [""] * (len(header) - len(cells))
+            for position in (columns.item, columns.id):
+                if position is not None and not cells[position]:
+                    raise ValueError(f"the {header[position]!r} cell is empty. Fill it, or take the row out.")
             item = cells[columns.item]
             yield (
                 line,
-                checked_item(_token_ids(item) if columns.tokens and item else item),
-                None if columns.id is None else checked_id(cells[columns.id]),
+                _token_ids(item) if columns.tokens else item,
+                None if columns.id is None else cells[columns.id],
             )
     except csv.Error as error:
         problem = f"{error}. Close each quoted cell, and double the quotes inside it."

@@ -1,0 +1,55 @@
+"""Catalogs that are read from files, and read again when those change."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..pipeline import CatalogInfo, Engine, InvalidRequest
+
+POLL_SECONDS = 0.5
+
+Stamp = tuple[int, ...] | None  # None for a file that is not there.
+Report = Callable[[CatalogInfo | InvalidRequest], None]
+
+
+@dataclass(slots=True)
+class CatalogFile:
+    """Polled by its path, which sees a rename or a swapped link as it sees a write, on any file system."""
+
+    name: str
+    path: Path
+    _read: Stamp = None  # When it was last read, whether or not it was refused.
+    _seen: Stamp = None  # At the last poll.
+
+    async def load(self, engine: Engine) -> CatalogInfo:
+        # Stamped first, so that a change during the read counts as a new one.
+        self._read = self._seen = await asyncio.to_thread(self._stamp)
+        try:
+            return await engine.set_catalog(self.name, self.path)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"catalog {self.name!r} is refused: {error}", error.field) from None
+
+    async def poll(self, engine: Engine, report: Report) -> None:
+        """Reads a file that has changed and has since stood still, so not one that is being written."""
+        before, self._seen = self._seen, await asyncio.to_thread(self._stamp)
+        if self._seen == before != self._read:
+            try:
+                report(await self.load(engine))
+            except InvalidRequest as error:
+                report(error)
+
+    def _stamp(self) -> Stamp:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+async def watch(engine: Engine, files: Iterable[CatalogFile], report: Report) -> None:
+    """Runs until it is cancelled."""
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        for file in files:
+            await file.poll(engine, report)
