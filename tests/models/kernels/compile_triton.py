@@ -83,6 +83,7 @@ def main(capability):
         Bench(TritonKernels(torch.device("cpu"), dtype), dtype)
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
     )
+    bfloat16.kernels._processors = 132  # An H100's, among which Llama's contexts are split.
     for lengths in ([40], [1], [1, 1]):
         llama_step(bfloat16, lengths, warming_up=True)
     warm = set(compiled)
