@@ -3,6 +3,7 @@
 from ..models.errors import HeadraceError, LoadError
 from ..stages.config import GenerationConfig, GenerationOptions
 from ..stages.errors import EngineClosed, InvalidRequest, Overloaded, RequestFailed, RequestTimeout
+from ..stages.input_embedding import InputEmbedding
 from ..stages.processors.interface import Item, LogitsProcessor
 from .catalogs.registry import CatalogInfo
 from .engine import Engine
@@ -18,6 +19,7 @@ __all__ = [
     "GenerationConfig",
     "GenerationOptions",
     "HeadraceError",
+    "InputEmbedding",
     "InvalidRequest",
     "Item",
     "LoadError",

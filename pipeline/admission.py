@@ -1,11 +1,10 @@
 """Turns a caller's prompt and options into a request, or refuses them. Nothing later has to check."""
 
-import numbers
 import reprlib
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 from ..models.checkpoint import Checkpoint
 from ..models.errors import LoadError
@@ -18,11 +17,10 @@ from .catalogs.building import Builder
 from .catalogs.registry import Registry
 from .catalogs.rules import item_constraint, item_output_limit, item_processor
 from .detokenizer import Detokenizer, NoText
+from .prompts.reader import Prompt, PromptReader
+from .prompts.tokenizer import Tokenizer
 from .reports import EngineInfo
 from .settings import Settings
-from .tokenizer import Message, Tokenizer
-
-Prompt = str | Sequence[int] | Sequence[Message]
 
 _INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
 
@@ -33,6 +31,7 @@ class Admission:
     ) -> None:
         self._tokenizer = tokenizer
         self._info = info
+        self.prompts = PromptReader(tokenizer, info)
         self._prefix_cache = settings.prefix_cache
         self._eos_token_ids = {token for token in checkpoint.eos_token_ids if 0 <= token < info.vocab_size}
         self._defaults = _defaults_of(checkpoint) if settings.generation_defaults == "checkpoint" else {}
@@ -52,12 +51,13 @@ class Admission:
 
     def admit(self, prompt: Prompt, config: GenerationConfig, recipient: Recipient) -> Request:
         """Takes time in proportion to the prompt, so it is called off the event loop."""
-        token_ids = self._token_ids(prompt, config)
+        expanded = self.prompts.expand(self.prompts.token_ids(prompt, config), config)
+        token_ids = expanded.token_ids
         catalog = None if config.catalog is None else self.catalogs.find(config.catalog)
         max_new_tokens = item_output_limit(self._info, len(token_ids), config, catalog)
-        self._check_ids("stop_token_ids", config.stop_token_ids)
-        self._check_ids("logit_bias", config.logit_bias)
-        self._check_ids("banned_combo_token_ids", list(chain(*config.banned_combo_token_ids)))
+        self.prompts.check_ids("stop_token_ids", config.stop_token_ids)
+        self.prompts.check_ids("logit_bias", config.logit_bias)
+        self.prompts.check_ids("banned_combo_token_ids", list(chain(*config.banned_combo_token_ids)))
         if config.stop and not self._tokenizer:
             raise InvalidRequest("stop strings need a tokenizer, and this checkpoint has none", "stop")
         # A catalog's items may contain end-of-sequence tokens.
@@ -87,7 +87,8 @@ class Admission:
             if config.length_penalty is None
             else config.length_penalty,
             catalog_version=catalog.version if catalog else None,
-            keys=PromptKeys.of(token_ids, (), config.cache_salt) if cached else None,
+            spans=expanded.spans,
+            keys=PromptKeys.of(token_ids, expanded.spans, config.cache_salt) if cached else None,
             recipient=recipient,
         )
 
@@ -95,44 +96,6 @@ class Admission:
         if not self._tokenizer:
             return NoText()
         return Detokenizer(self._tokenizer.backend, prompt, config.stop, config.skip_special_tokens)
-
-    def _token_ids(self, prompt: Prompt, config: GenerationConfig) -> tuple[int, ...]:
-        if hasattr(prompt, "tolist"):  # An array or a tensor of ids.
-            prompt = prompt.tolist()
-        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
-            kind = type(prompt).__name__
-            raise InvalidRequest(f"prompt is a {kind}; give text, token ids or a list of messages", "prompt")
-        if not prompt:
-            raise InvalidRequest("prompt is empty; it needs at least 1 token", "prompt")
-        chat = isinstance(prompt[0], Mapping)
-        if config.continue_final_message and not chat:
-            raise InvalidRequest(
-                "continue_final_message needs a prompt of messages", "continue_final_message"
-            )
-        context = self._info.max_model_len
-        if isinstance(prompt, str) or chat:
-            if not self._tokenizer:
-                raise InvalidRequest(
-                    "this checkpoint has no tokenizer. Send the prompt as token ids.", "prompt"
-                )
-            prompt = self._tokenizer.encode(cast("str | Sequence[Message]", prompt), config, context)
-            if not prompt:
-                raise InvalidRequest("prompt gives no tokens; it needs at least 1", "prompt")
-        if len(prompt) > context:
-            message = f"prompt has {len(prompt):,} tokens; this model takes {context:,}. Shorten it."
-            raise InvalidRequest(message, "prompt")
-        return self._check_ids("prompt", prompt)
-
-    def _check_ids(self, field: str, tokens: Iterable[Any]) -> tuple[int, ...]:
-        size = self._info.vocab_size
-        for token in tokens:
-            whole = type(token) is int or (
-                isinstance(token, numbers.Integral) and not isinstance(token, bool)
-            )
-            if not whole or not 0 <= token < size:
-                message = f"{field} has {reprlib.repr(token)}; token ids are integers from 0 to {size - 1:,}"
-                raise InvalidRequest(message, field)
-        return tuple(map(int, tokens))
 
 
 def _defaults_of(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from ..models.errors import LoadError
 from ..models.update import NewWeights
 from ..stages.config import GenerationConfig, GenerationOptions
 from ..stages.errors import EngineClosed, InvalidRequest
-from .admission import Prompt
 from .catalogs.registry import CatalogInfo
 from .catalogs.sources import Source
 from .loading import Progress, load
+from .prompts.reader import Prompt
 from .reports import EngineInfo, Stats
 from .results import Result
 from .service import Service
@@ -89,6 +89,25 @@ class Engine:
             prompt, config, request_id or uuid.uuid4().hex, wait
         ) as mailbox:
             yield Stream(mailbox)
+
+    async def tokenize(
+        self,
+        prompt: Prompt,
+        *,
+        add_special_tokens: bool | None = None,
+        continue_final_message: bool | None = None,
+    ) -> list[int]:
+        """The prompt's token ids before anything is expanded, which an `InputEmbedding`'s position counts."""
+        service = self._open_service()
+        config = GenerationConfig(
+            add_special_tokens=add_special_tokens, continue_final_message=continue_final_message
+        )
+        return list(await service.off_loop(lambda: service.admission.prompts.token_ids(prompt, config)))
+
+    async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        service = self._open_service()
+        config = GenerationConfig(skip_special_tokens=skip_special_tokens)
+        return await service.off_loop(lambda: service.admission.prompts.text(token_ids, config))
 
     async def set_catalog(
         self,

@@ -21,10 +21,10 @@ from ..models.runner import Runner, warm_up
 from ..stages.trace import Trace, TracedDevice
 from .admission import Admission
 from .placement import Placement, place
+from .prompts.tokenizer import Tokenizer
 from .reports import EngineInfo
 from .settings import Settings
 from .sizing import cache_blocks, step_limits
-from .tokenizer import Tokenizer
 
 Progress = Callable[[str, float], None]
 
@@ -77,6 +77,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             instruction_level=kernels.level,
             threads=placement.threads,
             vocab_size=runner.model.vocab_size,
+            hidden_size=runner.limits.hidden,
             max_model_len=runner.limits.context,
             kv_cache_tokens=runner.blocks * BLOCK_TOKENS,
             has_chat_template=tokenizer is not None and tokenizer.has_chat_template,

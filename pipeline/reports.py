@@ -13,6 +13,7 @@ class EngineInfo:
     instruction_level: str | None  # Of the native kernels.
     threads: int
     vocab_size: int
+    hidden_size: int
     max_model_len: int
     kv_cache_tokens: int
     has_chat_template: bool

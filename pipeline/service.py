@@ -1,10 +1,11 @@
 """An open engine's moving parts: the stages' task, and the requests that callers have in them."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import TypeVar
 
 import anyio
 
@@ -12,14 +13,16 @@ from ..models.update import NewWeights
 from ..stages.config import GenerationConfig
 from ..stages.errors import EngineClosed, Overloaded, RequestFailed, RequestTimeout
 from ..stages.messages import Abort, Drain, Submit
-from ..stages.request import Request, TextReader
-from .admission import Prompt
+from ..stages.request import TextReader
 from .loading import Loaded
+from .prompts.reader import Prompt
 from .reports import Stats
 from .settings import Settings
 from .stream import Mailbox, check_loop
 from .weights import WeightsGate
 from .wiring import Pipeline
+
+T = TypeVar("T")
 
 
 class Service:
@@ -58,6 +61,17 @@ class Service:
         self._check_running()
         return await self._weights.update(source, version)
 
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        """Runs work on the admission thread, which the tokenizer belongs to."""
+
+        def run() -> T:
+            self._check_running()  # Or closing would wait for every queued prompt to be tokenized.
+            return work()
+
+        check_loop(self._loop)
+        self._check_running()
+        return await self._loop.run_in_executor(self._admitter, run)
+
     @asynccontextmanager
     async def request(
         self, prompt: Prompt, config: GenerationConfig, request_id: str, wait: bool
@@ -86,8 +100,7 @@ class Service:
         await self._places.acquire()
         self._admitted.add(mailbox)
         try:
-            self._check_running()
-            request = await self._loop.run_in_executor(self._admitter, self._admit, prompt, config, mailbox)
+            request = await self.off_loop(lambda: self.admission.admit(prompt, config, mailbox))
             mailbox.weights_version = await self._weights.enter()
             self._check_running()
         except BaseException:
@@ -98,10 +111,6 @@ class Service:
         mailbox.new_reader = partial(self._new_reader, request.prompt, config)
         mailbox.abort = partial(self._send, Abort(request))
         self._send(Submit(request))
-
-    def _admit(self, prompt: Prompt, config: GenerationConfig, mailbox: Mailbox) -> Request:
-        self._check_running()  # Or closing would wait for every queued prompt to be tokenized.
-        return self.admission.admit(prompt, config, mailbox)
 
     def _new_reader(self, prompt: tuple[int, ...], config: GenerationConfig) -> TextReader:
         """Mailboxes reach the tokenizer through the service, so that it goes when the engine closes."""

@@ -7,6 +7,7 @@ from pydantic import Field, InstanceOf, StrictBool, field_validator, model_valid
 
 from ..models.limits import MAX_SEQUENCES, MAX_TOP_LOGPROBS
 from .errors import InvalidRequest
+from .input_embedding import InputEmbedding
 from .item_options import Bans, CatalogOption, ItemIds, check_item_options
 from .processors.interface import LogitsProcessor
 from .validated import Integer, Number, Validated
@@ -66,6 +67,7 @@ class GenerationConfig(Validated):
     logprobs_mode: Literal["raw", "processed"] = "raw"
     return_hidden_states: StrictBool = False
 
+    input_embeddings: tuple[InstanceOf[InputEmbedding], ...] = ()
     add_special_tokens: StrictBool | None = None
     skip_special_tokens: StrictBool = True
     continue_final_message: StrictBool = False
@@ -166,6 +168,7 @@ class GenerationOptions(TypedDict, total=False):
     prompt_logprobs: bool | None
     logprobs_mode: Literal["raw", "processed"] | None
     return_hidden_states: bool | None
+    input_embeddings: Sequence[InputEmbedding] | None
     add_special_tokens: bool | None
     skip_special_tokens: bool | None
     continue_final_message: bool | None

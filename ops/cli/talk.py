@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from ...pipeline import Engine, GenerationConfig, InvalidRequest, Result
-from ...pipeline.admission import Prompt
+from ...pipeline.prompts.reader import Prompt
 from .engine import console, open_engine, report, run, with_engine_flags
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -14,7 +14,7 @@ from ...stages.catalogs.catalog import Catalog
 from ...stages.catalogs.ids import Id, Ids
 from ...stages.catalogs.tree import Ambiguous, Numbers, Tree, build_tree
 from ...stages.errors import InvalidRequest
-from ..tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
+from ..prompts.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 from .sources import RawItems
 
 MAX_CATALOG_TOKENS = 2**30  # Nodes are numbered in 32 bits.

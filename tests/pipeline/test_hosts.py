@@ -13,8 +13,8 @@ import torch
 from headrace import pipeline
 from headrace.models.weights import Weights
 from headrace.pipeline import Engine, GenerationConfig, GenerationOptions, HeadraceError, loading
+from headrace.pipeline.prompts.tokenizer import Tokenizer
 from headrace.pipeline.settings import Settings, SettingsKeywords
-from headrace.pipeline.tokenizer import Tokenizer
 
 SHORT = {"prompt": "Hello", "max_new_tokens": 4, "seed": 0}
 
@@ -93,7 +93,7 @@ def test_typed_keywords_are_the_models_fields(keywords, model):
 
 def test_the_public_names():
     errors = {"EngineClosed", "InvalidRequest", "LoadError", "Overloaded", "RequestFailed", "RequestTimeout"}
-    inputs = {"Engine", "GenerationConfig", "GenerationOptions", "LogitsProcessor"}
+    inputs = {"Engine", "GenerationConfig", "GenerationOptions", "InputEmbedding", "LogitsProcessor"}
     outputs = {"EngineInfo", "Item", "Result", "Sequence", "StageStats", "Stats", "Stream", "Update", "Usage"}
     outputs |= {"CatalogInfo"}
     assert set(pipeline.__all__) == {"HeadraceError"} | errors | inputs | outputs

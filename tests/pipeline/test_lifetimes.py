@@ -10,7 +10,7 @@ import pytest
 
 from headrace.models.runner import Runner
 from headrace.pipeline import Engine, EngineClosed, InvalidRequest, Overloaded, RequestFailed, RequestTimeout
-from headrace.pipeline.tokenizer import Tokenizer
+from headrace.pipeline.prompts.tokenizer import Tokenizer
 from headrace.stages.dispatcher import Dispatcher
 from support.steering import Gate
 

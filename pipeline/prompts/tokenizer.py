@@ -1,12 +1,12 @@
-"""Prompts in: text and chat messages as token ids."""
+"""Text and chat messages as token ids."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..models.checkpoint import reading
-from ..stages.config import GenerationConfig
-from ..stages.errors import InvalidRequest
+from ...models.checkpoint import reading
+from ...stages.config import GenerationConfig
+from ...stages.errors import InvalidRequest
 
 Message = Mapping[str, Any]
 

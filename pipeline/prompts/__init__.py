@@ -1,0 +1,1 @@
+"""Prompts in: from what the caller gave to the token ids and vectors that the model reads."""

@@ -1,0 +1,83 @@
+"""Checks a caller's prompt, and gives its token ids and vectors."""
+
+import numbers
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
+
+from ...stages.config import GenerationConfig
+from ...stages.errors import InvalidRequest
+from ..reports import EngineInfo
+from .embeddings import place_embeddings
+from .expansion import Expanded, Expansion, expand
+from .tokenizer import Message, Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+
+class PromptReader:
+    """Its methods take time in proportion to the prompt, and belong on the admission thread."""
+
+    def __init__(self, tokenizer: Tokenizer | None, info: EngineInfo) -> None:
+        self._tokenizer = tokenizer
+        self._info = info
+
+    def token_ids(self, prompt: Prompt, config: GenerationConfig) -> tuple[int, ...]:
+        """The ids that positions refer to: nothing is expanded yet."""
+        prompt = _sequence(prompt, "prompt", "text, token ids or a list of messages")
+        if not prompt:
+            raise InvalidRequest("prompt is empty; it needs at least 1 token", "prompt")
+        chat = isinstance(prompt[0], Mapping)
+        if config.continue_final_message and not chat:
+            raise InvalidRequest(
+                "continue_final_message needs a prompt of messages", "continue_final_message"
+            )
+        context = self._info.max_model_len
+        if isinstance(prompt, str) or chat:
+            if not self._tokenizer:
+                raise InvalidRequest(
+                    "this checkpoint has no tokenizer. Send the prompt as token ids.", "prompt"
+                )
+            prompt = self._tokenizer.encode(cast("str | Sequence[Message]", prompt), config, context)
+            if not prompt:
+                raise InvalidRequest("prompt gives no tokens; it needs at least 1", "prompt")
+        return self._within_context("prompt", prompt)
+
+    def expand(
+        self, token_ids: tuple[int, ...], config: GenerationConfig, others: Iterable[Expansion] = ()
+    ) -> Expanded:
+        """What the model reads: the ids with the request's `input_embeddings`, and `others`, laid in."""
+        own = place_embeddings(config.input_embeddings, token_ids, self._tokenizer, self._info.hidden_size)
+        return expand(token_ids, [*own, *others], self._info.max_model_len)
+
+    def text(self, token_ids: Sequence[int], config: GenerationConfig) -> str:
+        if not self._tokenizer:
+            raise InvalidRequest("this checkpoint has no tokenizer, so its token ids have no text")
+        checked = self._within_context("token_ids", _sequence(token_ids, "token_ids", "a list of integers"))
+        text: str = self._tokenizer.backend.decode(checked, skip_special_tokens=config.skip_special_tokens)
+        return text
+
+    def check_ids(self, field: str, tokens: Iterable[Any]) -> tuple[int, ...]:
+        size = self._info.vocab_size
+        for token in tokens:
+            whole = type(token) is int or (
+                isinstance(token, numbers.Integral) and not isinstance(token, bool)
+            )
+            if not whole or not 0 <= token < size:
+                message = f"{field} has {reprlib.repr(token)}; token ids are integers from 0 to {size - 1:,}"
+                raise InvalidRequest(message, field)
+        return tuple(map(int, tokens))
+
+    def _within_context(self, field: str, tokens: Sequence[Any]) -> tuple[int, ...]:
+        if len(tokens) > (context := self._info.max_model_len):
+            message = f"{field} has {len(tokens):,} tokens; this model takes {context:,}. Shorten it."
+            raise InvalidRequest(message, field)
+        return self.check_ids(field, tokens)
+
+
+def _sequence(value: object, field: str, expected: str) -> Sequence[Any]:
+    if hasattr(value, "tolist"):  # An array or a tensor of ids.
+        value = value.tolist()
+    if not isinstance(value, Sequence) or isinstance(value, bytes | bytearray):
+        raise InvalidRequest(f"{field} is a {type(value).__name__}; give {expected}", field)
+    return value
