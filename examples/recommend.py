@@ -14,27 +14,42 @@ from pathlib import Path
 from headrace.pipeline import Engine, HeadraceError
 
 
-def prompt_for(titles: list[str]) -> str:
-    """Ends where an item begins. For a model that is trained to recommend, put its own format here."""
-    return "Products that are often bought together:\n" + "".join(f"{title}\n" for title in titles)
+def prompt_for(titles: list[str]) -> list[dict[str, str]]:
+    """The answer is an item. For a model that is trained to recommend, put its own format here."""
+    bought = f"I bought: {', '.join(titles)}. " if titles else ""
+    question = "Name one related product that I should buy next. Answer with only its name."
+    return [{"role": "user", "content": bought + question}]
 
 
 async def recommend(
     engine: Engine, titles: dict[str, str], history: list[str], top: int
 ) -> list[tuple[str, float]]:
-    """Product ids with their log-probabilities, the best first."""
-    result = await engine.generate(
+    """Product ids, the best first, each with the log-probability that the history adds to it."""
+    found = await engine.generate(
         prompt_for([titles[product] for product in history]),
         catalog="products",
         exclude_items=history,
-        num_beams=2 * top,  # Spare beams keep a product alive whose first token is unlikely.
-        num_return_sequences=top,
+        num_beams=3 * top,
+        num_return_sequences=3 * top,
     )
-    # Products that share a title are one item with several ids.
-    found = [
-        (product, beam.score) for beam in result.sequences for item in beam.items for product in item.ids
+    candidates = [(item, beam.score) for beam in found.sequences for item in beam.items]
+
+    # A general model favours common phrases for any shopper. So score the candidates again without the
+    # history, and rank by the difference. A trained recommender's own scores need no such correction.
+    anybody = await engine.generate(
+        prompt_for([]),
+        catalog=[item.token_ids for item, _ in candidates],
+        num_beams=3 * top,
+        num_return_sequences=3 * top,
+    )
+    usual = {tuple(item.token_ids): beam.score for beam in anybody.sequences for item in beam.items}
+    gains = [
+        (product, score - usual[tuple(item.token_ids)])
+        for item, score in candidates
+        for product in item.ids  # Products that share a title are one item.
+        if product not in history
     ]
-    return [(product, score) for product, score in found if product not in history][:top]
+    return sorted(gains, key=lambda gain: -gain[1])[:top]
 
 
 async def main(arguments: list[str] | None = None) -> None:
