@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .checkpoint import bare_name
 from .errors import LoadError
 from .kernels.interface import Kernels
 from .layers import Activation, Matrix, Norm
@@ -73,7 +74,7 @@ class Weights:
 
     def fill(self, tensors: Mapping[str, Tensor], progress: Callable[[float], None]) -> None:
         """Takes tensors that have passed `check`."""
-        names = {_bare(name): name for name in tensors}
+        names = {bare_name(name): name for name in tensors}
         for done, parameter in enumerate(self._parameters, 1):
             parts = [tensors[names[name]] for name in parameter.shapes]
             parameter.fill(torch.cat(parts) if len(parts) > 1 else parts[0])
@@ -81,7 +82,7 @@ class Weights:
 
     def check(self, tensors: Mapping[str, Tensor]) -> list[str]:
         """Raises unless the tensors fill every parameter. Gives the names of those that are left over."""
-        names = {_bare(name): name for name in tensors}
+        names = {bare_name(name): name for name in tensors}
         shapes = {name: shape for parameter in self._parameters for name, shape in parameter.shapes.items()}
         for name, shape in shapes.items():
             if name not in names:
@@ -113,8 +114,3 @@ class Weights:
         vector = torch.empty(sum(parts.values()), dtype=torch.float32, device=self._kernels.device)
         self._parameters.append(_Parameter({name: (width,) for name, width in parts.items()}, vector.copy_))
         return vector
-
-
-def _bare(name: str) -> str:
-    """Checkpoints are saved with or without the base model's prefix."""
-    return name.removeprefix("model.").removeprefix("transformer.")

@@ -1,5 +1,6 @@
 """The architectures, by the `model_type` of their configuration."""
 
+from ..checkpoint import Composite
 from .decoder import Decoder
 from .gpt2 import GPT2
 from .llama import Llama, Mistral, Qwen2, Qwen3
@@ -11,3 +12,8 @@ ARCHITECTURES: dict[str, type[Decoder]] = {
     "qwen3": Qwen3,
     "gpt2": GPT2,
 }
+
+_IDEFICS3 = Composite(text="text_model.", others=("vision_model.", "connector."))
+
+# Checkpoints that hold one of those decoders beside other parts.
+COMPOSITES: dict[str, Composite] = {"idefics3": _IDEFICS3, "smolvlm": _IDEFICS3}

@@ -1,0 +1,14 @@
+"""Image encoders, by the `model_type` of their checkpoint. Only loading one imports pillow."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..checkpoint import Checkpoint
+from .idefics3 import Idefics3, SmolVLM
+from .interface import Encoder
+
+ENCODERS: dict[str, Callable[[Checkpoint, torch.device, torch.dtype], Encoder]] = {
+    "idefics3": Idefics3,
+    "smolvlm": SmolVLM,
+}
