@@ -22,7 +22,7 @@ class Validated(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         known = type(self).model_fields
         if unknown := next((name for name in values if name not in known), None):
             hint = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(unknown, known, 1))

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from ...pipeline import Engine, HeadraceError
@@ -11,6 +12,7 @@ from .body import read_json
 from .catalogs import catalog_routes
 from .completions import Completion
 from .errors import error_response
+from .tokenize import tokenized
 
 
 def create_app(engine: Engine, admin_key: str | None = None) -> FastAPI:
@@ -28,6 +30,10 @@ def create_app(engine: Engine, admin_key: str | None = None) -> FastAPI:
     async def models() -> dict[str, Any]:
         model = {"id": engine.info.model, "object": "model", "created": created, "owned_by": "headrace"}
         return {"object": "list", "data": [model | {"max_model_len": engine.info.max_model_len}]}
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return JSONResponse(await tokenized(engine, await read_json(request)))
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:

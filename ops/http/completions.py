@@ -15,6 +15,7 @@ from ...stages.validated import Validated
 from .body import until_disconnect
 from .errors import describe
 from .options import engine_options
+from .vectors import hidden_states_field
 
 DEFAULT_MAX_TOKENS = 16
 
@@ -43,7 +44,7 @@ class Completion(Response):
         self._fields = Fields(**{name: given.pop(name) for name in Fields.model_fields if name in given})
         if self._fields.model not in (None, engine.info.model):
             raise HTTPException(404, f"this server's model is {engine.info.model!r}")
-        self._options = engine_options(given, self._fields.use_beam_search)
+        self._options = engine_options(given, self._fields.use_beam_search, engine.info)
         if given.keys().isdisjoint({"catalog", "combo_token_size"}):  # The default would cut items short.
             self._options.setdefault("max_new_tokens", DEFAULT_MAX_TOKENS)
         self._engine = engine
@@ -70,6 +71,8 @@ class Completion(Response):
         try:
             async for update in stream:
                 await event(to_json(self._reply(stream, [self._choice(update)])))
+            if self._options.get("return_hidden_states"):
+                await event(to_json(self._reply(stream, []) | hidden_states_field(await stream.result())))
         except HeadraceError as error:
             await event(to_json(describe(error)[1]), more=False)
         else:
@@ -83,7 +86,7 @@ class Completion(Response):
             "total_tokens": result.usage.prompt_tokens + result.usage.output_tokens,
             "prompt_tokens_details": {"cached_tokens": result.usage.cached_tokens},
         }
-        return self._reply(stream, choices) | {"usage": usage}
+        return self._reply(stream, choices) | {"usage": usage} | hidden_states_field(result)
 
     def _reply(self, stream: Stream, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return {

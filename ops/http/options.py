@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...pipeline import GenerationConfig, InvalidRequest
+from ...pipeline import EngineInfo, GenerationConfig, InvalidRequest
+from .vectors import read_embeddings
 
 HTTP_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "num_return_sequences": "n"}
 
@@ -13,12 +14,16 @@ _PYTHON_NAMES = {
 }
 
 
-def engine_options(fields: Mapping[str, Any], use_beam_search: bool | None) -> dict[str, Any]:
+def engine_options(
+    fields: Mapping[str, Any], use_beam_search: bool | None, info: EngineInfo
+) -> dict[str, Any]:
     """Refuses a field that is not an option."""
     for name in fields:
         if name not in _PYTHON_NAMES:
             raise InvalidRequest(f"{name[:100]!r} is not a field of this request")
     options = {_PYTHON_NAMES[name]: value for name, value in fields.items()}
+    if "input_embeddings" in options:
+        options["input_embeddings"] = read_embeddings(options["input_embeddings"], info.max_model_len)
     has_width = options.get("num_beams", 1) != 1 or bool(options.get("variable_num_beams"))
     if use_beam_search is False and has_width:
         raise InvalidRequest("use_beam_search is false, but beams are asked for", "use_beam_search")

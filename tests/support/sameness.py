@@ -27,10 +27,12 @@ class Answer:
     sequences: list
     prompt_logprobs: list | None
     prompt_top_logprobs: list | None
+    hidden_states: list | None
 
     @classmethod
     def of(cls, result):
-        return cls(result.sequences, result.prompt_logprobs, result.prompt_top_logprobs)
+        hidden_states = None if result.hidden_states is None else result.hidden_states.tolist()
+        return cls(result.sequences, result.prompt_logprobs, result.prompt_top_logprobs, hidden_states)
 
 
 async def one_by_one(engine, calls):

@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from headrace.models.architectures import ARCHITECTURES
 from headrace.models.kernels.interface import Outputs
 from headrace.models.limits import StepLimits
-from headrace.models.row import Row
+from headrace.models.row import Row, Span
 from support.checkpoints import random_model, random_tokens
 from support.interpreter import INTERPRETED
-from support.kernels import TRITON, assert_rows_close
+from support.kernels import TRITON, assert_rows_close, noise
 
 graphs = pytest.importorskip("headrace.models.kernels.triton.graphs")
 
@@ -95,6 +95,8 @@ STEPS = [
     ([decode(19, ~1, 0, 7)], [], True),
     ([decode(7, 1, 2), decode(7, 2, 4)], [], True),
     ([decode(8, 1, 2)], [(2, block) for block in (0, 1, 3, 4, 5, 6)], False),
+    # One token a row, but graphs have no room for supplied vectors.
+    ([decode(9, 1, 2), Row(8, (2,), (4,), (Span(8, noise(1, 72).numpy()),))], [], False),
 ]
 
 
