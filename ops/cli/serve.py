@@ -51,7 +51,9 @@ def serve(
             async with open_engine(model, settings) as engine:
                 for file in files:
                     _show_catalog(await file.load(engine))
-                config = uvicorn.Config(create_app(engine, admin_key), log_level="warning", lifespan="off")
+                config = uvicorn.Config(
+                    create_app(engine, admin_key=admin_key), log_level="warning", lifespan="off"
+                )
                 address = f"[{host}]" if family == socket.AF_INET6 else host
                 console.print(f"Listening on http://{address}:{listener.getsockname()[1]}")
                 async with asyncio.TaskGroup() as tasks:

@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -15,11 +16,14 @@ from .errors import error_response
 from .tokenize import tokenized
 
 
-def create_app(engine: Engine, admin_key: str | None = None) -> FastAPI:
+def create_app(
+    engine: Engine, *, served_model_names: Sequence[str] = (), admin_key: str | None = None
+) -> FastAPI:
     app = FastAPI(title="Headrace", openapi_url=None)
     app.add_exception_handler(HeadraceError, error_response)
     app.add_exception_handler(HTTPException, error_response)
     created = int(time.time())
+    name = served_model_names[0] if served_model_names else engine.info.model
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -28,7 +32,7 @@ def create_app(engine: Engine, admin_key: str | None = None) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        model = {"id": engine.info.model, "object": "model", "created": created, "owned_by": "headrace"}
+        model = {"id": name, "object": "model", "created": created, "owned_by": "headrace"}
         return {"object": "list", "data": [model | {"max_model_len": engine.info.max_model_len}]}
 
     @app.post("/tokenize")

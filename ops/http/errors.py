@@ -29,6 +29,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 async def error_response(request: Request, error: Exception) -> JSONResponse:
+    request.scope.setdefault("state", {})["error"] = error
     status, body = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else None
     return JSONResponse(body, status, {"Retry-After": "1"} if status == 429 else headers)
