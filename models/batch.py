@@ -14,7 +14,6 @@ from .row import Row
 
 SUPPLIED = 1 << 30  # Token id SUPPLIED + i stands for supplied vector i.
 
-_SECTIONS = 8
 _ALIGNMENT = 4  # Words. GPU kernels are specialised for pointers aligned to 16 bytes.
 
 
@@ -24,10 +23,10 @@ class Batch:
 
     token_ids: Tensor  # [tokens]; ~i stands for the token of previous[i]
     positions: Tensor  # [tokens]
-    tables: Tensor  # [tokens]: where the block table of the token's row starts in `blocks`
+    tables: tuple[Tensor, ...]  # For each cache group, [tokens]: where the row's table starts in `blocks`
     row_starts: Tensor  # [rows + 1]: each row's first token
     logit_tokens: Tensor  # [logit rows]: the tokens whose logits are wanted
-    copies: Tensor  # [2 * copies]: source and target blocks, copied before anything is written
+    copies: tuple[Tensor, ...]  # For each group, [2 * copies]: sources and targets, copied before all else
     blocks: Tensor  # Every row's block table, end to end.
     vectors: Tensor  # [supplied * hidden]: the bits of float32 vectors
     previous: Tensor  # [samples, SAMPLE_WORDS]: what the step before this one sampled
@@ -35,21 +34,21 @@ class Batch:
 
 def batch_words(limits: StepLimits) -> int:
     """The size of a buffer that holds any batch."""
-    per_token, per_row = 3 + limits.hidden, 4 + blocks_for(limits.context)
-    return per_token * limits.tokens + per_row * limits.rows + _SECTIONS * _ALIGNMENT
+    per_group = limits.tokens + (4 + blocks_for(limits.context)) * limits.rows + 2 * _ALIGNMENT
+    return (2 + limits.hidden) * limits.tokens + 2 * limits.rows + 6 * _ALIGNMENT + limits.groups * per_group
 
 
 def write_batch(
     buffer: Buffer,
     rows: Sequence[Row],
     logit_tokens: Sequence[int],
-    copies: Sequence[tuple[int, int]],
+    copies: Sequence[Sequence[tuple[int, int]]],
     previous: Tensor,
 ) -> tuple[Batch, int]:
     """Fills the buffer's host side. Returns the batch on its device side, and the words to upload."""
     token_ids: list[int] = []
     positions: list[int] = []
-    tables: list[int] = []
+    tables: list[list[int]] = [[] for _ in copies]
     row_starts = [0]
     blocks: list[int] = []
     vectors: list[NDArray[np.float32]] = []
@@ -60,16 +59,29 @@ def write_batch(
             token_ids[first : first + len(span.vectors)] = range(number, number + len(span.vectors))
             vectors.extend(span.vectors)
         positions += range(row.start, row.start + len(row.token_ids))
-        tables += [len(blocks)] * len(row.token_ids)
         row_starts.append(len(token_ids))
-        blocks += row.blocks
+        for starts, table in zip(tables, row.tables, strict=True):
+            starts += [len(blocks)] * len(row.token_ids)
+            blocks += table
 
-    sections = []
     end = 0
-    pairs, bits = list(chain(*copies)), np.concatenate(vectors).view(np.int32) if vectors else ()
-    for values in (token_ids, positions, tables, row_starts, logit_tokens, pairs, blocks, bits):
+
+    def section(values: Sequence[int] | NDArray[np.int32]) -> Tensor:
+        nonlocal end
         start = end + -end % _ALIGNMENT
         end = start + len(values)
         buffer.host[start:end] = values
-        sections.append(buffer.device[start:end])
-    return Batch(*sections, previous=previous), end  # type: ignore[misc]
+        return buffer.device[start:end]
+
+    batch = Batch(
+        token_ids=section(token_ids),
+        positions=section(positions),
+        tables=tuple(map(section, tables)),
+        row_starts=section(row_starts),
+        logit_tokens=section(logit_tokens),
+        copies=tuple(section(list(chain(*pairs))) for pairs in copies),
+        blocks=section(blocks),
+        vectors=section(np.concatenate(vectors).view(np.int32) if vectors else ()),
+        previous=previous,
+    )
+    return batch, end

@@ -6,6 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from .errors import LoadError
+from .groups import Paged
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -55,6 +56,11 @@ class Attention:
     rotary: Tensor | None = None  # [positions, cosines + sines], float32
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    group: int = 0  # Of the cache. The decoder sets it.
+
+    @property
+    def kind(self) -> Paged:
+        return Paged(self.heads, self.window)
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:

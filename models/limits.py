@@ -19,6 +19,7 @@ class StepLimits:
     rows: int
     context: int  # Positions of one row.
     hidden: int  # The width of a supplied vector, and of a hidden state.
+    groups: int = 1  # Of the cache.
 
     @property
     def draws(self) -> int:

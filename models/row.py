@@ -36,5 +36,5 @@ class Row:
 
     start: int  # The first token's position.
     token_ids: tuple[int, ...]  # ~i stands for the token that the previous step's sample i gives.
-    blocks: tuple[int, ...]  # The block table, from position 0.
+    tables: tuple[tuple[int, ...], ...]  # Its blocks in each cache group.
     spans: tuple[Span, ...] = ()  # Each lies within the row.

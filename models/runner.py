@@ -1,12 +1,16 @@
 """A model with its cache: what the forward stage and the sampler gatherer run on the compute stream."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from .architectures.decoder import Decoder
 from .batch import Batch, batch_words, write_batch
+from .cache import new_cache
 from .devices.interface import Device
+from .groups import Group, Paged
 from .kernels.interface import Kernels, Outputs
 from .limits import StepLimits, blocks_for
 from .row import Row
@@ -17,20 +21,22 @@ SCORING_ROWS = 64
 
 
 class Runner:
-    def __init__(self, model: Decoder, kernels: Kernels, limits: StepLimits, blocks: int) -> None:
+    def __init__(self, model: Decoder, kernels: Kernels, limits: StepLimits, groups: Sequence[Group]) -> None:
         self.model = model
         self.kernels = kernels
         self.limits = limits
-        self.blocks = blocks
+        self.groups = groups
         # Room for a step's logits as processors leave them.
         self.processed = torch.empty(
             limits.rows, model.vocab_size, dtype=torch.float32, device=kernels.device
         )
-        cache = kernels.new_cache(model.layer_count, blocks, model.heads)
+        self.caches = caches = [new_cache(kernels, group, model.layers_of(group.kind)) for group in groups]
 
         def forward(batch: Batch) -> Outputs:
-            kernels.copy_blocks(cache, batch)
-            hidden = model.forward(batch, cache)
+            for index, group in enumerate(groups):
+                if isinstance(group.kind, Paged):
+                    kernels.copy_blocks(caches[index], batch, index)
+            hidden = model.forward(batch, caches)
             return Outputs(hidden, kernels.linear(kernels.pick(hidden, batch), model.head))
 
         self.forward = kernels.compile(forward, limits)
@@ -47,18 +53,19 @@ async def warm_up(runner: Runner, device: Device) -> None:
     """Runs the largest prefill and the widest decode, so that no request is first to need their memory."""
     limits = runner.limits
     lengths = [min(limits.context, left) for left in range(limits.tokens, 0, -limits.context)]
-    # Every row writes to block 0, which nobody owns yet.
-    prefill = [Row(0, (0,) * length, (0,) * blocks_for(length)) for length in lengths[: limits.rows]]
-    decode = [Row(0, (0,), (0,))] * limits.rows
-    for rows in (prefill, decode):
+    for step in (lengths[: limits.rows], [1] * limits.rows):
+        # Every row writes to block 0, which nobody owns yet.
+        rows = [
+            Row(0, (0,) * length, ((0,) * max(2, blocks_for(length)),) * limits.groups) for length in step
+        ]
         await _rehearse(runner, device, rows)
 
 
 async def _rehearse(runner: Runner, device: Device, rows: list[Row]) -> None:
     inputs = device.buffer(batch_words(runner.limits))
     draws = device.buffer(len(rows) * DRAW_WORDS)
-    samples = torch.empty(len(rows), SAMPLE_WORDS, dtype=torch.int32, device=device.torch_device)
-    batch, words = write_batch(inputs, rows, range(len(rows)), (), samples)
+    samples = device.buffer(len(rows) * SAMPLE_WORDS).device.view(-1, SAMPLE_WORDS)
+    batch, words = write_batch(inputs, rows, range(len(rows)), [()] * len(runner.groups), samples)
     draws.host.view(DRAW)[:] = np.array(
         [(row, -1, 0, 0, 1, 50, 1, 0.9, 0, 0.5) for row in range(len(rows))], DRAW
     )

@@ -19,7 +19,7 @@ from .catalogs.rules import item_constraint, item_output_limit, item_processor
 from .detokenizer import Detokenizer, NoText
 from .prompts.reader import Prompt, PromptReader
 from .prompts.tokenizer import Tokenizer
-from .reports import EngineInfo
+from .room import Room
 from .settings import Settings
 
 _INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
@@ -27,8 +27,9 @@ _INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "n
 
 class Admission:
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, info: EngineInfo, settings: Settings
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, room: Room, settings: Settings
     ) -> None:
+        self._room, info = room, room.info
         self._tokenizer = tokenizer
         self._info = info
         self.prompts = PromptReader(tokenizer, info)
@@ -54,7 +55,7 @@ class Admission:
         expanded = self.prompts.expand(self.prompts.token_ids(prompt, config), config)
         token_ids = expanded.token_ids
         catalog = None if config.catalog is None else self.catalogs.find(config.catalog)
-        max_new_tokens = item_output_limit(self._info, len(token_ids), config, catalog)
+        max_new_tokens = item_output_limit(self._room, len(token_ids), config, catalog)
         self.prompts.check_ids("stop_token_ids", config.stop_token_ids)
         self.prompts.check_ids("logit_bias", config.logit_bias)
         self.prompts.check_ids("banned_combo_token_ids", list(chain(*config.banned_combo_token_ids)))

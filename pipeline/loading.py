@@ -16,15 +16,16 @@ from ..models.architectures.decoder import Decoder
 from ..models.checkpoint import Checkpoint, TensorFiles, open_checkpoint
 from ..models.devices.interface import Device
 from ..models.errors import LoadError
-from ..models.limits import BLOCK_TOKENS, StepLimits
+from ..models.limits import StepLimits
 from ..models.runner import Runner, warm_up
 from ..stages.trace import Trace, TracedDevice
 from .admission import Admission
 from .placement import Placement, place
 from .prompts.tokenizer import Tokenizer
 from .reports import EngineInfo
+from .room import Room
 from .settings import Settings
-from .sizing import cache_blocks, step_limits
+from .sizing import cache_groups, cache_tokens, step_limits
 
 Progress = Callable[[str, float], None]
 
@@ -59,8 +60,8 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             ).wait()
             kernels = decoder.kernels
             progress("warm-up", 0.0)
-            blocks = await cache_blocks(settings, device, decoder, limits)
-            runner = await device.compute(partial(Runner, decoder, kernels, limits, blocks)).wait()
+            groups = await cache_groups(settings, device, decoder, limits)
+            runner = await device.compute(partial(Runner, decoder, kernels, limits, groups)).wait()
             # Importing the tokenizer needs the GIL and warm-up does not, so they go side by side.
             tokenizer, _ = await asyncio.gather(
                 asyncio.to_thread(_load_tokenizer, checkpoint), warm_up(runner, device)
@@ -79,15 +80,14 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             vocab_size=runner.model.vocab_size,
             hidden_size=runner.limits.hidden,
             max_model_len=runner.limits.context,
-            kv_cache_tokens=runner.blocks * BLOCK_TOKENS,
+            kv_cache_tokens=cache_tokens(groups),
             has_chat_template=tokenizer is not None and tokenizer.has_chat_template,
         )
         progress("warm-up", 1.0)
         if trace:
             device = TracedDevice(device, trace)
-        yield Loaded(
-            device, runner, Admission(checkpoint, tokenizer, info, settings), info, checkpoint.config
-        )
+        admission = Admission(checkpoint, tokenizer, Room(info, groups, limits.tokens), settings)
+        yield Loaded(device, runner, admission, info, checkpoint.config)
     finally:
         with anyio.CancelScope(shield=True):
             await asyncio.to_thread(_close, device, trace)
@@ -115,4 +115,4 @@ def _load_model(
         raise LoadError(f"max_model_len is {context:,}; this model takes at most {longest:,}")
     model = architecture(checkpoint.config, placement.new_kernels(), context)
     model.weights.load(TensorFiles(checkpoint.folder), progress)
-    return model, step_limits(settings, placement.device, context, model.embedding.depth)
+    return model, step_limits(settings, placement.device, model, context)

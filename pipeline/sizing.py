@@ -1,14 +1,18 @@
 """How much a step and the cache may hold."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from ..models.architectures.decoder import Decoder
+from ..models.cache import block_bytes
 from ..models.devices.cuda import CudaDevice
 from ..models.devices.host import free_memory
 from ..models.devices.interface import Device
 from ..models.errors import LoadError
-from ..models.limits import BLOCK_TOKENS, StepLimits, blocks_for
+from ..models.groups import Group, Kind, Paged
+from ..models.limits import BLOCK_TOKENS, MAX_SEQUENCES, StepLimits, blocks_for
 from ..models.runner import Runner, warm_up
 from .settings import Settings
 
@@ -18,27 +22,59 @@ _MOST_DEFAULT_BLOCKS = 1 << 17
 # A GPU needs more rows than a CPU before its matrix products stop waiting for the weights.
 _STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 
+_STATES = range(32, 2 * MAX_SEQUENCES)  # The least and the most blocks of a recurrent group.
 
-def step_limits(settings: Settings, device: Device, context: int, hidden: int) -> StepLimits:
+
+def step_limits(settings: Settings, device: Device, model: Decoder, context: int) -> StepLimits:
     tokens = settings.max_step_tokens or max(_STEP_TOKENS[device.torch_device.type], settings.max_step_rows)
-    return StepLimits(tokens=tokens, rows=min(settings.max_step_rows, tokens), context=context, hidden=hidden)
+    rows, hidden = min(settings.max_step_rows, tokens), model.embedding.depth
+    return StepLimits(tokens=tokens, rows=rows, context=context, hidden=hidden, groups=len(model.kinds))
 
 
-async def cache_blocks(settings: Settings, device: Device, model: Decoder, limits: StepLimits) -> int:
-    block_bytes = model.layer_count * model.kernels.block_bytes(model.heads)
+async def cache_groups(settings: Settings, device: Device, model: Decoder, limits: StepLimits) -> list[Group]:
+    def blocks_within(memory: float) -> int:
+        counts = range(1, 1 << 26)
+        return bisect_right(counts, memory, key=lambda blocks: _bytes(model, _groups(model, limits, blocks)))
+
     if isinstance(device, CudaDevice):
-        fitting = await _left_at_the_peak(device, model, limits) // block_bytes
-        default = min(int(fitting * _GPU_SHARE), _MOST_DEFAULT_BLOCKS)
+        free = await _left_at_the_peak(device, model, limits)
+        default = min(blocks_within(free * _GPU_SHARE), _MOST_DEFAULT_BLOCKS)
     else:
-        fitting = free_memory() // block_bytes
-        usual = min(_USUAL_CACHE_BYTES // block_bytes, _MOST_DEFAULT_BLOCKS)
-        default = min(fitting // 2, max(usual, blocks_for(limits.context)))
+        free = free_memory()
+        usual = min(blocks_within(_USUAL_CACHE_BYTES), _MOST_DEFAULT_BLOCKS)
+        default = min(blocks_within(free / 2), max(usual, blocks_for(limits.context)))
     if settings.kv_cache_tokens is None:
-        return max(1, default)
-    if (blocks := blocks_for(settings.kv_cache_tokens)) > fitting:
-        most = fitting * BLOCK_TOKENS
+        return _groups(model, limits, max(1, default))
+    if (blocks := blocks_for(settings.kv_cache_tokens)) > blocks_within(free):
+        most = blocks_within(free) * BLOCK_TOKENS
         raise LoadError(f"kv_cache_tokens is {settings.kv_cache_tokens:,}; the free memory holds {most:,}")
-    return blocks
+    return _groups(model, limits, blocks)
+
+
+def cache_tokens(groups: Sequence[Group]) -> int:
+    return BLOCK_TOKENS * max((group.blocks for group in groups if isinstance(group.kind, Paged)), default=0)
+
+
+def _groups(model: Decoder, limits: StepLimits, blocks: int) -> list[Group]:
+    """A cache of so many blocks of positions.
+
+    Beside full layers, windowed ones get half as many, and recurrent ones as many bytes as all the others.
+    """
+    paged = [kind for kind in model.kinds if isinstance(kind, Paged)]
+    counts: dict[Kind, int] = dict.fromkeys(paged, blocks)
+    if any(kind.window is None for kind in paged):
+        for kind in filter(lambda kind: kind.window, paged):
+            counts[kind] = min(blocks, max(blocks // 2, 2 * kind.demand(limits.context, [1], limits.tokens)))
+    memory = _bytes(model, [Group(kind, count) for kind, count in counts.items()])
+    for state in set(model.kinds) - set(paged):
+        counts[state] = min(max(memory // _bytes(model, [Group(state, 1)]), _STATES.start), _STATES.stop)
+    return [Group(kind, counts[kind]) for kind in model.kinds]
+
+
+def _bytes(model: Decoder, groups: Sequence[Group]) -> int:
+    return sum(
+        group.blocks * block_bytes(model.kernels, group.kind, model.layers_of(group.kind)) for group in groups
+    )
 
 
 async def _left_at_the_peak(device: CudaDevice[Any], model: Decoder, limits: StepLimits) -> int:
@@ -47,7 +83,8 @@ async def _left_at_the_peak(device: CudaDevice[Any], model: Decoder, limits: Ste
     That also counts what torch's own statistics miss, such as loaded kernels and instantiated graphs.
     """
     await device.compute(device.driver.release_memory).wait()
-    trial = await device.compute(partial(Runner, model, model.kernels, limits, 1)).wait()
+    groups = [Group(kind, 1) for kind in model.kinds]
+    trial = await device.compute(partial(Runner, model, model.kernels, limits, groups)).wait()
     await warm_up(trial, device)
     left = await device.compute(device.driver.free_memory).wait()
     del trial

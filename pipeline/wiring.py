@@ -45,7 +45,7 @@ async def pump(
 def new_stages(device: Device, runner: Runner, settings: Settings) -> tuple[Scheduler, dict[str, Stage]]:
     """The scheduler, and the stages behind it in their order."""
     buffers = StagingBuffers(device, runner.limits)
-    return Scheduler(runner.limits, runner.blocks, settings.steps_in_flight), {
+    return Scheduler(runner.limits, runner.groups, settings.steps_in_flight), {
         "model_input_gatherer": ModelInputGatherer(device, buffers),
         "forward": Forward(device, runner),
         "sampler_gatherer": SamplerGatherer(device, runner, buffers),
@@ -90,13 +90,13 @@ class Pipeline:
         self._queues["scheduler"][0].close()
 
     def stats(self) -> Stats:
-        pool = self.scheduler.pool
+        pools = self.scheduler.cache.pools
         return Stats(
             requests_running=len(self.scheduler.running),
             requests_waiting=len(self.scheduler.waiting),
-            blocks_total=pool.total,
-            blocks_used=pool.total - pool.free,
-            blocks_cached=pool.idle,
+            blocks_total=sum(pool.total for pool in pools),
+            blocks_used=sum(pool.total - pool.free for pool in pools),
+            blocks_cached=sum(pool.idle for pool in pools),
             **asdict(self.scheduler.totals),
             stages={
                 name: StageStats(

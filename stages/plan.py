@@ -73,7 +73,7 @@ class Readout:
 class Plan:
     number: int
     rows: tuple[Row, ...]
-    copies: tuple[tuple[int, int], ...]  # Source and target blocks.
+    copies: tuple[tuple[tuple[int, int], ...], ...]  # For each cache group, source and target blocks.
     logit_tokens: tuple[int, ...]  # For each logit row, its token in the batch.
     samplings: tuple[Sampling, ...]
     selections: tuple[Selection, ...]

@@ -1,7 +1,8 @@
 """The pre-norm decoder that the architectures fill in."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -9,8 +10,9 @@ from torch import Tensor
 from ..batch import Batch
 from ..checkpoint import reading
 from ..errors import LoadError
+from ..groups import Kind
 from ..kernels.interface import Kernels
-from ..layers import Activation, Attention, Heads, Matrix, Norm
+from ..layers import Activation, Attention, Matrix, Norm
 from ..weights import Weights
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -47,6 +49,12 @@ class Decoder(ABC):
             self.declare(config, context)
         if not self.layers:
             raise LoadError("the model's configuration has no layers")
+        # One cache group for each kind of state.
+        self.kinds: list[Kind] = list(dict.fromkeys(layer.attention.kind for layer in self.layers))
+        self.layers = [
+            replace(layer, attention=replace(layer.attention, group=self.kinds.index(layer.attention.kind)))
+            for layer in self.layers
+        ]
         if config.tie_word_embeddings:
             self.head = self.weights.tied("lm_head", self.embedding)
         else:
@@ -64,20 +72,17 @@ class Decoder(ABC):
     def vocab_size(self) -> int:
         return self.head.columns
 
-    @property
-    def layer_count(self) -> int:
-        return len(self.layers)
+    def layers_of(self, kind: Kind) -> int:
+        return sum(layer.attention.kind == kind for layer in self.layers)
 
-    @property
-    def heads(self) -> Heads:
-        return self.layers[0].attention.heads
-
-    def forward(self, batch: Batch, cache: Tensor) -> Tensor:
+    def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         """The final hidden states, [tokens, hidden]. Calls kernels only, so that it can be recorded."""
         k = self.kernels
         residual = k.embed(batch, self.embedding, self.position_embedding)
         x = None
-        for layer, layer_cache in zip(self.layers, cache, strict=True):
+        by_layer = [iter(cache) for cache in caches]
+        for layer in self.layers:
+            layer_cache = next(by_layer[layer.attention.group])
             x = k.add_norm(residual, x, layer.attention_norm)
             x = k.attention(k.linear(x, layer.qkv), layer.attention, layer_cache, batch)
             x = k.add_norm(residual, k.linear(x, layer.out), layer.mlp_norm)

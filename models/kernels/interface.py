@@ -44,7 +44,7 @@ class Kernels(Protocol):
     def compile(self, forward: Forward, limits: StepLimits) -> Forward:
         """A faster form of a function that calls nothing but these kernels."""
 
-    def copy_blocks(self, cache: Tensor, batch: Batch) -> None: ...
+    def copy_blocks(self, cache: Tensor, batch: Batch, group: int) -> None: ...
 
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
         """The residual's first value: each token's embedding or supplied vector, plus its position's."""

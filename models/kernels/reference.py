@@ -42,8 +42,8 @@ class ReferenceKernels:
     def compile(self, forward: Forward, limits: StepLimits) -> Forward:
         return forward
 
-    def copy_blocks(self, cache: Tensor, batch: Batch) -> None:
-        sources, targets = batch.copies.view(-1, 2).unbind(1)
+    def copy_blocks(self, cache: Tensor, batch: Batch, group: int) -> None:
+        sources, targets = batch.copies[group].view(-1, 2).unbind(1)
         cache[:, targets] = cache[:, sources]
 
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
@@ -73,13 +73,15 @@ class ReferenceKernels:
         def slots(tables: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
             return batch.blocks[tables + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
 
-        cache[slots(batch.tables, batch.positions)] = torch.stack([k, v], 1).to(self.dtype)
+        tables = batch.tables[layer.group]
+        cache[slots(tables, batch.positions)] = torch.stack([k, v], 1).to(self.dtype)
         rows = []
         for start, end in pairwise(batch.row_starts.tolist()):
             own = batch.positions[start:end, None]  # [queries, 1]
-            seen = torch.arange(int(own[-1]) + 1, device=self.device)
-            keys, values = cache[slots(batch.tables[start], seen)].float().permute(1, 2, 0, 3)
-            visible = (seen <= own) & (seen > own - min(layer.window or len(seen), len(seen)))
+            window = min(layer.window or 1 << 30, 1 << 30)
+            seen = torch.arange(max(0, int(own[0]) + 1 - window), int(own[-1]) + 1, device=self.device)
+            keys, values = cache[slots(tables[start], seen)].float().permute(1, 2, 0, 3)
+            visible = (seen <= own) & (seen > own - window)
             mixed = functional.scaled_dot_product_attention(
                 q[start:end].transpose(0, 1), keys, values, visible, scale=layer.scale, enable_gqa=True
             )

@@ -12,8 +12,7 @@ from ...stages.catalogs.tally import Tally
 from ...stages.config import GenerationConfig
 from ...stages.errors import InvalidRequest
 from ...stages.processors.interface import LogitsProcessor
-from ..reports import EngineInfo
-from ..room import output_limit
+from ..room import Room
 
 
 def item_constraint(
@@ -41,9 +40,9 @@ def item_processor(config: GenerationConfig, constraint: WholeItems[Any]) -> Log
 
 
 def item_output_limit(
-    info: EngineInfo, prompt_tokens: int, config: GenerationConfig, catalog: Catalog | None
+    room: Room, prompt_tokens: int, config: GenerationConfig, catalog: Catalog | None
 ) -> int:
-    """Like `output_limit`, but never cuts an item short."""
+    """Like `Room.output_limit`, but never cuts an item short."""
     size, given = config.combo_token_size, config.max_new_tokens
     if size:
         least, what = (
@@ -53,17 +52,17 @@ def item_output_limit(
     elif catalog:
         least, what = catalog.tree.longest, "the catalog's longest item has"
     else:
-        return output_limit(info, prompt_tokens, config, given)
+        return room.output_limit(prompt_tokens, config, given)
     if given is not None and given < least:
         message = f"max_new_tokens is {given:,}, but {what} {least:,} tokens. Raise it or leave it out."
         raise InvalidRequest(message, "max_new_tokens")
     if size and not config.max_items:
-        most = output_limit(info, prompt_tokens, config, given) if given is None else given
-        return output_limit(info, prompt_tokens, config, max(least, most - most % size))
+        most = room.output_limit(prompt_tokens, config, given) if given is None else given
+        return room.output_limit(prompt_tokens, config, max(least, most - most % size))
     # A search for one item never has more beams than there are items.
     beams = catalog.size(catalog.root) if catalog and not size else None
     try:
-        return output_limit(info, prompt_tokens, config, least, most_beams=beams)
+        return room.output_limit(prompt_tokens, config, least, most_beams=beams)
     except InvalidRequest as error:
         if error.field != "max_new_tokens":
             raise

@@ -4,7 +4,7 @@ from ...models.sampling import candidate_samples
 from ..beam import ROOT, Beam
 from ..messages import Outcome, Regrouped
 from ..request import Request
-from .blocks import BlockPool
+from .cache import Cache, Returned
 from .draft import PlanDraft
 from .job import Job, Sequence
 
@@ -12,16 +12,20 @@ from .job import Job, Sequence
 class BeamJob(Job):
     """A round gives every beam one row. It takes several steps if it is wider than one."""
 
-    def __init__(self, request: Request, pool: BlockPool) -> None:
-        super().__init__(request, pool)
+    def __init__(self, request: Request, cache: Cache) -> None:
+        super().__init__(request, cache)
         self.sequences = {0: Sequence(0)}
         self._beams: tuple[Beam, ...] = (ROOT,)
+
+    @property
+    def undecided(self) -> bool:
+        return all(sequence.in_flight for sequence in self.sequences.values())
 
     def plan(self, draft: PlanDraft, rows: int) -> None:
         if candidate_samples(self._candidates()) < draft.draws_left:
             super().plan(draft, rows)
 
-    def settle(self, outcome: Outcome) -> list[int]:
+    def settle(self, outcome: Outcome) -> Returned:
         """Blocks and tokens follow the parents. A child copies a shared block only when it writes to it."""
         assert isinstance(outcome, Regrouped)
         parents = {beam: self.sequences[index] for index, beam in enumerate(self._beams)}
@@ -30,11 +34,10 @@ class BeamJob(Job):
             assert beam.parent
             assert beam.token
             parent = parents[beam.parent]
-            self._pool.hold(parent.blocks)
             self.sequences[index] = Sequence(
-                index, [*parent.output, beam.token.id], computed=parent.computed, blocks=parent.blocks.copy()
+                index, [*parent.output, beam.token.id], computed=parent.computed, tables=parent.tables.fork()
             )
-        return [block for parent in parents.values() for block in parent.blocks]
+        return [each for parent in parents.values() for each in parent.tables.leave()]
 
     def _behind(self) -> list[Sequence]:
         return [sequence for sequence in super()._behind() if not sequence.in_flight]

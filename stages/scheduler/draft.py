@@ -3,21 +3,23 @@
 from dataclasses import replace
 
 from ...models.limits import StepLimits
-from ...models.row import Row
+from ...models.row import Row, Span
 from ...models.sampling import SAMPLE_WORDS, candidate_samples, samples_for
 from ..beam import Beam
 from ..plan import Draw, Plan, Readout, Sampling, Scoring, Selection
 from ..request import Request
+from .cache import BlockPool, Moves, Tables
 
 
 class PlanDraft:
-    def __init__(self, number: int, limits: StepLimits) -> None:
+    def __init__(self, number: int, limits: StepLimits, pools: list[BlockPool]) -> None:
         self.number = number
         self.rows: list[Row] = []
-        self.copies: list[tuple[int, int]] = []
+        self.moves = Moves(number)
         self.starved = False  # Some row had to be left out for want of a block.
         self.token_count = 0
         self._limits = limits
+        self._pools = pools
         self._logit_tokens: list[int] = []
         self._draws: dict[Request, list[Draw]] = {}
         self._draw_count = 0
@@ -37,9 +39,16 @@ class PlanDraft:
         taken = self._draw_count + self._other_samples + samples_for(self._limits.hidden)
         return self._limits.draws - taken - (self._limits.rows - len(self.rows) - 1)
 
-    def add_row(self, row: Row) -> None:
-        self.rows.append(row)
-        self.token_count += len(row.token_ids)
+    def add_row(
+        self, tables: Tables, start: int, token_ids: tuple[int, ...], spans: tuple[Span, ...] = ()
+    ) -> bool:
+        """Adds nothing if the cache has no blocks for it."""
+        if not (blocks := tables.extend(self.moves, start, start + len(token_ids))):
+            self.starved = True
+            return False
+        self.rows.append(Row(start, token_ids, blocks, spans))
+        self.token_count += len(token_ids)
+        return True
 
     def add_logit_row(self) -> int:
         """Asks for the logits of the last row's last token."""
@@ -90,7 +99,7 @@ class PlanDraft:
         return Plan(
             self.number,
             tuple(self.rows),
-            tuple(self.copies),
+            tuple(tuple(self.moves.copies.get(pool, ())) for pool in self._pools),
             tuple(self._logit_tokens),
             tuple(samplings),
             tuple(selections),

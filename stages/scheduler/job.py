@@ -6,23 +6,16 @@ Blocks enter the prefix cache when the step that fills them is planned. A plan i
 run in order, and a step writes before it attends, so whoever finds such a block reads it complete.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ...models.limits import BLOCK_TOKENS, blocks_for
-from ...models.row import Row, spans_within
+from ...models.limits import BLOCK_TOKENS
+from ...models.row import spans_within
 from ..keys import block_key
 from ..messages import Drawn, Outcome
 from ..plan import Draw
 from ..request import Request
-from .blocks import BlockPool
+from .cache import Cache, Returned, Tables, release
 from .draft import PlanDraft
-
-
-def blocks_needed(prompt_tokens: int, output_tokens: Iterable[int]) -> int:
-    """Sequences share the prompt's full blocks, and each has its own from there on."""
-    shared, rest = divmod(prompt_tokens, BLOCK_TOKENS)
-    return shared + sum(blocks_for(rest + count) for count in output_tokens)
 
 
 @dataclass(slots=True, eq=False)
@@ -32,8 +25,8 @@ class Sequence:
     in_flight: int = 0  # Tokens that are planned but not settled.
     last_sample: int = 0  # Which of its step's samples is the newest of those.
     computed: int = 0  # Output tokens whose keys and values are planned.
-    blocks: list[int] = field(default_factory=list)  # From the end of the prompt's full blocks.
-    keys: list[bytes] = field(default_factory=list)  # Of the blocks among those that are published.
+    tables: Tables = field(default_factory=Tables)
+    keys: list[bytes] = field(default_factory=list)  # Published, from the end of the prompt's full blocks.
 
     @property
     def planned(self) -> int:
@@ -41,29 +34,30 @@ class Sequence:
 
 
 class Job:
-    def __init__(self, request: Request, pool: BlockPool) -> None:
+    def __init__(self, request: Request, cache: Cache) -> None:
         self.request = request
         self.sequences = {index: Sequence(index) for index in range(request.config.num_return_sequences)}
         self.last_step = -1  # The newest step that has a row of this job.
         self.cached_tokens: int | None = None  # What the prefix cache gave when the job first started.
-        self._pool = pool
+        self._cache = cache
         self._computed = 0  # Prompt positions that are planned or reused.
-        self._blocks: list[int] = []  # The prompt's. The partial one passes to the sequences.
+        self._tables = Tables()  # The prompt's, until its sequences fork from them.
         self._keys = request.keys.blocks if request.keys else ()
         # Positions before this one need no logits. It starts at 0 if the prompt is to be scored.
         self._scored = 0 if request.config.prompt_logprobs else len(request.prompt) - 1
 
-    def start(self, headroom: int) -> bool:
-        """Takes the prompt's blocks, if all known tokens fit with `headroom` blocks to spare."""
-        prompt = self.request.prompt
-        cached = self._pool.find(self._keys[: self._scored // BLOCK_TOKENS])
-        lengths = (min(each.planned + 1, self.request.max_new_tokens) for each in self.sequences.values())
-        wanted = blocks_needed(len(prompt), lengths) - sum(self._pool.holders(block) > 0 for block in cached)
-        if wanted + headroom > self._pool.free:
+    @property
+    def undecided(self) -> bool:
+        """Whether its next rows depend on a step in flight. Other jobs then wait too, to share their step."""
+        return False
+
+    def start(self, running: int, step: int) -> bool:
+        """Takes the prompt's blocks, if all known tokens fit beside so many running jobs."""
+        keys = self._keys[: self._scored // BLOCK_TOKENS]
+        lengths = [min(each.planned + 1, self.request.max_new_tokens) for each in self.sequences.values()]
+        if not (started := self._cache.start(keys, len(self.request.prompt), lengths, running, step)):
             return False
-        self._pool.hold(cached)
-        self._blocks = cached + self._pool.allocate(blocks_for(len(prompt)) - len(cached))
-        self._computed = len(cached) * BLOCK_TOKENS
+        self._tables, self._computed = started
         if self.cached_tokens is None:
             self.cached_tokens = self._computed
             self.request.recipient.started(self._computed)
@@ -84,22 +78,22 @@ class Job:
         if len(draft.rows) > before:
             self.last_step = draft.number
 
-    def settle(self, outcome: Outcome) -> list[int]:
+    def settle(self, outcome: Outcome) -> Returned:
         """Records a sampled token. Returns the blocks that the job no longer needs."""
         assert isinstance(outcome, Drawn)
         sequence = self.sequences[outcome.sequence]
         sequence.output.append(outcome.token)
         sequence.in_flight -= 1
         self._publish_output(sequence)
-        return self.sequences.pop(sequence.index).blocks if outcome.finished else []
+        return self.sequences.pop(sequence.index).tables.leave() if outcome.finished else []
 
-    def stop(self) -> list[int]:
+    def stop(self) -> Returned:
         """Gives up every block. If the job starts again, it computes what is no longer cached."""
-        blocks, self._blocks, self._computed = self._blocks, [], 0
+        returned, self._computed = self._tables.leave(), 0
         for sequence in self.sequences.values():
-            blocks += sequence.blocks
-            sequence.blocks, sequence.keys, sequence.computed = [], [], 0
-        return blocks
+            returned += sequence.tables.leave()
+            sequence.keys, sequence.computed = [], 0
+        return returned
 
     def _behind(self) -> list[Sequence]:
         """The sequences that want a row."""
@@ -110,30 +104,26 @@ class Job:
         prompt, start = self.request.prompt, self._computed
         unborn = [sequence for sequence in self.sequences.values() if not sequence.planned]
         end = min(start + draft.room, len(prompt) - (len(unborn) > draft.draws_left))
-        if end <= start:
+        if self._keys:
+            end = self._tables.cut(start, end)
+        spans = spans_within(self.request.spans, start, end) if end > start else ()
+        if end <= start or not draft.add_row(self._tables, start, prompt[start:end], spans):
             return
-        spans = spans_within(self.request.spans, start, end)
-        draft.add_row(Row(start, prompt[start:end], tuple(self._blocks[: blocks_for(end)]), spans))
         self._computed = end
         for index in range(start // BLOCK_TOKENS, min(end // BLOCK_TOKENS, len(self._keys))):
-            self._pool.publish(self._blocks[index], self._keys[index])
+            self._tables.publish(index, self._keys[index])
+        self._tables.trim(draft.moves, end)
         if self._scored < (scored := min(end, len(prompt) - 1)):
             draft.add_scoring(self.request, self._scored, scored)
             self._scored = scored
         if end == len(prompt):
-            self._fork()
+            for sequence in self.sequences.values():
+                sequence.tables = self._tables.fork()
+            release(self._tables.leave())  # The sequences hold them all, so nothing is freed.
             if unborn:
                 self._plan_draws(draft, unborn)
                 if self.request.config.return_hidden_states:
                     draft.add_readout(self.request)
-
-    def _fork(self) -> None:
-        if len(self.request.prompt) % BLOCK_TOKENS:
-            partial = [self._blocks.pop()]
-            for sequence in self.sequences.values():
-                self._pool.hold(partial)
-                sequence.blocks = partial.copy()
-            self._pool.release(partial)
 
     def _plan_outputs(self, draft: PlanDraft, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -141,36 +131,17 @@ class Job:
 
     def _plan_output(self, draft: PlanDraft, sequence: Sequence) -> None:
         start, end = sequence.computed, min(sequence.planned, sequence.computed + draft.room)
-        if end == start or not self._make_writable(draft, sequence, end):
-            return
         token_ids = sequence.output[start:end]
         if end > len(sequence.output):
             token_ids.append(~sequence.last_sample)
-        draft.add_row(
-            Row(len(self.request.prompt) + start, tuple(token_ids), (*self._blocks, *sequence.blocks))
-        )
+        prompt = len(self.request.prompt)
+        if end == start or not draft.add_row(sequence.tables, prompt + start, tuple(token_ids)):
+            return
         sequence.computed = end
         self._publish_output(sequence)
+        sequence.tables.trim(draft.moves, prompt + end)
         if end == sequence.planned:
             self._plan_draws(draft, [sequence])
-
-    def _make_writable(self, draft: PlanDraft, sequence: Sequence, end: int) -> bool:
-        """Gives the sequence blocks of its own for its output up to `end`, if the pool has them."""
-        blocks = sequence.blocks
-        offset = len(self.request.prompt) % BLOCK_TOKENS
-        shared = bool((offset + sequence.computed) % BLOCK_TOKENS) and self._pool.holders(blocks[-1]) > 1
-        missing = blocks_for(offset + end) - len(blocks)
-        if missing + shared > self._pool.free:
-            draft.starved = True
-            return False
-        if shared:
-            source = blocks.pop()
-            blocks += self._pool.allocate(1)
-            draft.copies.append((source, blocks[-1]))
-            self._pool.release([source])  # Others hold it still, so nothing is freed.
-        if missing:
-            blocks += self._pool.allocate(missing)
-        return True
 
     def _plan_draws(self, draft: PlanDraft, sequences: list[Sequence]) -> None:
         logit_row = draft.add_logit_row()
@@ -192,4 +163,4 @@ class Job:
             token_ids = (*from_prompt, *sequence.output[max(0, end - BLOCK_TOKENS) : end])
             previous, vectors = (sequence.keys[-1], b"") if index else (keys.last, keys.rest)
             sequence.keys.append(block_key(previous, token_ids, vectors))
-            self._pool.publish(sequence.blocks[index], sequence.keys[-1])
+            sequence.tables.publish(len(keys.blocks) + index, sequence.keys[-1])

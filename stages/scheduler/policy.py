@@ -1,14 +1,16 @@
 """Who runs in the next step: first in, first out, and the newest gives way when blocks run out."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...models.groups import Group
 from ...models.limits import StepLimits
 from ..messages import Settled
 from ..plan import Plan
 from ..request import Request
 from .beams import BeamJob
-from .blocks import BlockPool
+from .cache import Cache, Returned, release
 from .draft import PlanDraft
 from .job import Job
 from .turns import TurnJob
@@ -24,8 +26,8 @@ class Totals:
 
 
 class Scheduler:
-    def __init__(self, limits: StepLimits, blocks: int, steps_in_flight: int) -> None:
-        self.pool = BlockPool(blocks)
+    def __init__(self, limits: StepLimits, groups: Sequence[Group], steps_in_flight: int) -> None:
+        self.cache = Cache(groups, limits.tokens)
         self.waiting: OrderedDict[Request, Job] = OrderedDict()
         self.running: dict[Request, Job] = {}
         self.totals = Totals()
@@ -33,7 +35,7 @@ class Scheduler:
         self._limits = limits
         self._steps_in_flight = steps_in_flight
         # For each step in flight, the blocks that are released when it settles.
-        self._unsettled: dict[int, list[int]] = {}
+        self._unsettled: dict[int, Returned] = {}
 
     @property
     def idle(self) -> bool:
@@ -41,7 +43,7 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         kind = BeamJob if request.config.beam_search else TurnJob if request.in_turn else Job
-        self.waiting[request] = kind(request, self.pool)
+        self.waiting[request] = kind(request, self.cache)
 
     def drop(self, request: Request) -> None:
         """Lets go of a request, finished or not. Does nothing if that has happened already."""
@@ -58,7 +60,7 @@ class Scheduler:
         self.totals.preemptions += 1
 
     def settle(self, settled: Settled) -> None:
-        self.pool.release(self._unsettled.pop(settled.number))
+        release(self._unsettled.pop(settled.number))
         for outcome in settled.outcomes:
             if job := self.running.get(outcome.request) or self.waiting.get(outcome.request):
                 self._retire(job, job.settle(outcome))
@@ -68,12 +70,14 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """The next step, if there is work for one and room for it in flight."""
+        if self._unsettled and any(job.undecided for job in self.running.values()):
+            return None
         while len(self._unsettled) < self._steps_in_flight:
-            draft = PlanDraft(self.planned_steps, self._limits)
+            draft = PlanDraft(self.planned_steps, self._limits, self.cache.pools)
             self._continue_running(draft)
             self._start_waiting(draft)
             if draft.rows:
-                self._unsettled[draft.number] = []
+                self._unsettled[draft.number] = draft.moves.returned
                 self.planned_steps += 1
                 self.totals.computed_tokens += draft.token_count
             # Blocks that are on their way back may be enough. The oldest request always fits alone.
@@ -97,8 +101,7 @@ class Scheduler:
         while self.waiting and draft.room and not draft.starved and len(self.running) < self._limits.rows:
             request, job = next(iter(self.waiting.items()))
             new = job.cached_tokens is None
-            # A block is kept for each running request, or its next one would preempt the newcomer.
-            if job.last_step in self._unsettled or not job.start(headroom=len(self.running)):
+            if job.last_step in self._unsettled or not job.start(len(self.running), draft.number):
                 return
             self.running[request] = self.waiting.pop(request)
             if new:
@@ -106,12 +109,12 @@ class Scheduler:
                 self.totals.cached_tokens += job.cached_tokens or 0
             job.plan(draft, 1)
 
-    def _retire(self, job: Job, blocks: list[int]) -> None:
+    def _retire(self, job: Job, blocks: Returned) -> None:
         """Releases blocks once no step in flight can touch them."""
         if job.last_step in self._unsettled:
             self._unsettled[job.last_step] += blocks
         else:
-            self.pool.release(blocks)
+            release(blocks)
 
 
 def _fair_shares(wanted: list[int], rows: int) -> list[int]:

@@ -30,7 +30,7 @@ async def run_scheduler(
                     case Drain():
                         drain = each
             if drain and scheduler.idle:
-                scheduler.pool.forget()
+                scheduler.cache.forget()
                 drain.done.set()
                 drain = None
             while True:

@@ -7,6 +7,10 @@ from .job import Job, Sequence
 class TurnJob(Job):
     """Draws go by position and then by index, whatever the load, and none is made past a stop."""
 
+    @property
+    def undecided(self) -> bool:
+        return any(sequence.in_flight for sequence in self.sequences.values()) and not self.rows_wanted()
+
     def _behind(self) -> list[Sequence]:
         position = min(len(sequence.output) for sequence in self.sequences.values())
         return [sequence for sequence in super()._behind() if sequence.planned == position]

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from contextlib import AsyncExitStack
+from itertools import dropwhile
 
 import pytest
 from hypothesis import HealthCheck, seed, settings
@@ -18,7 +19,7 @@ from hypothesis.stateful import (
 from headrace.pipeline import RequestFailed
 from headrace.pipeline.loading import load
 from headrace.pipeline.settings import Settings
-from support.checkpoints import random_tokens
+from support.checkpoints import MIXED_WINDOWS, random_model, random_tokens, save
 from support.processors import AtPosition, raising
 from support.sameness import Call
 from support.stepping import Stepper
@@ -30,6 +31,7 @@ CALLS = [
     Call(SHARED[:32], seed=2, max_new_tokens=18),
     Call(SHARED[:37], seed=3, max_new_tokens=9, num_return_sequences=5, stop_token_ids=range(60)),
     Call(SHARED, seed=4, max_new_tokens=2, prompt_logprobs=True),
+    Call(SHARED[:30], num_beams=4, num_return_sequences=2, max_new_tokens=6),
     Call(SHARED[:20], max_new_tokens=0, prompt_logprobs=True, seed=5),
     Call(random_tokens(62, 1), seed=6, max_new_tokens=6, reuse_cache=False),
     Call(SHARED[:17], seed=7, max_new_tokens=5, logits_processors=[AtPosition(2, raising(KeyError()))]),
@@ -49,6 +51,16 @@ class Traffic(RuleBasedStateMachine):
 
     def listening(self):
         return [caller for caller in self.callers if caller.listening]
+
+    @rule(
+        boundary=st.sampled_from(
+            ["model_input_gatherer", "forward", "sampler_gatherer", "dispatcher", "scheduler"]
+        )
+    )
+    def reach(self, boundary):
+        self.stepper.plan()
+        while not self.stepper.inboxes[boundary] and (ready := self.stepper.ready()):
+            self.run(self.stepper.move(ready[0]))
 
     def note(self, event):
         self.seen.update((event, name) for name, inbox in self.stepper.inboxes.items() if inbox)
@@ -90,14 +102,16 @@ class Traffic(RuleBasedStateMachine):
         for name, inbox in self.stepper.inboxes.items():
             for message in inbox if name != "scheduler" else ():
                 for row in getattr(message, "plan", message).rows:
-                    assert all(map(self.scheduler.pool.holders, row.blocks))
+                    for pool, table in zip(self.scheduler.cache.pools, row.tables, strict=True):
+                        # A window's table has zeros where its blocks were.
+                        assert all(map(pool.holders, dropwhile(lambda block: block == 0, table)))
 
     def teardown(self):
         self.run(self.stepper.drain())
-        pool = self.scheduler.pool
-        assert pool.free == pool.total
-        assert not any(map(pool.holders, range(pool.total)))
-        assert sorted(pool.allocate(pool.total)) == list(range(pool.total))
+        for pool in self.scheduler.cache.pools:
+            assert pool.free == pool.total
+            assert not any(map(pool.holders, range(pool.total)))
+            assert sorted(pool.allocate(pool.total)) == list(range(pool.total))
         for caller, alone in self.callers.items():
             assert caller.is_released
             assert not caller.listening
@@ -111,8 +125,11 @@ class Traffic(RuleBasedStateMachine):
                 assert (caller.tokens, caller.endings) == (alone.tokens, alone.endings)
 
 
-@pytest.mark.parametrize(("steps_in_flight", "examples"), [(1, 30), (2, 120)])
-def test_every_block_ends_free_and_every_caller_answered(tiny, steps_in_flight, examples):
+@pytest.mark.parametrize(
+    ("steps_in_flight", "examples", "model"), [(1, 30, {}), (2, 80, {}), (2, 80, MIXED_WINDOWS)]
+)
+def test_every_block_ends_free_and_every_caller_answered(tmp_path, steps_in_flight, examples, model):
+    tiny = save(random_model(**model), tmp_path)
     tight = Settings(
         kv_cache_tokens=160, max_step_tokens=24, max_step_rows=4, steps_in_flight=steps_in_flight, threads=1
     )

@@ -83,7 +83,7 @@ async def test_a_cancelled_request_is_freed_within_two_steps(tiny, steps_before)
         while stepper.plan():
             pass
         cancelled.fail(RuntimeError("cancelled"))
-        pool = stepper.scheduler.pool
+        pool = stepper.scheduler.cache.pools[0]
         assert pool.total - pool.free > 1  # Steps in flight still write to its blocks.
         await stepper.step()
         await stepper.step()

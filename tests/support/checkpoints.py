@@ -27,6 +27,14 @@ _LLAMA_SIZES = {
 }
 _GPT2_SIZES = {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": CONTEXT}
 
+# A model with two cache groups.
+MIXED_WINDOWS = {
+    "model_type": "qwen2",
+    "use_sliding_window": True,
+    "sliding_window": 20,
+    "max_window_layers": 1,
+}
+
 
 def random_model(model_type="llama", *, seed=0, **overrides):
     """transformers' own float32 model. Its default weights would hide a missing bias, norm or rotation."""

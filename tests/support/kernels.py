@@ -16,6 +16,7 @@ from headrace.models.kernels.native import NativeKernels, supported_levels
 from headrace.models.kernels.reference import ReferenceKernels
 from headrace.models.layers import Matrix, Norm
 from headrace.models.limits import StepLimits
+from headrace.models.row import Row
 from headrace.models.sampling import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
 from support.interpreter import HAS_TRITON, INTERPRETED, TRITON_DEVICE
 
@@ -103,13 +104,13 @@ class Bench:
             hidden=max((span.vectors.shape[1] for row in rows for span in row.spans), default=0),
             tokens=tokens,
             rows=tokens + len(copies),
-            context=16 * max(len(row.blocks) for row in rows),
+            context=16 * max(len(row.tables[0]) for row in rows),
         )
         host = np.zeros(batch_words(limits), np.int32)
         buffer = Buffer(host, self.put(torch.from_numpy(host)))
         samples = torch.zeros(len(previous), SAMPLE_WORDS, dtype=torch.int32)
         samples[:, 0] = torch.tensor(previous)
-        batch, _ = write_batch(buffer, rows, logit_tokens, copies, self.put(samples))
+        batch, _ = write_batch(buffer, rows, logit_tokens, [copies], self.put(samples))
         buffer.device.copy_(torch.from_numpy(host))
         return batch
 
@@ -120,6 +121,11 @@ class Bench:
         processed = self.put(logits if processed is None else processed)
         self.kernels.sample(self.activations(logits), processed, words, samples)
         return samples.cpu().numpy().view(SAMPLE)[:, 0]
+
+
+def new_row(start, token_ids, blocks, spans=()):
+    """A row of a model with one cache group."""
+    return Row(start, token_ids, (blocks,), spans)
 
 
 def draws(count, **fields):

@@ -1,5 +1,6 @@
 """The kernel interface over one level's extension module."""
 
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -50,7 +51,7 @@ class NativeKernels:
         tokens, rows = (torch.empty(size, device="meta") for size in (limits.tokens, limits.rows))
         self._recording = recording = Recording(self._arena)
         try:
-            outputs = forward(Batch(tokens, tokens, tokens, *[rows] * 6))
+            outputs = forward(Batch(tokens, tokens, (), rows, rows, (), rows, rows, rows))
         finally:
             self._recording = None
         program = self._native.Program(recording.ops)
@@ -62,8 +63,8 @@ class NativeKernels:
 
         return replay
 
-    def copy_blocks(self, cache: Tensor, batch: Batch) -> None:
-        op = self._native.copy_blocks(_address(cache, torch.uint8), len(cache), *cache.stride()[:2])
+    def copy_blocks(self, cache: Tensor, batch: Batch, group: int) -> None:
+        op = self._native.copy_blocks(_address(cache, torch.uint8), group, len(cache), *cache.stride()[:2])
         self._launch(op, batch)
 
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
@@ -98,6 +99,7 @@ class NativeKernels:
             rotation,
             layer.scale,
             min(layer.window or _NO_WINDOW, _NO_WINDOW),
+            layer.group,
             _address(cache, torch.uint8),
             _address(qkv),
             _address(out),
@@ -129,19 +131,20 @@ class NativeKernels:
             self._pool.run(self._native.Program([op]), step)
 
     def _step(self, batch: Batch) -> Any:
-        counts = len(batch.token_ids), len(batch.logit_tokens), len(batch.copies) // 2
+        words = partial(_address, dtype=torch.int32)
+        groups = [
+            self._native.GroupStep(words(tables), words(copies), len(copies) // 2)
+            for tables, copies in zip(batch.tables, batch.copies, strict=True)
+        ]
         tensors = (
             batch.token_ids,
             batch.positions,
-            batch.tables,
             batch.blocks,
             batch.logit_tokens,
-            batch.copies,
             batch.vectors,
+            batch.previous,
         )
-        return self._native.Step(
-            *counts, *(_address(each, torch.int32) for each in (*tensors, batch.previous))
-        )
+        return self._native.Step(len(batch.token_ids), len(batch.logit_tokens), groups, *map(words, tensors))
 
     def _matrix(self, matrix: Matrix) -> Any:
         data, bias = _address(matrix.data, self.dtype), _address(matrix.bias)

@@ -58,7 +58,7 @@ def attend(queries: Tensor, layer: Attention, cache: Tensor, batch: Batch, proce
         queries,
         cache,
         batch.positions,
-        batch.tables,
+        batch.tables[layer.group],
         batch.row_starts,
         batch.blocks,
         rows,

@@ -32,7 +32,7 @@ class DecodeGraphs:
         widest = min(limits.rows, _BUCKETS[-1])
         self._forward = forward
         self._sizes = [*(size for size in _BUCKETS if size < widest), widest]
-        self._inputs = _Inputs(widest, limits.context, device)
+        self._inputs = _Inputs(widest, limits, device)
         # The widest first, so that the others find room in the memory that it leaves.
         self._replays = {
             size: capture(partial(forward, self._inputs.batch(size))) for size in reversed(self._sizes)
@@ -40,7 +40,7 @@ class DecodeGraphs:
 
     def __call__(self, batch: Batch) -> Outputs:
         rows = len(batch.row_starts) - 1
-        bucket = bisect_left(self._sizes, max(rows, len(batch.copies) // 2))
+        bucket = bisect_left(self._sizes, max(rows, *(len(pairs) // 2 for pairs in batch.copies)))
         if len(batch.token_ids) > rows or len(batch.vectors) or bucket == len(self._sizes):
             return self._forward(batch)
         self._inputs.fill(batch)
@@ -50,22 +50,23 @@ class DecodeGraphs:
 class _Inputs:
     """What all the graphs read. A padding row is token 0 at position 0 of the spare block."""
 
-    def __init__(self, rows: int, context: int, device: torch.device) -> None:
+    def __init__(self, rows: int, limits: StepLimits, device: torch.device) -> None:
         def words(*shape: int, value: int = 0) -> Tensor:
             return torch.full(shape, value, dtype=torch.int32, device=device)
 
-        # No batch's tables reach the last entry, which is the padding's table.
-        self._blocks = words(rows * blocks_for(context) + 1, value=SPARE_BLOCK)
+        # No batch's tables reach the last two entries, which are the padding's table.
+        self._blocks = words(limits.groups * rows * max(2, blocks_for(limits.context)) + 2, value=SPARE_BLOCK)
         self._row_starts = torch.arange(rows + 1, dtype=torch.int32, device=device)
         self._previous = words(1, SAMPLE_WORDS)
 
         # The rest lies in one tensor, which one copy turns back into padding. Each section starts on 16
         # bytes, as a staged batch's do, or Triton would compile its kernels again.
         length = rows + -rows % 4
-        self._words = words(6 * length)
-        sections = self._words.tensor_split([length * index for index in range(1, 5)])
-        self._token_ids, self._positions, self._tables, self._logit_tokens, self._copies = sections
-        self._tables.fill_(len(self._blocks) - 1)
+        self._words = words(3 + 3 * limits.groups, length)
+        self._token_ids, self._positions, self._logit_tokens = self._words[:3]
+        self._tables = self._words[3 : 3 + limits.groups]
+        self._copies = self._words[3 + limits.groups :].view(limits.groups, 2 * length)
+        self._tables.fill_(len(self._blocks) - 2)
         self._copies.fill_(SPARE_BLOCK)
         self._padding = self._words.clone()
 
@@ -73,12 +74,12 @@ class _Inputs:
         return Batch(
             token_ids=self._token_ids[:rows],
             positions=self._positions[:rows],
-            tables=self._tables[:rows],
+            tables=tuple(self._tables[:, :rows]),
             row_starts=self._row_starts[: rows + 1],
             logit_tokens=self._logit_tokens[:rows],
-            copies=self._copies[: 2 * rows],
+            copies=tuple(self._copies[:, : 2 * rows]),
             blocks=self._blocks,
-            vectors=self._words[:0],
+            vectors=self._token_ids[:0],
             previous=self._previous,
         )
 
@@ -88,9 +89,9 @@ class _Inputs:
             # Resolved here, because the previous step's samples have no fixed address.
             (self._token_ids, resolve_token_ids(batch)),
             (self._positions, batch.positions),
-            (self._tables, batch.tables),
+            *zip(self._tables, batch.tables, strict=True),
             (self._logit_tokens, batch.logit_tokens),
-            (self._copies, batch.copies),
+            *zip(self._copies, batch.copies, strict=True),
             (self._blocks, batch.blocks),
         ):
             target[: len(source)].copy_(source)

@@ -50,8 +50,8 @@ class TritonKernels:
             return forward
         return DecodeGraphs(forward, limits, self.device, CudaCapture(self.device))
 
-    def copy_blocks(self, cache: Tensor, batch: Batch) -> None:
-        paging.copy_blocks(cache, batch)
+    def copy_blocks(self, cache: Tensor, batch: Batch, group: int) -> None:
+        paging.copy_blocks(cache, batch.copies[group])
 
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
         return rowwise.embed(batch, tokens, positions)

@@ -13,10 +13,10 @@ BLOCK_TOKENS = tl.constexpr(limits.BLOCK_TOKENS)
 _COPY_TILE = 4096
 
 
-def copy_blocks(cache: Tensor, batch: Batch) -> None:
-    if pairs := len(batch.copies) // 2:
+def copy_blocks(cache: Tensor, copies: Tensor) -> None:
+    if pairs := len(copies) // 2:
         _copy_blocks[pairs, len(cache)](
-            cache, batch.copies, cache.stride(0) // cache.stride(1), cache.stride(1), _COPY_TILE
+            cache, copies, cache.stride(0) // cache.stride(1), cache.stride(1), _COPY_TILE
         )
 
 
@@ -33,7 +33,7 @@ def rotate_and_store(qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch)
         *norm_arguments(layer.query_norm),
         *norm_arguments(layer.key_norm),
         batch.positions,
-        batch.tables,
+        batch.tables[layer.group],
         batch.blocks,
         len(qkv),
         heads.queries,

@@ -13,9 +13,8 @@ from triton.backends.compiler import GPUTarget
 
 from headrace.models.kernels.triton import TritonKernels
 from headrace.models.layers import Attention, Heads, Matrix
-from headrace.models.row import Row
 from headrace.models.sampling import DRAW_WORDS, SAMPLE_WORDS
-from support.kernels import Bench
+from support.kernels import Bench, new_row
 
 compiled = {}
 
@@ -34,7 +33,7 @@ def attend(bench, heads, lengths, blocks=2, norms=False):
     norm = bench.norm(heads.size) if norms else None
     rotary = torch.empty(1, heads.size)
     layer = Attention(heads=heads, scale=1.0, rotary=rotary, query_norm=norm, key_norm=norm)
-    batch = bench.batch([Row(0, (0,) * length, (0,)) for length in lengths], copies=[(0, 1)])
+    batch = bench.batch([new_row(0, (0,) * length, (0,)) for length in lengths], copies=[(0, 1)])
     cache = bench.kernels.new_cache(2, blocks, heads)
     qkv = bench.activations(torch.empty(sum(lengths), (heads.queries + 2 * heads.keys) * heads.size))
     bench.kernels.attention(qkv, layer, cache[1], batch)
@@ -50,7 +49,7 @@ def llama_step(bench, lengths, warming_up):
     """With the sizes of Llama 3 8B."""
     kernels, tokens = bench.kernels, sum(lengths)
     batch, cache = attend(bench, Heads(queries=32, keys=8, size=128), lengths, blocks=tokens)
-    kernels.copy_blocks(cache, batch)
+    kernels.copy_blocks(cache, batch, 0)
     residual = kernels.embed(batch, matrix(bench, 128256, 4096), None)
     kernels.add_norm(residual, kernels.add_norm(residual, None, bench.norm(4096)), bench.norm(4096))
     up = matrix(bench, 28672, 1, activation="silu", gated=True)

@@ -8,8 +8,7 @@ import torch
 
 from headrace.models.layers import Attention, Heads
 from headrace.models.limits import BLOCK_TOKENS, blocks_for
-from headrace.models.row import Row
-from support.kernels import REFERENCE, assert_rows_close, noise
+from support.kernels import REFERENCE, assert_rows_close, new_row, noise
 
 BLOCKS = 300
 GROUPED = Heads(queries=6, keys=2, size=12)
@@ -37,14 +36,14 @@ class Layer:
     def step(self, *rows, copies=()):
         kernels, batch = self.bench.kernels, self.bench.batch(rows, copies=copies)
         qkv = self.bench.activations(self.inputs[[token for row in rows for token in row.token_ids]])
-        kernels.copy_blocks(self.cache, batch)
+        kernels.copy_blocks(self.cache, batch, 0)
         return kernels.attention(qkv, self.attention, self.cache[1], batch)
 
 
 def row(start, end, blocks, text=0):
     """Positions `start` to `end` of one of several texts."""
     tokens = tuple((position * 7 + text * 131) % 997 for position in range(start, end))
-    return Row(start, tokens, tuple(blocks[: blocks_for(end)]))
+    return new_row(start, tokens, tuple(blocks[: blocks_for(end)]))
 
 
 def mixed_steps(layer):

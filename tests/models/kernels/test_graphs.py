@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from headrace.models.architectures import ARCHITECTURES
 from headrace.models.kernels.interface import Outputs
 from headrace.models.limits import StepLimits
-from headrace.models.row import Row, Span
+from headrace.models.row import Span
 from support.checkpoints import random_model, random_tokens
 from support.interpreter import INTERPRETED
-from support.kernels import TRITON, assert_rows_close, noise
+from support.kernels import TRITON, assert_rows_close, new_row, noise
 
 graphs = pytest.importorskip("headrace.models.kernels.triton.graphs")
 
@@ -61,22 +61,22 @@ class Model:
         self.kernels = bench.kernels
         self.decoder = ARCHITECTURES["llama"](source.config, self.kernels, LIMITS.context)
         self.decoder.weights.load(source.state_dict(), lambda share: None)
-        self.cache = self.kernels.new_cache(1, 8, self.decoder.heads)
+        self.cache = self.kernels.new_cache(1, 8, self.decoder.kinds[0].heads)
         self.calls = 0
 
     def __call__(self, batch):
         self.calls += 1
-        self.kernels.copy_blocks(self.cache, batch)
-        hidden = self.decoder.forward(batch, self.cache)
+        self.kernels.copy_blocks(self.cache, batch, 0)
+        hidden = self.decoder.forward(batch, [self.cache])
         return Outputs(hidden, self.kernels.linear(self.kernels.pick(hidden, batch), self.decoder.head))
 
 
 def prompt(length, *blocks):
-    return Row(0, tuple(random_tokens(length, seed=length)), blocks)
+    return new_row(0, tuple(random_tokens(length, seed=length)), blocks)
 
 
 def decode(position, token, *blocks):
-    return Row(position, (token,), blocks)
+    return new_row(position, (token,), blocks)
 
 
 # Rows, copies, and whether a graph takes the step. The graphs have 1, 2, 4 and 5 rows.
@@ -96,7 +96,7 @@ STEPS = [
     ([decode(7, 1, 2), decode(7, 2, 4)], [], True),
     ([decode(8, 1, 2)], [(2, block) for block in (0, 1, 3, 4, 5, 6)], False),
     # One token a row, but graphs have no room for supplied vectors.
-    ([decode(9, 1, 2), Row(8, (2,), (4,), (Span(8, noise(1, 72).numpy()),))], [], False),
+    ([decode(9, 1, 2), new_row(8, (2,), (4,), (Span(8, noise(1, 72).numpy()),))], [], False),
 ]
 
 

@@ -10,10 +10,9 @@ from headrace.models.kernels.interface import Outputs
 from headrace.models.kernels.native import NativeKernels, supported_levels
 from headrace.models.kernels.native.memory import Arena
 from headrace.models.limits import BLOCK_TOKENS, StepLimits
-from headrace.models.row import Row
 from headrace.models.sampling import DRAW, SAMPLE
 from support.checkpoints import random_model, random_tokens
-from support.kernels import Bench, noise
+from support.kernels import Bench, new_row, noise
 
 
 def test_the_native_kernels_are_built():
@@ -54,10 +53,10 @@ def test_a_compiled_forward_has_the_bits_of_the_plain_one(invariant_set, dtype, 
     model.weights.load(source.state_dict(), lambda share: None)
 
     def forward_with_a_cache():
-        cache = kernels.new_cache(model.layer_count, 4, model.heads)
+        cache = kernels.new_cache(len(model.layers), 4, model.kinds[0].heads)
 
         def forward(batch):
-            hidden = model.forward(batch, cache)
+            hidden = model.forward(batch, [cache])
             return Outputs(hidden, kernels.linear(kernels.pick(hidden, batch), model.head))
 
         return forward
@@ -65,8 +64,8 @@ def test_a_compiled_forward_has_the_bits_of_the_plain_one(invariant_set, dtype, 
     plain = forward_with_a_cache()
     compiled = kernels.compile(forward_with_a_cache(), StepLimits(tokens=30, rows=4, context=64, hidden=72))
     for batch in (
-        bench.batch([Row(0, tuple(random_tokens(30)), (2, 0))]),
-        bench.batch([Row(30, (7,), (2, 0)), Row(0, (1, 2, 3), (1,))], logit_tokens=[0, 3]),
+        bench.batch([new_row(0, tuple(random_tokens(30)), (2, 0))]),
+        bench.batch([new_row(30, (7,), (2, 0)), new_row(0, (1, 2, 3), (1,))], logit_tokens=[0, 3]),
     ):
         for found, expected in zip(compiled(batch), plain(batch), strict=True):
             assert torch.equal(found[: len(expected)], expected)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from headrace.models.row import Row, Span
-from support.kernels import assert_rows_close, noise
+from headrace.models.row import Span
+from support.kernels import assert_rows_close, new_row, noise
 
 WIDTHS = [3, 16, 37, 577]
 
@@ -37,7 +37,7 @@ def test_linear(bench, oracle, row_counts, columns, depth, biased):
 @pytest.mark.parametrize("learned_positions", [False, True])
 def test_embed_takes_given_and_just_sampled_tokens(bench, width, learned_positions):
     tokens, positions = noise(131, width), noise(20, width, seed=1)
-    batch = bench.batch([Row(3, (0, 130, 64), (0,)), Row(19, (~1,), (1, 2))], previous=(5, 77))
+    batch = bench.batch([new_row(3, (0, 130, 64), (0,)), new_row(19, (~1,), (1, 2))], previous=(5, 77))
     table = bench.matrix(positions) if learned_positions else None
     found = bench.kernels.embed(batch, bench.matrix(tokens), table)
     assert torch.equal(found.cpu(), tokens[[0, 130, 64, 77]] + learned_positions * positions[[3, 4, 5, 19]])
@@ -46,8 +46,8 @@ def test_embed_takes_given_and_just_sampled_tokens(bench, width, learned_positio
 @pytest.mark.parametrize("learned_positions", [False, True])
 def test_embed_takes_supplied_vectors(bench, learned_positions):
     tokens, positions, vectors = noise(131, 37), noise(20, 37, seed=1), noise(3, 37, seed=2) / 3
-    first = Row(3, (1, 2, 3), (0,), (Span(4, vectors[:2].numpy()),))
-    second = Row(9, (4, 5), (1,), (Span(9, vectors[2:].numpy()),))
+    first = new_row(3, (1, 2, 3), (0,), (Span(4, vectors[:2].numpy()),))
+    second = new_row(9, (4, 5), (1,), (Span(9, vectors[2:].numpy()),))
     table = bench.matrix(positions) if learned_positions else None
     found = bench.kernels.embed(bench.batch([first, second]), bench.matrix(tokens), table)
     expected = torch.stack([tokens[1], *vectors, tokens[5]])
@@ -88,7 +88,7 @@ def test_linear_with_an_activation(bench, oracle, kind, gated, width, depth):
 @pytest.mark.parametrize("wanted", [[], [4], [0, 2, 3, 4]])
 def test_pick(bench, wanted):
     x = noise(5, 37)
-    batch = bench.batch([Row(0, (0,) * 5, (0,))], logit_tokens=wanted)
+    batch = bench.batch([new_row(0, (0,) * 5, (0,))], logit_tokens=wanted)
     assert torch.equal(bench.kernels.pick(bench.activations(x), batch).cpu().float(), x[wanted])
 
 

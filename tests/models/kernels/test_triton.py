@@ -14,12 +14,11 @@ import pytest
 import torch
 
 from headrace.models.layers import Attention, Heads
-from headrace.models.row import Row
 from headrace.pipeline import Engine
 from support.checkpoints import random_tokens
 from support.distributions import FILTERS
 from support.interpreter import TRITON_DEVICE
-from support.kernels import TRITON, assert_rows_close, draws, noise
+from support.kernels import TRITON, assert_rows_close, draws, new_row, noise
 
 triton_set = pytest.importorskip("headrace.models.kernels.triton")
 pytestmark = pytest.mark.parametrize("kernel_set", [TRITON], ids=str)
@@ -35,7 +34,7 @@ def test_a_context_that_is_split_among_programs(bench, oracle, new_tokens, windo
     def case(on):
         layer, cache = Attention(heads=heads, scale=0.4, window=window), on.kernels.new_cache(1, 38, heads)
         for start, count in [(0, 600), (600, new_tokens)]:
-            batch = on.batch([Row(start, (0,) * count, blocks)])
+            batch = on.batch([new_row(start, (0,) * count, blocks)])
             mixed = on.kernels.attention(on.activations(noise(count, 64, seed=start)), layer, cache[0], batch)
         return mixed
 
@@ -50,10 +49,10 @@ def test_a_block_past_two_to_the_31_elements(kernel_set, oracle):
     huge = torch.empty(1, far + 2, *shape, dtype=torch.float16, device=TRITON_DEVICE)
 
     def case(on, cache, block):
-        first = on.batch([Row(0, (0, 0), (block,))])
-        second = on.batch([Row(2, (0,), (block + 1,))], copies=[(block, block + 1)])
+        first = on.batch([new_row(0, (0, 0), (block,))])
+        second = on.batch([new_row(2, (0,), (block + 1,))], copies=[(block, block + 1)])
         on.kernels.attention(on.activations(noise(2, 48)), layer, cache[0], first)
-        on.kernels.copy_blocks(cache, second)
+        on.kernels.copy_blocks(cache, second, 0)
         return on.kernels.attention(on.activations(noise(1, 48, seed=1)), layer, cache[0], second)
 
     expected = case(oracle, oracle.kernels.new_cache(1, 2, heads), 0)

@@ -96,23 +96,25 @@ Op add_norm_op(Norm norm, Address residual, Address delta, Address out, int widt
   }};
 }
 
-Op attention_op(bool bfloat16, Heads heads, Rotation rotation, float scale, int window, Address cache,
-                Address qkv, Address out) {
+Op attention_op(bool bfloat16, Heads heads, Rotation rotation, float scale, int window, int group,
+                Address cache, Address qkv, Address out) {
   return with_storage(bfloat16, [=]<class W>() {
     return Op{[=](Pool& pool, Step& step) {
       const LayerCache<W> layer{at<W>(cache), heads};
+      step.tables = step.groups[group].tables;
       rotate_and_store(pool, step, rotation, layer, at(qkv));
       Attention<W>(step, layer, scale, window).run(pool, at(qkv), at(out));
     }};
   });
 }
 
-Op copy_blocks_op(Address cache, int layers, size_t layer_bytes, size_t block_bytes) {
+Op copy_blocks_op(Address cache, int group, int layers, size_t layer_bytes, size_t block_bytes) {
   return {[=](Pool& pool, Step& step) {
-    if (step.copy_count == 0) return;
+    const GroupStep& own = step.groups[group];
+    if (own.copy_count == 0) return;
     pool.run(layers, [&](int layer) {
       char* blocks = at<char>(cache) + layer * layer_bytes;
-      for (const int32_t* copy = step.copies; copy < step.copies + 2 * step.copy_count; copy += 2)
+      for (const int32_t* copy = own.copies; copy < own.copies + 2 * own.copy_count; copy += 2)
         std::memcpy(blocks + copy[1] * block_bytes, blocks + copy[0] * block_bytes, block_bytes);
     });
   }};
@@ -173,23 +175,25 @@ void bind(nb::module_& m) {
       .def("__init__", [](Rotation* self, Norm query, Norm key, Address table, int half) {
         new (self) Rotation{query, key, at(table), half};
       });
+  nb::class_<GroupStep>(m, "GroupStep")
+      .def("__init__", [](GroupStep* self, Address tables, Address copies, int count) {
+        new (self) GroupStep{at<int32_t>(tables), at<int32_t>(copies), count};
+      });
   nb::class_<Step>(m, "Step")
       .def(nb::init<int>())
-      .def("__init__", [](Step* self, int tokens, int logit_rows, int copy_count, Address token_ids,
-                          Address positions, Address tables, Address blocks, Address logit_tokens,
-                          Address copies, Address vectors, Address previous) {
-        new (self) Step{tokens,
-                        logit_rows,
-                        copy_count,
-                        at<int32_t>(token_ids),
-                        at<int32_t>(positions),
-                        at<int32_t>(tables),
-                        at<int32_t>(blocks),
-                        at<int32_t>(logit_tokens),
-                        at<int32_t>(copies),
-                        at(vectors),
-                        at<Sample>(previous)};
-      });
+      .def("__init__",
+           [](Step* self, int tokens, int logit_rows, std::vector<GroupStep> groups, Address token_ids,
+              Address positions, Address blocks, Address logit_tokens, Address vectors, Address previous) {
+             new (self) Step{tokens,
+                             logit_rows,
+                             std::move(groups),
+                             at<int32_t>(token_ids),
+                             at<int32_t>(positions),
+                             at<int32_t>(blocks),
+                             at<int32_t>(logit_tokens),
+                             at(vectors),
+                             at<Sample>(previous)};
+           });
 
   nb::class_<Op>(m, "Op");
   nb::class_<Program>(m, "Program").def(nb::init<std::vector<Op>>());

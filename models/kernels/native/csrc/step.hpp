@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace LEVEL {
 
@@ -17,18 +18,24 @@ struct Sample {
   float top_logprobs[kMaxTopLogprobs];
 };
 
+// One cache group's part of a step.
+struct GroupStep {
+  const int32_t* tables;
+  const int32_t* copies;
+  int copy_count;
+};
+
 struct Step {
   int rows;  // Tokens at first; logit rows once they have been picked.
   int logit_rows = 0;
-  int copy_count = 0;
+  std::vector<GroupStep> groups;
   const int32_t* token_ids = nullptr;
   const int32_t* positions = nullptr;
-  const int32_t* tables = nullptr;
   const int32_t* blocks = nullptr;
   const int32_t* logit_tokens = nullptr;
-  const int32_t* copies = nullptr;
   const float* vectors = nullptr;
   const Sample* previous = nullptr;
+  const int32_t* tables = nullptr;  // Of the group that the running op works on.
 
   int token_id(int token) const {
     return token_ids[token] >= 0 ? token_ids[token] : previous[~token_ids[token]].token;

@@ -1,4 +1,4 @@
-"""Accounting for the paged cache: reference counts, and the prefix cache over the same blocks."""
+"""One group's blocks: reference counts, and the prefix cache over the same blocks."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -15,6 +15,9 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Keyed and unheld, the oldest first.
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
 
     @property
     def free(self) -> int:
@@ -48,6 +51,9 @@ class BlockPool:
     def holders(self, block: int) -> int:
         return self._holders[block]
 
+    def is_published(self, block: int) -> bool:
+        return block in self._key_of
+
     def publish(self, block: int, key: bytes) -> None:
         if key not in self._block_of:
             self._block_of[key] = block
@@ -68,3 +74,11 @@ class BlockPool:
         block, _ = self._idle.popitem(last=False)
         del self._block_of[self._key_of.pop(block)]
         return block
+
+
+Returned = list[tuple[BlockPool, list[int]]]  # Blocks on their way back to their pools.
+
+
+def release(returned: Returned) -> None:
+    for pool, blocks in returned:
+        pool.release(blocks)
