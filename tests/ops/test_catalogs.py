@@ -18,7 +18,7 @@ SHOP = {"items": ["a title of more than sixteen tokens", "mug", "tent"], "ids": 
 
 
 def client_of(engine, admin_key="secret"):
-    transport = httpx.ASGITransport(create_app(engine, admin_key))
+    transport = httpx.ASGITransport(create_app(engine, admin_key=admin_key))
     return httpx.AsyncClient(transport=transport, base_url="http://localhost")
 
 
