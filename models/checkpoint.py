@@ -93,7 +93,11 @@ class Checkpoint:
 
     def decoder_tensors(self) -> TensorFiles:
         """Under the names that they would have in a checkpoint of the decoder alone."""
-        return TensorFiles(self.folder, self.composite.decoder_name) if self.composite else TensorFiles(self.folder)
+        return (
+            TensorFiles(self.folder, self.composite.decoder_name)
+            if self.composite
+            else TensorFiles(self.folder)
+        )
 
 
 def open_checkpoint(

@@ -3,6 +3,7 @@
 import reprlib
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -17,6 +18,7 @@ from .catalogs.building import Builder
 from .catalogs.registry import Registry
 from .catalogs.rules import item_constraint, item_output_limit, item_processor
 from .detokenizer import Detokenizer, NoText
+from .prompts.pictures import Picture
 from .prompts.reader import Prompt, PromptReader
 from .prompts.tokenizer import Tokenizer
 from .room import Room
@@ -50,9 +52,14 @@ class Admission:
             own if own.beam_search or not self._defaults else GenerationConfig(**self._defaults | own.given())
         )
 
-    def admit(self, prompt: Prompt, config: GenerationConfig, recipient: Recipient) -> Request:
-        """Takes time in proportion to the prompt, so it is called off the event loop."""
-        expanded = self.prompts.expand(self.prompts.token_ids(prompt, config), config)
+    def admit(
+        self, prompt: Prompt, config: GenerationConfig, recipient: Recipient, pictures: Sequence[Picture] = ()
+    ) -> Request:
+        """Takes time in proportion to the prompt, so it is called off the event loop.
+
+        A request with pictures still needs `with_keys`, once their features are written.
+        """
+        expanded = self.prompts.expand(self.prompts.token_ids(prompt, config), config, pictures)
         token_ids = expanded.token_ids
         catalog = None if config.catalog is None else self.catalogs.find(config.catalog)
         max_new_tokens = item_output_limit(self._room, len(token_ids), config, catalog)
@@ -72,8 +79,7 @@ class Admission:
             states = tuple(processor.start(token_ids) for processor in processors)
         except BaseException as error:  # On this thread even an exit is the processor's own.
             raise RequestFailed(f"a logits processor raised {error!r}") from error
-        cached = self._prefix_cache and config.reuse_cache
-        return Request(
+        request = Request(
             prompt=token_ids,
             config=config,
             max_new_tokens=max_new_tokens,
@@ -89,9 +95,15 @@ class Admission:
             else config.length_penalty,
             catalog_version=catalog.version if catalog else None,
             spans=expanded.spans,
-            keys=PromptKeys.of(token_ids, expanded.spans, config.cache_salt) if cached else None,
+            keys=None,
             recipient=recipient,
         )
+        return request if pictures else self.with_keys(request)
+
+    def with_keys(self, request: Request) -> Request:
+        if not (self._prefix_cache and request.config.reuse_cache):
+            return request
+        return replace(request, keys=PromptKeys.of(request.prompt, request.spans, request.config.cache_salt))
 
     def new_reader(self, prompt: Sequence[int], config: GenerationConfig) -> TextReader:
         if not self._tokenizer:

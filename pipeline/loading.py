@@ -5,19 +5,23 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import torch
 
-from ..models.architectures import ARCHITECTURES
+from ..models.architectures import ARCHITECTURES, COMPOSITES
 from ..models.architectures.decoder import Decoder
-from ..models.checkpoint import Checkpoint, TensorFiles, open_checkpoint
+from ..models.checkpoint import Checkpoint, open_checkpoint
 from ..models.devices.interface import Device
 from ..models.errors import LoadError
+from ..models.kernels.interface import Kernels
 from ..models.limits import StepLimits
 from ..models.runner import Runner, warm_up
+from ..models.vision import ENCODERS
+from ..models.vision.interface import Encoder
 from ..stages.trace import Trace, TracedDevice
 from .admission import Admission
 from .placement import Placement, place
@@ -26,6 +30,9 @@ from .reports import EngineInfo
 from .room import Room
 from .settings import Settings
 from .sizing import cache_groups, cache_tokens, step_limits
+
+if TYPE_CHECKING:
+    from .prompts.images import Images
 
 Progress = Callable[[str, float], None]
 
@@ -36,7 +43,9 @@ class Loaded:
     runner: Runner
     admission: Admission
     info: EngineInfo
-    config: Any  # The checkpoint's.
+    config: Any  # The decoder's.
+    composite: bool
+    images: "Images | None"
 
 
 @asynccontextmanager
@@ -44,9 +53,9 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
     """All slow work happens on other threads. `progress` is called on the event loop."""
     loop = asyncio.get_running_loop()
     progress("files", 0.0)
-    checkpoint = await asyncio.to_thread(open_checkpoint, model, ARCHITECTURES)
+    checkpoint = await asyncio.to_thread(open_checkpoint, model, ARCHITECTURES, COMPOSITES)
     placement = await asyncio.to_thread(place, settings, checkpoint.config.dtype)
-    device, trace = placement.device, None
+    device, trace, images = placement.device, None, None
     try:
         if settings.trace:
             trace = await asyncio.to_thread(Trace, Path(settings.trace))
@@ -59,6 +68,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
                 partial(_load_model, checkpoint, placement, settings, weights_progress)
             ).wait()
             kernels = decoder.kernels
+            encoder = await device.compute(partial(_load_encoder, checkpoint, kernels)).wait()
             progress("warm-up", 0.0)
             groups = await cache_groups(settings, device, decoder, limits)
             runner = await device.compute(partial(Runner, decoder, kernels, limits, groups)).wait()
@@ -71,7 +81,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             raise LoadError(f"{model} does not fit on {device.torch_device}. {remedy} {error}") from error
         info = EngineInfo(
             model=model,
-            architecture=checkpoint.config.model_type,
+            architecture=checkpoint.whole_config.model_type,
             device=str(device.torch_device),
             dtype=str(kernels.dtype).removeprefix("torch."),
             kernels=kernels.name,
@@ -86,23 +96,46 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
         progress("warm-up", 1.0)
         if trace:
             device = TracedDevice(device, trace)
+        if encoder:
+            images = await asyncio.to_thread(_start_images, encoder, device, info)
         admission = Admission(checkpoint, tokenizer, Room(info, groups, limits.tokens), settings)
-        yield Loaded(device, runner, admission, info, checkpoint.config)
+        yield Loaded(
+            device, runner, admission, info, checkpoint.config, checkpoint.composite is not None, images
+        )
     finally:
         with anyio.CancelScope(shield=True):
-            await asyncio.to_thread(_close, device, trace)
+            await asyncio.to_thread(_close, device, trace, images)
 
 
-def _close(device: Device, trace: Trace | None) -> None:
+def _close(device: Device, trace: Trace | None, images: "Images | None") -> None:
     try:
         device.close()
     finally:
+        if images:
+            images.close()
         if trace:
             trace.close()
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
-    return Tokenizer(checkpoint.folder) if Tokenizer.exists_in(checkpoint.folder) else None
+    takes_images = checkpoint.whole_config.model_type in ENCODERS
+    return Tokenizer(checkpoint.folder, takes_images) if Tokenizer.exists_in(checkpoint.folder) else None
+
+
+def _load_encoder(checkpoint: Checkpoint, kernels: Kernels) -> Encoder | None:
+    if (model_type := checkpoint.whole_config.model_type) not in ENCODERS:
+        return None
+    if not find_spec("PIL"):
+        raise LoadError(f"{model_type} models read images, which needs pillow. Install headrace[vision].")
+    # Without instructions for it, torch's bfloat16 is several times slower than its float32.
+    as_decoder = kernels.device.type == "cuda" or kernels.level == "avx512_bf16"
+    return ENCODERS[model_type](checkpoint, kernels.device, kernels.dtype if as_decoder else torch.float32)
+
+
+def _start_images(encoder: Encoder, device: Device, info: EngineInfo) -> "Images":
+    from .prompts.images import Images  # It imports pillow, which text models do without.
+
+    return Images(encoder, device, info.hidden_size, info.threads)
 
 
 def _load_model(
@@ -114,5 +147,5 @@ def _load_model(
     if context > longest:
         raise LoadError(f"max_model_len is {context:,}; this model takes at most {longest:,}")
     model = architecture(checkpoint.config, placement.new_kernels(), context)
-    model.weights.load(TensorFiles(checkpoint.folder), progress)
+    model.weights.load(checkpoint.decoder_tensors(), progress)
     return model, step_limits(settings, placement.device, model, context)

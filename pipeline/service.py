@@ -9,11 +9,12 @@ from typing import TypeVar
 
 import anyio
 
+from ..models.errors import LoadError
 from ..models.update import NewWeights
 from ..stages.config import GenerationConfig
 from ..stages.errors import EngineClosed, Overloaded, RequestFailed, RequestTimeout
 from ..stages.messages import Abort, Drain, Submit
-from ..stages.request import TextReader
+from ..stages.request import Request, TextReader
 from .loading import Loaded
 from .prompts.reader import Prompt
 from .reports import Stats
@@ -37,6 +38,11 @@ class Service:
         self._admitter = ThreadPoolExecutor(1, thread_name_prefix="headrace-admission")
         self._weights = WeightsGate(loaded, self._drain)
         self._drained = anyio.Event()
+        self._images = loaded.images
+        self._composite = loaded.composite
+        self._encoding: set[anyio.CancelScope] = (
+            set()
+        )  # Of admissions that may take seconds. Stopping ends them.
         self._stopped = False
         self._fault: BaseException | None = None
         # A task of its own: a fault reaches callers as an error, and any task may close the engine.
@@ -50,7 +56,7 @@ class Service:
             await self._weights.close()
             await asyncio.to_thread(self._admitter.shutdown)
         # Streams, and the tracebacks of errors, refer to the service for as long as callers keep them.
-        del self._pipeline, self._task, self.admission
+        del self._pipeline, self._task, self._images, self.admission
 
     def stats(self) -> Stats:
         self._check_running()
@@ -59,6 +65,8 @@ class Service:
     async def update_weights(self, source: NewWeights, version: str | int | None) -> str | int:
         check_loop(self._loop)
         self._check_running()
+        if self._composite:
+            raise LoadError("update_weights cannot replace a model with an image encoder. Open a new engine.")
         return await self._weights.update(source, version)
 
     async def off_loop(self, work: Callable[[], T]) -> T:
@@ -100,7 +108,7 @@ class Service:
         await self._places.acquire()
         self._admitted.add(mailbox)
         try:
-            request = await self.off_loop(lambda: self.admission.admit(prompt, config, mailbox))
+            request = await self._admit(prompt, config, mailbox)
             mailbox.weights_version = await self._weights.enter()
             self._check_running()
         except BaseException:
@@ -111,6 +119,23 @@ class Service:
         mailbox.new_reader = partial(self._new_reader, request.prompt, config)
         mailbox.abort = partial(self._send, Abort(request))
         self._send(Submit(request))
+
+    async def _admit(self, prompt: Prompt, config: GenerationConfig, mailbox: Mailbox) -> Request:
+        self._check_running()
+        if not (images := self._images):
+            return await self.off_loop(lambda: self.admission.admit(prompt, config, mailbox))
+        with anyio.CancelScope() as scope:
+            self._encoding.add(scope)
+            try:
+                pictures = await images.open(prompt)
+                request = await self.off_loop(lambda: self.admission.admit(prompt, config, mailbox, pictures))
+                if not pictures:
+                    return request
+                await images.encode(pictures, config.cache_salt)
+                return await self.off_loop(lambda: self.admission.with_keys(request))
+            finally:
+                self._encoding.remove(scope)
+        raise self._closed_error()
 
     def _new_reader(self, prompt: tuple[int, ...], config: GenerationConfig) -> TextReader:
         """Mailboxes reach the tokenizer through the service, so that it goes when the engine closes."""
@@ -144,6 +169,8 @@ class Service:
     def _stop(self) -> None:
         """Answers every caller. Those that wait for a place get one, and find the engine stopped."""
         self._stopped = True
+        for scope in self._encoding:
+            scope.cancel()
         self._drained.set()
         for mailbox in list(self._admitted):
             mailbox.fail(self._closed_error())

@@ -1,5 +1,6 @@
 """Idefics3 and SmolVLM, on transformers' processor and modules: a grid of tiles, and then the whole image."""
 
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 from importlib import import_module
@@ -32,7 +33,7 @@ class Idefics3:
         self.token_id: int = config.image_token_id
         self.tile_tokens: int = (self._patches // config.scale_factor) ** 2
         layers = [partial(layer, attention_mask=None) for layer in self._parts.vision_model.encoder.layers]
-        self.pieces = [self._embed, *layers, self._project]
+        self.pieces: Sequence[Callable[[Any], Any]] = [self._embed, *layers, self._project]
 
     def layout(self, image: "Image", tiled: bool) -> Layout:
         _, rows, columns = self._processor.get_number_of_image_patches(
@@ -75,8 +76,8 @@ class Idefics3:
         # Otherwise the processor's count of tiles is not always the number that it cuts.
         if tile != size or edge % tile or not processor.do_resize:
             raise LoadError(
-                f"the image processor in {checkpoint.folder} has to resize to a whole number of the encoder's "
-                f"tiles. Set do_resize to true, max_image_size to {size}, and size to a multiple of that."
+                f"the image processor in {checkpoint.folder} has to resize to a whole number of tiles. "
+                f"Set do_resize to true, max_image_size to {size}, and size to a multiple of that."
             )
         return processor
 

@@ -1,11 +1,13 @@
 """`headrace generate` and `headrace chat`."""
 
 import asyncio
+import base64
 import re
 import signal
 import sys
 import time
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -35,6 +37,9 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="What to answer.")],
     model: Model = DEFAULT_MODEL,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A picture to ask about. May be repeated.")
+    ] = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -48,9 +53,13 @@ def generate(
         config = GenerationConfig(
             max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
         )
+        if image and raw:
+            raise InvalidRequest("--image needs the chat template. Leave out --raw.")
+        images = [_image_part(path) for path in image or ()]
+        content = [*images, {"type": "text", "text": prompt}]
         async with open_engine(model, settings) as engine:
-            as_chat = engine.info.has_chat_template and not raw and prompt
-            await _answer(engine, [{"role": "user", "content": prompt}] if as_chat else prompt, config)
+            as_chat = images or (engine.info.has_chat_template and not raw and prompt)
+            await _answer(engine, [{"role": "user", "content": content}] if as_chat else prompt, config)
 
     run(command())
 
@@ -78,6 +87,12 @@ def chat(
             await _converse(engine, [{"role": "system", "content": system}] if system else [], config)
 
     run(command())
+
+
+def _image_part(path: Path) -> dict[str, Any]:
+    """The engine tells the format from the bytes."""
+    data = base64.b64encode(path.read_bytes()).decode()
+    return {"type": "image_url", "image_url": {"url": f"data:;base64,{data}"}}
 
 
 async def _converse(engine: Engine, opening: list[dict[str, str]], config: GenerationConfig) -> None:

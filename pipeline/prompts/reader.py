@@ -8,9 +8,11 @@ from typing import Any, cast
 from ...stages.config import GenerationConfig
 from ...stages.errors import InvalidRequest
 from ..reports import EngineInfo
+from .content import Message
 from .embeddings import place_embeddings
-from .expansion import Expanded, Expansion, expand
-from .tokenizer import Message, Tokenizer
+from .expansion import Expanded, expand
+from .pictures import Picture, place_pictures
+from .tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]
 
@@ -44,11 +46,12 @@ class PromptReader:
         return self._within_context("prompt", prompt)
 
     def expand(
-        self, token_ids: tuple[int, ...], config: GenerationConfig, others: Iterable[Expansion] = ()
+        self, token_ids: tuple[int, ...], config: GenerationConfig, pictures: Sequence[Picture]
     ) -> Expanded:
-        """What the model reads: the ids with the request's `input_embeddings`, and `others`, laid in."""
+        """What the model reads: the ids with the request's `input_embeddings` and pictures laid in."""
         own = place_embeddings(config.input_embeddings, token_ids, self._tokenizer, self._info.hidden_size)
-        return expand(token_ids, [*own, *others], self._info.max_model_len)
+        images = place_pictures(pictures, token_ids, self._tokenizer) if pictures and self._tokenizer else ()
+        return expand(token_ids, [*own, *images], self._info.max_model_len)
 
     def text(self, token_ids: Sequence[int], config: GenerationConfig) -> str:
         if not self._tokenizer:

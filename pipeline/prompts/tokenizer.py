@@ -1,14 +1,13 @@
 """Text and chat messages as token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...models.checkpoint import reading
+from ...models.checkpoint import read_json, reading
 from ...stages.config import GenerationConfig
 from ...stages.errors import InvalidRequest
-
-Message = Mapping[str, Any]
+from .content import Message, for_template
 
 # Text with more characters than this for each token of context is refused without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 64
@@ -17,15 +16,19 @@ MAX_CHARACTERS_PER_TOKEN = 64
 class Tokenizer:
     """A checkpoint's tokenizer. Encoding has to stay on one thread."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, takes_images: bool = False) -> None:
         from transformers import AutoTokenizer
 
+        self._takes_images = takes_images
         with reading(f"the tokenizer in {folder}"):
             self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             # A tokenizer can be saved with these on, and would then cut or pad prompts in silence.
             self.backend = self._tokenizer.backend_tokenizer
             self.backend.no_truncation()
             self.backend.no_padding()
+            # An image model's template may have been saved with its processor only.
+            if takes_images and (path := folder / "chat_template.json").exists():
+                self._tokenizer.chat_template = read_json(path)["chat_template"]
 
     @staticmethod
     def exists_in(folder: Path) -> bool:
@@ -54,14 +57,10 @@ class Tokenizer:
     def _render(self, messages: Sequence[Message], continue_final_message: bool) -> str:
         if not self.has_chat_template:
             raise InvalidRequest("this model has no chat template. Send text or token ids.", "prompt")
-        for index, message in enumerate(messages):
-            if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-                raise InvalidRequest(f"prompt[{index}] is not a message with a role", "prompt")
-            if not isinstance(message.get("content"), str):
-                raise InvalidRequest(f"prompt[{index}] needs a string as its content", "prompt")
+        conversation = for_template(messages, self._takes_images)
         try:
             text: str = self._tokenizer.apply_chat_template(
-                [dict(message) for message in messages],
+                conversation,
                 tokenize=False,
                 add_generation_prompt=not continue_final_message,
                 continue_final_message=continue_final_message,
