@@ -9,15 +9,21 @@ from typing import Any
 
 from ..models.checkpoint import Checkpoint
 from ..models.errors import LoadError
+from ..stages.catalogs.catalog import Catalog
 from ..stages.config import GenerationConfig
 from ..stages.errors import InvalidRequest, RequestFailed
 from ..stages.keys import PromptKeys
+from ..stages.output_options import output_format
 from ..stages.processors.builtin import processors_for
+from ..stages.processors.interface import Constraint, LogitsProcessor
 from ..stages.request import Recipient, Request, TextReader
 from .catalogs.building import Builder
 from .catalogs.registry import Registry
 from .catalogs.rules import item_constraint, item_output_limit, item_processor
 from .detokenizer import Detokenizer, NoText
+from .grammars.compiler import Compiler
+from .grammars.prelude import Prelude
+from .markup import Markup
 from .prompts.pictures import Picture
 from .prompts.reader import Prompt, PromptReader
 from .prompts.tokenizer import Tokenizer
@@ -40,6 +46,8 @@ class Admission:
         self._defaults = _defaults_of(checkpoint) if settings.generation_defaults == "checkpoint" else {}
         eos = min(self._eos_token_ids, default=None)
         self.catalogs = Registry(Builder(tokenizer, info.vocab_size, info.max_model_len, eos))
+        self.markup = Markup.of(tokenizer)
+        self._compiler = Compiler(tokenizer, info.vocab_size, self._eos_token_ids)
 
     def configure(self, config: GenerationConfig | None, options: Mapping[str, Any]) -> GenerationConfig:
         """Keywords go over `config`, and that over the checkpoint's defaults."""
@@ -63,6 +71,9 @@ class Admission:
         token_ids = expanded.token_ids
         catalog = None if config.catalog is None else self.catalogs.find(config.catalog)
         max_new_tokens = item_output_limit(self._room, len(token_ids), config, catalog)
+        if prelude := Prelude.of(self.markup, prompt, token_ids, config, self._eos_token_ids):
+            # Thinking comes on top of the items, whose length otherwise bounds the output.
+            max_new_tokens = self._room.output_limit(len(token_ids), config, config.max_new_tokens)
         self.prompts.check_ids("stop_token_ids", config.stop_token_ids)
         self.prompts.check_ids("logit_bias", config.logit_bias)
         self.prompts.check_ids("banned_combo_token_ids", list(chain(*config.banned_combo_token_ids)))
@@ -72,9 +83,9 @@ class Admission:
         stop_token_ids = frozenset(config.stop_token_ids).union(
             () if config.ignore_eos or catalog else self._eos_token_ids
         )
-        processors = tuple(processors_for(config, stop_token_ids))
-        if constraint := item_constraint(config, catalog, self._info.vocab_size, stop_token_ids):
-            processors += (item_processor(config, constraint),)  # Last, so that nothing undoes its mask.
+        rules, constraint = self._rules(config, catalog, stop_token_ids, prelude)
+        # The rules come last, so that nothing undoes their mask.
+        processors = (*processors_for(config, stop_token_ids), *([rules] if rules else []))
         try:
             states = tuple(processor.start(token_ids) for processor in processors)
         except BaseException as error:  # On this thread even an exit is the processor's own.
@@ -109,6 +120,21 @@ class Admission:
         if not self._tokenizer:
             return NoText()
         return Detokenizer(self._tokenizer.backend, prompt, config.stop, config.skip_special_tokens)
+
+    def _rules(
+        self,
+        config: GenerationConfig,
+        catalog: Catalog | None,
+        stop_token_ids: frozenset[int],
+        prelude: Prelude | None,
+    ) -> tuple[LogitsProcessor[Any] | None, Constraint[Any] | None]:
+        """The processor that holds the output to items or a grammar, and what the dispatcher follows."""
+        rules: LogitsProcessor[Any] | None = None
+        if constraint := item_constraint(config, catalog, self._info.vocab_size, stop_token_ids):
+            rules = item_processor(config, constraint)
+        elif output := output_format(config.response_format, config.structured_outputs):
+            rules = self._compiler.grammar(output)
+        return prelude.before(rules, constraint) if prelude else (rules, constraint)
 
 
 def _defaults_of(checkpoint: Checkpoint) -> dict[str, Any]:

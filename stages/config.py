@@ -9,6 +9,7 @@ from ..models.limits import MAX_SEQUENCES, MAX_TOP_LOGPROBS
 from .errors import InvalidRequest
 from .input_embedding import InputEmbedding
 from .item_options import Bans, CatalogOption, ItemIds, check_item_options
+from .output_options import check_output_options
 from .processors.interface import LogitsProcessor
 from .validated import Integer, Number, Validated
 
@@ -42,6 +43,10 @@ class GenerationConfig(Validated):
     banned_combo_token_ids: Bans = ()
     exclude_items: ItemIds = ()
     distinct_items: StrictBool = False
+
+    response_format: Mapping[str, Any] | None = None
+    structured_outputs: Mapping[str, Any] | None = None
+    thinking_token_budget: Annotated[Integer, Field(ge=0)] | None = None
 
     temperature: Number = Field(default=1.0, ge=0, le=100)
     top_k: Integer = Field(default=0, ge=-1)
@@ -129,8 +134,9 @@ class GenerationConfig(Validated):
         return self
 
     @model_validator(mode="after")
-    def _check_items(self) -> "GenerationConfig":
+    def _check_rules(self) -> "GenerationConfig":
         check_item_options(self)
+        check_output_options(self)
         return self
 
 
@@ -150,6 +156,9 @@ class GenerationOptions(TypedDict, total=False):
     banned_combo_token_ids: Sequence[Sequence[int]] | None
     exclude_items: Collection[str | int] | None
     distinct_items: bool | None
+    response_format: Mapping[str, Any] | None
+    structured_outputs: Mapping[str, Any] | None
+    thinking_token_budget: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None

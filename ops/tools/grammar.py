@@ -1,0 +1,57 @@
+"""The grammar that holds a reply to the calls that are on offer. Under it, every model's calls are JSON."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...pipeline.grammars.lark import json_rule, literal
+from ...pipeline.markup import CALL_CLOSES, CALL_OPENS, PYTHON_TAG, Markup
+from .offer import Offer, Tool
+
+_ANYTHING = "/(?s:.*)/"
+
+
+def is_tagged(markup: Markup) -> bool:
+    """Whether calls stand between tags. Otherwise they are bare objects, and the whole reply."""
+    return markup.call_form in ("hermes", "qwen_xml")
+
+
+def call_grammar(offer: Offer, markup: Markup, answer: Mapping[str, Any] | None) -> str:
+    """`answer` is the schema of a reply that calls nothing. Without one, such a reply is free text."""
+    key = "parameters" if markup.call_form == "llama3" else "arguments"
+    heads = [literal(f'{{"name": "{name}", "{key}": ') for name in offer.tools]
+    rules = {f"arguments_{index}": _arguments(tool, offer) for index, tool in enumerate(offer.tools.values())}
+    rules["call"] = " | ".join(f'{head} arguments_{index} "}}"' for index, head in enumerate(heads))
+    if is_tagged(markup):
+        opens = _tag(CALL_OPENS, markup)
+        rules["inside"] = rf'"\n" call "\n" {_tag(CALL_CLOSES, markup)}'
+        rules["rest"] = rf'inside ("\n" {opens} inside)*' if offer.parallel else "inside"
+    else:
+        opens = f"{_tag(PYTHON_TAG, markup)}?" if markup.call_form else ""
+        rules["rest"] = r'call ("\n" call)*' if offer.parallel else "call"
+
+    if offer.required:
+        rules["start"] = f"{opens} rest"
+    elif answer:
+        rules |= {"start": f"{opens} rest | answer", "answer": json_rule(answer)}
+    elif not is_tagged(markup):
+        rules |= {"start": f"{opens} rest | TEXT", "TEXT": r"/[^{\s](?s:.*)/"}
+    else:
+        rules["TEXT"] = f"{_ANYTHING} & ~/(?s:.*){CALL_OPENS}(?s:.*)/"
+        if CALL_OPENS in markup.added:
+            rules["start"] = f"TEXT | TEXT? {opens} rest"
+        else:  # Text would swallow the tag's first characters, unless the two are one lexeme.
+            rules |= {"start": "TEXT | lead rest", "lead[lazy]": f"{_ANYTHING} {opens}"}
+    return "\n".join(f"{name}: {body}" for name, body in {"start": rules.pop("start"), **rules}.items())
+
+
+def _arguments(tool: Tool, offer: Offer) -> str:
+    if not (tool.strict or offer.required):
+        return json_rule({"type": "object"})
+    # A schema that lists parameters seldom says that there are no others, and a model would invent some.
+    closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
+    return json_rule({**closed, **tool.parameters}, lenient=not tool.strict)
+
+
+def _tag(tag: str, markup: Markup) -> str:
+    """To llguidance, a tag that has a token of its own is not text."""
+    return f"<[{markup.added[tag]}]>" if tag in markup.added else literal(tag)

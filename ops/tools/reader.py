@@ -1,0 +1,140 @@
+"""Splits one choice's text into reasoning, content and tool calls, however it is cut into pieces."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from ...pipeline.markup import CALL_CLOSES, CALL_OPENS, PYTHON_TAG, Markup
+from .calls import parse_call
+from .grammar import is_tagged
+from .offer import Offer
+from .scanner import Scanner, Sink, Waiting
+
+
+@dataclass(slots=True, kw_only=True)
+class CallDelta:
+    index: int
+    id: str | None = None  # With the name, in a call's first delta only.
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass(slots=True, kw_only=True)
+class Delta:
+    reasoning: str = ""
+    content: str = ""
+    calls: list[CallDelta] = field(default_factory=list)  # At most one for each index.
+
+
+class _Trimmed:
+    """Holds white space back until text follows it, since that beside a tag is only layout."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self.held = ""
+
+    def __call__(self, text: str) -> None:
+        if kept := text.rstrip():
+            self._sink(self.held + kept)
+            self.held = ""
+        self.held += text[len(kept) :]
+
+
+class ReplyReader:
+    def __init__(self, markup: Markup, offer: Offer, *, thinking: bool) -> None:
+        """`thinking` says that the prompt has opened the thinking tag."""
+        self._markup = markup
+        self._offer = offer
+        self._text = Scanner()
+        self._delta = Delta()
+        self._calls = 0
+        self._reading = self._read(thinking)
+
+    @property
+    def called(self) -> bool:
+        """If so, a `finish_reason` of "stop" is reported as "tool_calls"."""
+        return self._calls > 0
+
+    def add(self, text: str) -> Delta:
+        self._text.unread += text
+        next(self._reading, None)
+        delta, self._delta = self._delta, Delta()
+        return delta
+
+    def finish(self, text: str = "") -> Delta:
+        """Takes the last text, and gives up what was held back."""
+        self._text.ended = True
+        return self.add(text)
+
+    def _read(self, thinking: bool) -> Waiting[None]:
+        if self._markup.thinking_tags:
+            yield from self._thought(*self._markup.thinking_tags, opened=thinking)
+        if self._offer.required:
+            yield from self._enforced_calls()
+        elif self._offer.tools:
+            yield from self._tagged_calls() if is_tagged(self._markup) else self._bare_calls()
+        yield from self._text.rest(self._say)
+
+    def _thought(self, opens: str, closes: str, *, opened: bool) -> Waiting[None]:
+        text = self._text
+        lead = yield from text.space()
+        if (yield from text.take(opens)) or opened:
+            yield from text.space()
+            yield from text.until(closes, _Trimmed(self._reason))
+            yield from text.space("\n")
+        else:
+            text.unread = lead + text.unread
+
+    def _enforced_calls(self) -> Waiting[None]:
+        """The grammar vouches for these, so their arguments are passed on as they come."""
+        text, skip = self._text, len
+        while (yield from text.until('{"name": "', skip)):
+            name: list[str] = []
+            if (yield from text.until('"', name.append)):
+                self._call("".join(name))
+                yield from text.until(": ", skip)
+                yield from text.braces(self._argue)
+
+    def _tagged_calls(self) -> Waiting[None]:
+        text, content = self._text, _Trimmed(self._say)
+        while (yield from text.until(CALL_OPENS, content)):
+            lead = yield from text.space()
+            body: list[str] = []
+            if (yield from text.sees("{")):  # Its strings may hold the closing tag.
+                yield from text.braces(body.append)
+            closes = yield from text.until(CALL_CLOSES, body.append)
+            if call := parse_call("".join(body), self._offer.tools):
+                self._call(*call)
+                content.held = ""
+            else:
+                content(CALL_OPENS + lead + "".join(body) + closes)
+        if not self.called:
+            self._say(content.held)
+
+    def _bare_calls(self) -> Waiting[None]:
+        text = self._text
+        while True:
+            lead = yield from text.space("; \n" if self.called else None)
+            yield from text.take(PYTHON_TAG)
+            body: list[str] = []
+            if (yield from text.sees("{")):
+                yield from text.braces(body.append)
+            if not (call := parse_call("".join(body), self._offer.tools)):
+                self._say(("" if self.called else lead) + "".join(body))
+                return
+            self._call(*call)
+
+    def _reason(self, text: str) -> None:
+        self._delta.reasoning += text
+
+    def _say(self, text: str) -> None:
+        self._delta.content += text
+
+    def _call(self, name: str, arguments: str = "") -> None:
+        call_id = f"call_{secrets.token_hex(12)}"
+        self._delta.calls.append(CallDelta(index=self._calls, id=call_id, name=name, arguments=arguments))
+        self._calls += 1
+
+    def _argue(self, text: str) -> None:
+        if not self._delta.calls:
+            self._delta.calls.append(CallDelta(index=self._calls - 1))
+        self._delta.calls[-1].arguments += text

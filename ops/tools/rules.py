@@ -1,0 +1,63 @@
+"""What a chat request's tools come to: options for the engine, and a reader for each choice."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...pipeline import Engine, InvalidRequest
+from ...pipeline.markup import CALL_CLOSES, CALL_OPENS, Markup, markup_of
+from ...stages.output_options import output_format
+from .grammar import call_grammar, is_tagged
+from .offer import Offer
+from .reader import ReplyReader
+
+
+@dataclass(frozen=True, slots=True)
+class ChatRules:
+    options: Mapping[str, Any]  # These go over the request's own engine options.
+    _markup: Markup
+    _offer: Offer
+
+    @classmethod
+    def of(
+        cls,
+        engine: Engine,
+        tools: object,
+        tool_choice: object,
+        parallel_tool_calls: object,
+        options: Mapping[str, Any],
+    ) -> "ChatRules":
+        """Takes the three fields as the client sent them, and the request's own engine options."""
+        markup, offer = markup_of(engine), Offer.of(tools, tool_choice, parallel_tool_calls)
+        if offer.tools and not (offer.required or markup.call_form):
+            message = (
+                'tool_choice is "auto", but the form in which this model calls tools is unknown. '
+                'Name a function, or give "required" or "none".'
+            )
+            raise InvalidRequest(message, "tool_choice")
+        extra = _enforcement(offer, markup, options) if offer.tools else {}
+        tags = [
+            *(markup.thinking_tags or ()),
+            *((CALL_OPENS, CALL_CLOSES) if offer.tools and is_tagged(markup) else ()),
+        ]
+        if any(markup.added.get(tag) in markup.special for tag in tags):
+            extra["skip_special_tokens"] = False  # Or the reader would never see them.
+        return cls(extra, markup, offer)
+
+    def reader(self, prompt_token_ids: Sequence[int]) -> ReplyReader:
+        """The prompt tells whether the template has already opened the thinking tag."""
+        thinking = self._markup.thinking_after(prompt_token_ids) == "open"
+        return ReplyReader(self._markup, self._offer, thinking=thinking)
+
+
+def _enforcement(offer: Offer, markup: Markup, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A reply is either calls, or an answer in the request's own format."""
+    own = output_format(options.get("response_format"), options.get("structured_outputs"))
+    if own and own.kind != "json":
+        message = f"structured_outputs.{own.kind} does not go with tools. Give a JSON schema, or no tools."
+        raise InvalidRequest(message, own.field)
+    if not (own or offer.needs_grammar):
+        return {}
+    grammar = call_grammar(offer, markup, json.loads(own.text) if own else None)
+    return {"response_format": None, "structured_outputs": {"grammar": grammar}}

@@ -1,0 +1,1 @@
+"""From a request's format and thinking options to the processors that enforce them."""

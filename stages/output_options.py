@@ -1,0 +1,111 @@
+"""The options that give an output a format: their shapes, their limits, and how they combine."""
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from .errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from .config import GenerationConfig
+
+MAX_GRAMMAR_CHARACTERS = 2**18
+
+_SCHEMA_FIELDS = {"schema", "name", "description", "strict"}
+
+
+class OutputFormat(NamedTuple):
+    """What a grammar is compiled from, and cached under."""
+
+    field: str
+    kind: Literal["json", "regex", "choice", "grammar"]
+    text: str  # A schema and a list of choices are in JSON.
+
+
+def check_output_options(config: "GenerationConfig") -> None:
+    if not (field := _format_field(config.response_format, config.structured_outputs)):
+        return
+    for name in ("catalog", "combo_token_size", "ignore_eos", "min_new_tokens"):
+        if getattr(config, name):
+            message = f"{name} does not go with {field}, whose grammar decides what is said and where it ends"
+            raise InvalidRequest(message, name)
+
+
+def output_format(
+    response_format: Mapping[str, Any] | None, structured_outputs: Mapping[str, Any] | None
+) -> OutputFormat | None:
+    """Takes time in proportion to the schema."""
+    _format_field(response_format, structured_outputs)
+    if structured_outputs is not None:
+        return _structured(_given(structured_outputs, "structured_outputs"))
+    return None if response_format is None else _response(_given(response_format, "response_format"))
+
+
+def _format_field(response_format: object, structured_outputs: object) -> str | None:
+    if response_format in (None, {"type": "text"}):
+        return None if structured_outputs is None else "structured_outputs"
+    if structured_outputs is not None:
+        raise InvalidRequest("give response_format or structured_outputs, not both", "structured_outputs")
+    return "response_format"
+
+
+def _response(given: dict[str, Any]) -> OutputFormat | None:
+    field = "response_format"
+    match given:
+        case {"type": "text", **rest} if not rest:
+            return None
+        case {"type": "json_object", **rest} if not rest:
+            return _schema(field, {"type": "object"})
+        case {"type": "json_schema", "json_schema": Mapping() as inner, **rest} if not rest:
+            if not _given(inner, field).keys() <= _SCHEMA_FIELDS:
+                raise InvalidRequest(
+                    f"{field}.json_schema takes only schema, name, description and strict", field
+                )
+            return _schema(field, inner.get("schema"))
+    shapes = '{"type": "text"}, {"type": "json_object"} or {"type": "json_schema", "json_schema": {…}}'
+    raise InvalidRequest(f"{field} has to be {shapes}", field)
+
+
+def _structured(given: dict[str, Any]) -> OutputFormat:
+    field = "structured_outputs"
+    match list(given.items()):
+        case [("json", schema)]:
+            return _schema(field, schema)
+        case [("json_object", True)]:
+            return _schema(field, {"type": "object"})
+        case [("regex" | "grammar" as kind, str(text))] if text:
+            return _limited(OutputFormat(field, "regex" if kind == "regex" else "grammar", text))
+        case [("choice", [*choices])] if choices and all(isinstance(each, str) and each for each in choices):
+            return _limited(OutputFormat(field, "choice", json.dumps(choices, ensure_ascii=False)))
+    shapes = "json (a schema), regex (a string), choice (a list of strings) or grammar (a string)"
+    raise InvalidRequest(f"{field} takes exactly one of {shapes}, and it may not be empty", field)
+
+
+def _schema(field: str, schema: object) -> OutputFormat:
+    try:
+        if isinstance(schema, str):
+            schema = json.loads(_limited(OutputFormat(field, "json", schema)).text)
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
+    except InvalidRequest:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the schema of {field} is not JSON: {error}", field) from None
+    if not (schema and isinstance(schema, dict)):
+        message = (
+            f'the schema of {field} is empty or not an object. For any object, give {{"type": "object"}}.'
+        )
+        raise InvalidRequest(message, field)
+    return _limited(OutputFormat(field, "json", text))
+
+
+def _limited(output: OutputFormat) -> OutputFormat:
+    if (size := len(output.text)) > MAX_GRAMMAR_CHARACTERS:
+        message = f"{output.field} has {size:,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}"
+        raise InvalidRequest(message, output.field)
+    return output
+
+
+def _given(option: object, field: str) -> dict[str, Any]:
+    if not isinstance(option, Mapping):
+        raise InvalidRequest(f"{field} has to be an object", field)
+    return {name: value for name, value in option.items() if value is not None}
