@@ -3,10 +3,8 @@
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from transformers import Idefics3ForConditionalGeneration, Idefics3ImageProcessorPil
+from transformers import Idefics3ForConditionalGeneration
 
-from headrace.models.architectures import ARCHITECTURES, COMPOSITES
-from headrace.models.checkpoint import open_checkpoint
 from headrace.models.limits import BLOCK_TOKENS
 from headrace.pipeline import Engine, InputEmbedding
 from support.commands import run
@@ -54,24 +52,18 @@ async def test_every_position_equals_transformers(family, tmp_path):
                 assert result.prompt_logprobs[1:] == pytest.approx(expected, abs=1e-4)
 
 
-async def test_smolvlm_answers_as_in_transformers(tmp_path):
-    # The same checkpoint, with two tiles along the longer edge where it had four: each takes seconds.
-    folder = open_checkpoint(SMOLVLM, ARCHITECTURES, COMPOSITES).folder
-    for file in folder.iterdir():
-        if file.name != "preprocessor_config.json":
-            (tmp_path / file.name).symlink_to(file)
-    Idefics3ImageProcessorPil.from_pretrained(folder, size={"longest_edge": 1024}).save_pretrained(tmp_path)
+async def test_smolvlm_answers_as_in_transformers():
+    """Untiled, since each tile takes seconds in float32. The tiny checkpoints cover tiling."""
     circle, bar = Image.new("RGB", (300, 300), "white"), Image.new("RGB", (100, 400), "white")
     ImageDraw.Draw(circle).ellipse((60, 60, 240, 240), "red")
     ImageDraw.Draw(bar).rectangle((20, 100, 80, 300), "blue")
-    model = Idefics3ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+    model = Idefics3ForConditionalGeneration.from_pretrained(SMOLVLM, dtype=torch.float32)
     settings = {"dtype": "float32", "kv_cache_tokens": 1024, "max_step_tokens": 64, "max_step_rows": 2}
     question = "What colour is the shape?"
-    async with Engine.open(tmp_path, **settings) as engine:
-        for image, detail, colour in [(circle, "low", "red"), (bar, "high", "blue")]:
-            result = await engine.generate(ask(url_part(data_url(image), detail=detail), question), **GREEDY)
-            tiled = detail == "high"
-            inputs = reference_inputs(tmp_path, 64, ask(image, question), [image], do_image_splitting=tiled)
+    async with Engine.open(SMOLVLM, **settings) as engine:
+        for image, colour in [(circle, "red"), (bar, "blue")]:
+            result = await engine.generate(ask(url_part(data_url(image), detail="low"), question), **GREEDY)
+            inputs = reference_inputs(SMOLVLM, 64, ask(image, question), [image], do_image_splitting=False)
             expected = model.generate(**inputs, do_sample=False, max_new_tokens=6)[0].tolist()
             assert result.prompt_token_ids + result.sequences[0].token_ids == expected
             assert colour in result.sequences[0].text.lower()
