@@ -1,5 +1,6 @@
 """An architecture's parameters: declared and allocated first, then filled from named tensors."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -43,6 +44,11 @@ class Weights:
         self._parameters.append(_Parameter(shapes, partial(self._kernels.fill, matrix)))
         self._sources[id(matrix)] = next(iter(shapes))
         return matrix
+
+    @property
+    def size(self) -> int:
+        """How many numbers the parameters have."""
+        return sum(math.prod(shape) for parameter in self._parameters for shape in parameter.shapes.values())
 
     def tied(self, name: str, matrix: Matrix) -> Matrix:
         """A layer that shares `matrix`. A checkpoint leaves it out, or holds a copy."""

@@ -30,6 +30,7 @@ from .reports import EngineInfo
 from .room import Room
 from .settings import Settings
 from .sizing import cache_groups, cache_tokens, step_limits
+from .speculation import Speculation, load_speculation
 
 if TYPE_CHECKING:
     from .prompts.images import Images
@@ -46,6 +47,7 @@ class Loaded:
     config: Any  # The decoder's.
     composite: bool
     images: "Images | None"
+    speculation: Speculation | None
 
 
 @asynccontextmanager
@@ -70,6 +72,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             kernels = decoder.kernels
             encoder = await device.compute(partial(_load_encoder, checkpoint, kernels)).wait()
             progress("warm-up", 0.0)
+            speculation = await load_speculation(settings, device, checkpoint, decoder, limits)
             groups = await cache_groups(settings, device, decoder, limits)
             runner = await device.compute(partial(Runner, decoder, kernels, limits, groups)).wait()
             # Importing the tokenizer needs the GIL and warm-up does not, so they go side by side.
@@ -100,7 +103,14 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             images = await asyncio.to_thread(_start_images, encoder, device, info)
         admission = Admission(checkpoint, tokenizer, Room(info, groups, limits.tokens), settings)
         yield Loaded(
-            device, runner, admission, info, checkpoint.config, checkpoint.composite is not None, images
+            device,
+            runner,
+            admission,
+            info,
+            checkpoint.config,
+            checkpoint.composite is not None,
+            images,
+            speculation,
         )
     finally:
         with anyio.CancelScope(shield=True):

@@ -39,4 +39,6 @@ class Stats:
     computed_tokens: int  # Run through the model, for prompts and output alike.
     output_tokens: int
     preemptions: int
+    drafted_tokens: int
+    accepted_tokens: int  # Of the drafted ones.
     stages: dict[str, StageStats]

@@ -29,7 +29,7 @@ T = TypeVar("T")
 class Service:
     def __init__(self, loaded: Loaded, settings: Settings) -> None:
         self.admission = loaded.admission
-        self._pipeline = Pipeline(loaded.device, loaded.runner, settings)
+        self._pipeline = Pipeline(loaded.device, loaded.runner, settings, loaded.speculation)
         self._loop = asyncio.get_running_loop()
         self._max_requests = settings.max_requests
         self._places = asyncio.Semaphore(settings.max_requests)

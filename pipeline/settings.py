@@ -18,9 +18,10 @@ LevelName = Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"]
 Defaults = Literal["checkpoint", "neutral"]
 Positive = Annotated[Integer, Field(ge=1)]
 if TYPE_CHECKING:
-    File = str | os.PathLike[str]
+    File = NameOrFolder = str | os.PathLike[str]
 else:
     File = Path  # pydantic makes one of either.
+    NameOrFolder = str
 
 
 class Settings(Validated):
@@ -54,6 +55,12 @@ class Settings(Validated):
     generation_defaults: Defaults = Field(
         default="checkpoint", description="Where the sampling options that a request leaves out come from."
     )
+    speculate: Annotated[NameOrFolder, Field(min_length=1)] | None = Field(
+        default=None, description="Draft tokens by ngram, mtp, or a draft model's hub id or folder."
+    )
+    max_draft_tokens: Annotated[Positive, Field(le=32)] = Field(
+        default=8, description="The most that one sequence drafts in a step."
+    )
     trace: File | None = Field(default=None, description="Write a timeline for Perfetto to this file.")
 
     @field_validator("device")
@@ -62,6 +69,11 @@ class Settings(Validated):
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", device):
             raise PydanticCustomError("device", "Input should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
         return device
+
+    @field_validator("speculate", mode="before")
+    @classmethod
+    def _take_a_path(cls, name: object) -> object:
+        return str(Path(name).absolute()) if isinstance(name, os.PathLike) else name
 
     @classmethod
     def refusal(cls, message: str, field: str | None) -> Exception:
@@ -84,4 +96,6 @@ class SettingsKeywords(TypedDict, total=False):
     max_step_rows: int
     steps_in_flight: int
     generation_defaults: Defaults
+    speculate: str | os.PathLike[str] | None
+    max_draft_tokens: int
     trace: File | None

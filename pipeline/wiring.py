@@ -21,6 +21,7 @@ from ..stages.scheduler import Scheduler, run_scheduler
 from ..stages.trace import TracedDevice, TracedMeter
 from .reports import StageStats, Stats
 from .settings import Settings
+from .speculation import Speculation
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -42,20 +43,26 @@ async def pump(
             meter.record(started)
 
 
-def new_stages(device: Device, runner: Runner, settings: Settings) -> tuple[Scheduler, dict[str, Stage]]:
+def new_stages(
+    device: Device, runner: Runner, settings: Settings, speculation: Speculation | None = None
+) -> tuple[Scheduler, dict[str, Stage]]:
     """The scheduler, and the stages behind it in their order."""
-    buffers = StagingBuffers(device, runner.limits)
-    return Scheduler(runner.limits, runner.groups, settings.steps_in_flight), {
+    drafter = speculation.new_drafter(runner.model.vocab_size) if speculation else None
+    draft_runner = speculation.runner if speculation else None
+    buffers = StagingBuffers(device, *(each.limits for each in (runner, draft_runner) if each))
+    return Scheduler(runner.limits, runner.groups, settings.steps_in_flight, drafter), {
         "model_input_gatherer": ModelInputGatherer(device, buffers),
-        "forward": Forward(device, runner),
+        "forward": Forward(device, runner, draft_runner),
         "sampler_gatherer": SamplerGatherer(device, runner, buffers),
         "dispatcher": Dispatcher(),
     }
 
 
 class Pipeline:
-    def __init__(self, device: Device, runner: Runner, settings: Settings) -> None:
-        self.scheduler, self.stages = new_stages(device, runner, settings)
+    def __init__(
+        self, device: Device, runner: Runner, settings: Settings, speculation: Speculation | None = None
+    ) -> None:
+        self.scheduler, self.stages = new_stages(device, runner, settings, speculation)
         # Every queue holds the steps in flight. The scheduler's also holds a submit and an abort for each
         # admitted request: only the scheduler makes room for another, and it empties its inbox as it does.
         # One more is for a drain.

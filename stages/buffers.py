@@ -26,9 +26,10 @@ class BufferSet:
 
 
 class StagingBuffers:
-    def __init__(self, device: Device, limits: StepLimits) -> None:
-        samples = limits.draws + limits.tokens
-        sizes = batch_words(limits), samples * DRAW_WORDS, samples * SAMPLE_WORDS
+    def __init__(self, device: Device, *limits: StepLimits) -> None:
+        """For steps within any of these limits."""
+        samples = max(each.draws + each.tokens for each in limits)
+        sizes = max(map(batch_words, limits)), samples * DRAW_WORDS, samples * SAMPLE_WORDS
         self._sets = [BufferSet(*map(device.buffer, sizes)) for _ in range(2)]
 
     def of_step(self, number: int) -> BufferSet:

@@ -9,9 +9,10 @@ from .messages import Forwarded, Staged
 
 
 class Forward:
-    def __init__(self, device: Device, runner: Runner) -> None:
+    def __init__(self, device: Device, runner: Runner, draft_runner: Runner | None) -> None:
         self._device = device
         self._runner = runner
+        self._draft_runner = draft_runner
         self._sample_queued: anyio.Event | None = None
 
     async def __call__(self, staged: Staged) -> Forwarded:
@@ -20,9 +21,11 @@ class Forward:
         if self._sample_queued and not self._sample_queued.is_set():
             await self._sample_queued.wait()
         self._sample_queued = anyio.Event()
+        runner = self._draft_runner if staged.plan.drafting else self._runner
+        assert runner
 
         def forward() -> Outputs:
-            return self._runner.forward(staged.batch)
+            return runner.forward(staged.batch)
 
         outputs = self._device.compute(forward, staged.uploaded)
         return Forwarded(staged.plan, outputs, self._sample_queued)

@@ -66,6 +66,16 @@ class Drawn:
     token: int
     finished: bool
     output_tokens: int  # That the caller was given.
+    after_draft: bool  # It follows an accepted draft, in the same step as the sequence's last token.
+
+
+@dataclass(frozen=True, slots=True)
+class Proposed:
+    """A draft model's token."""
+
+    request: Request
+    sequence: int
+    token: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +91,7 @@ Outcome = Drawn | Regrouped
 @dataclass(frozen=True, slots=True)
 class Settled:
     number: int
-    outcomes: tuple[Outcome, ...]
+    outcomes: tuple[Outcome | Proposed, ...]
 
 
 ToScheduler = Submit | Abort | Drain | Settled

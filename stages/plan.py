@@ -1,5 +1,6 @@
 """A step's plan. It maps model rows to logit rows to samples once, so that no stage counts again."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..models.row import Row
@@ -14,6 +15,7 @@ class Draw:
     sequence: int  # Its index in the request.
     position: int  # How many tokens that sequence has generated before this one.
     logit_row: int  # When a prompt fans out, all its draws share one.
+    draft: int | None = None  # The token that it follows. It counts only if the draw before gave that.
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,13 @@ class Sampling:
     @property
     def samples(self) -> slice:
         return slice(self.first_sample, self.first_sample + len(self.draws))
+
+    def accepted(self, tokens: Sequence[int]) -> Iterator[tuple[int, Draw]]:
+        """Given each draw's token, the draws that follow no wrong draft, with their indices."""
+        right = True
+        for index, draw in enumerate(self.draws):
+            if right := draw.draft is None or (right and draw.draft == tokens[index - 1]):
+                yield index, draw
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,3 +90,4 @@ class Plan:
     readouts: tuple[Readout, ...]
     draw_count: int  # The samples of draws come first, and all else that the step returns after them.
     sample_count: int
+    drafting: bool  # The step is the draft model's, and its draws are drafts.

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import RequestFailed
-from ..messages import Drawn, Faults, Outcome, Sampled, Settled
-from ..plan import Sampling, Scoring, Selection
+from ..messages import Drawn, Faults, Outcome, Proposed, Sampled, Settled
+from ..plan import Plan, Sampling, Scoring, Selection
 from ..processors.interface import NothingLeft
 from ..request import Delivery, Ending, Request
 from .follower import Follower
@@ -26,6 +26,8 @@ class Dispatcher:
     async def __call__(self, sampled: Sampled) -> Settled:
         faults = await sampled.returned.wait()
         plan, samples = sampled.plan, sampled.samples
+        if plan.drafting:
+            return Settled(plan.number, tuple(_proposals(plan, samples)))
         outcomes: list[Outcome] = []
         for readout in plan.readouts:
             if readout.request.recipient.listening:
@@ -44,8 +46,9 @@ class Dispatcher:
             start = Follower.start(request)
             self._followers[request] = {draw.sequence: start.fork() for draw in sampling.draws}
         followers = self._followers[request]
-        drawn = zip(sampling.draws, read_tokens(request, samples[sampling.samples]), strict=True)
-        for sample, (draw, token) in enumerate(drawn, sampling.first_sample):
+        tokens = read_tokens(request, samples[sampling.samples])
+        for index, draw in sampling.accepted([token.id for token in tokens]):
+            sample, token = sampling.first_sample + index, tokens[index]
             if not (follower := followers.get(draw.sequence)):
                 continue  # Computed past a stop.
             if request.max_new_tokens == 0:  # Its one draw only marks the end of the prompt.
@@ -61,12 +64,19 @@ class Dispatcher:
             request.recipient.generated(draw.sequence, delivery)
             if delivery.ending:
                 del followers[draw.sequence]
-            yield Drawn(request, draw.sequence, token.id, bool(delivery.ending), bool(delivery.token))
+            ended, given = bool(delivery.ending), bool(delivery.token)
+            yield Drawn(request, draw.sequence, token.id, ended, given, draw.draft is not None)
 
     def _search(self, selection: Selection, samples: NDArray[np.void], faults: Faults) -> Iterator[Outcome]:
         if selection.request not in self._searches:
             self._searches[selection.request] = Search(selection.request)
         yield from self._searches[selection.request].add(selection, samples, faults)
+
+
+def _proposals(plan: Plan, samples: NDArray[np.void]) -> Iterator[Proposed]:
+    for sampling in plan.samplings:
+        for draw, token in zip(sampling.draws, samples["token"][sampling.samples].tolist(), strict=True):
+            yield Proposed(sampling.request, draw.sequence, token)
 
 
 def _score(scoring: Scoring, samples: NDArray[np.void]) -> Iterator[Outcome]:

@@ -86,4 +86,6 @@ class SamplerGatherer:
 
 
 def _processed_together(plan: Plan) -> list[Sampling]:
+    if plan.drafting:
+        return []
     return [each for each in plan.samplings if each.request.processors and not each.request.in_turn]

@@ -27,24 +27,24 @@ class ProcessorStates:
         """Moves each draw's sequence on by its token. What is raised becomes its state."""
         request = sampling.request
         states = self._states.setdefault(request, {})
-        for draw, token in zip(sampling.draws, tokens, strict=True):
-            before = states.get(draw.sequence, request.processor_states)
+        for index, draw in sampling.accepted(tokens):
+            token, before = tokens[index], states.get(draw.sequence, request.processor_states)
             ends = token in request.stop_token_ids or draw.position + 1 >= request.max_new_tokens
             # Sequences that draw in turn have to know of each other's last tokens too.
-            if (ends and not request.in_turn) or isinstance(before, BaseException):
-                continue
-            try:
-                states[draw.sequence] = advanced(request, before, token)
-            except BaseException as error:
-                states[draw.sequence] = error
+            if not ends or request.in_turn:
+                states[draw.sequence] = _after(request, before, token)
 
     def apply(self, sampling: Sampling, logits: Tensor, processed: Tensor) -> dict[int, BaseException]:
         """Fills the sampling's rows of `processed`. Returns the faults, by sample."""
         request, rows = sampling.request, sampling.logit_rows
         states = self._states.get(request, {})
-        by_row = {
-            draw.logit_row: states.get(draw.sequence, request.processor_states) for draw in sampling.draws
-        }
+        by_row: dict[int, States | BaseException] = {}
+        for draw in sampling.draws:
+            by_row[draw.logit_row] = (
+                states.get(draw.sequence, request.processor_states)
+                if draw.draft is None
+                else _after(request, by_row[draw.logit_row - 1], draw.draft)
+            )
         if (fault := _apply(request, list(by_row.values()), logits[rows], processed[rows])) is None:
             return {}
         faults = {
@@ -67,6 +67,13 @@ def allowed_alone(request: Request, states: Sequence[States]) -> Allowed | None:
     """A constraint on its own names the few tokens that it allows, and the rest are never read."""
     only = request.constraint if request.processors == (request.constraint,) else None
     return only.allowed([state for (state,) in states]) if only else None
+
+
+def _after(request: Request, states: States | BaseException, token: int) -> States | BaseException:
+    try:
+        return states if isinstance(states, BaseException) else advanced(request, states, token)
+    except BaseException as error:
+        return error
 
 
 def apply_all(request: Request, states: Sequence[States], logits: Tensor) -> None:

@@ -4,8 +4,8 @@ from ...models.sampling import candidate_samples
 from ..beam import ROOT, Beam
 from ..messages import Outcome, Regrouped
 from ..request import Request
+from .builder import PlanBuilder
 from .cache import Cache, Returned
-from .draft import PlanDraft
 from .job import Job, Sequence
 
 
@@ -21,9 +21,9 @@ class BeamJob(Job):
     def undecided(self) -> bool:
         return all(sequence.in_flight for sequence in self.sequences.values())
 
-    def plan(self, draft: PlanDraft, rows: int) -> None:
-        if candidate_samples(self._candidates()) < draft.draws_left:
-            super().plan(draft, rows)
+    def plan(self, step: PlanBuilder, rows: int) -> None:
+        if candidate_samples(self._candidates()) < step.draws_left:
+            super().plan(step, rows)
 
     def settle(self, outcome: Outcome) -> Returned:
         """Blocks and tokens follow the parents. A child copies a shared block only when it writes to it."""
@@ -42,9 +42,9 @@ class BeamJob(Job):
     def _behind(self) -> list[Sequence]:
         return [sequence for sequence in super()._behind() if not sequence.in_flight]
 
-    def _plan_draws(self, draft: PlanDraft, sequences: list[Sequence]) -> None:
-        super()._plan_draws(draft, sequences)
-        draft.add_selection(self.request, self._beams, self._candidates())
+    def _plan_draws(self, step: PlanBuilder, sequences: list[Sequence]) -> None:
+        super()._plan_draws(step, sequences)
+        step.add_selection(self.request, self._beams, self._candidates())
 
     def _publish_output(self, sequence: Sequence) -> None:
         """Most beams are dropped, and would only push useful blocks out of the prefix cache."""

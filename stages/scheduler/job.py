@@ -14,11 +14,11 @@ from ..keys import block_key
 from ..messages import Drawn, Outcome
 from ..plan import Draw
 from ..request import Request
+from .builder import PlanBuilder
 from .cache import Cache, Returned, Tables, release
-from .draft import PlanDraft
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     index: int
     output: list[int] = field(default_factory=list)  # Settled tokens.
@@ -51,11 +51,15 @@ class Job:
         """Whether its next rows depend on a step in flight. Other jobs then wait too, to share their step."""
         return False
 
-    def start(self, running: int, step: int) -> bool:
+    @property
+    def prompt_left(self) -> int:
+        return len(self.request.prompt) - self._computed
+
+    def start(self, running: int, number: int) -> bool:
         """Takes the prompt's blocks, if all known tokens fit beside so many running jobs."""
         keys = self._keys[: self._scored // BLOCK_TOKENS]
         lengths = [min(each.planned + 1, self.request.max_new_tokens) for each in self.sequences.values()]
-        if not (started := self._cache.start(keys, len(self.request.prompt), lengths, running, step)):
+        if not (started := self._cache.start(keys, len(self.request.prompt), lengths, running, number)):
             return False
         self._tables, self._computed = started
         if self.cached_tokens is None:
@@ -64,19 +68,17 @@ class Job:
         return True
 
     def rows_wanted(self) -> int:
-        if self._computed < len(self.request.prompt):
-            return 1
-        return len(self._behind())
+        return 1 if self.prompt_left else len(self._behind())
 
-    def plan(self, draft: PlanDraft, rows: int) -> None:
-        """Adds up to `rows` rows to the draft."""
-        before = len(draft.rows)
-        if self._computed < len(self.request.prompt):
-            self._plan_prompt(draft)
+    def plan(self, step: PlanBuilder, rows: int) -> None:
+        """Adds up to `rows` rows to the step."""
+        before = len(step.rows)
+        if self.prompt_left:
+            self._plan_prompt(step)
         else:
-            self._plan_outputs(draft, self._behind()[:rows])
-        if len(draft.rows) > before:
-            self.last_step = draft.number
+            self._plan_outputs(step, self._behind()[:rows])
+        if len(step.rows) > before:
+            self.last_step = step.number
 
     def settle(self, outcome: Outcome) -> Returned:
         """Records a sampled token. Returns the blocks that the job no longer needs."""
@@ -100,53 +102,53 @@ class Job:
         most = self.request.max_new_tokens
         return [each for each in self.sequences.values() if each.computed < each.planned < most]
 
-    def _plan_prompt(self, draft: PlanDraft) -> None:
+    def _plan_prompt(self, step: PlanBuilder) -> None:
         prompt, start = self.request.prompt, self._computed
         unborn = [sequence for sequence in self.sequences.values() if not sequence.planned]
-        end = min(start + draft.room, len(prompt) - (len(unborn) > draft.draws_left))
+        end = min(start + step.room, len(prompt) - (len(unborn) > step.draws_left))
         if self._keys:
             end = self._tables.cut(start, end)
         spans = spans_within(self.request.spans, start, end) if end > start else ()
-        if end <= start or not draft.add_row(self._tables, start, prompt[start:end], spans):
+        if end <= start or not step.add_row(self._tables, start, prompt[start:end], spans):
             return
         self._computed = end
         for index in range(start // BLOCK_TOKENS, min(end // BLOCK_TOKENS, len(self._keys))):
             self._tables.publish(index, self._keys[index])
-        self._tables.trim(draft.moves, end)
+        self._tables.trim(step.moves, end)
         if self._scored < (scored := min(end, len(prompt) - 1)):
-            draft.add_scoring(self.request, self._scored, scored)
+            step.add_scoring(self.request, self._scored, scored)
             self._scored = scored
         if end == len(prompt):
             for sequence in self.sequences.values():
                 sequence.tables = self._tables.fork()
             release(self._tables.leave())  # The sequences hold them all, so nothing is freed.
             if unborn:
-                self._plan_draws(draft, unborn)
+                self._plan_draws(step, unborn)
                 if self.request.config.return_hidden_states:
-                    draft.add_readout(self.request)
+                    step.add_readout(self.request)
 
-    def _plan_outputs(self, draft: PlanDraft, sequences: list[Sequence]) -> None:
+    def _plan_outputs(self, step: PlanBuilder, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            self._plan_output(draft, sequence)
+            self._plan_output(step, sequence)
 
-    def _plan_output(self, draft: PlanDraft, sequence: Sequence) -> None:
-        start, end = sequence.computed, min(sequence.planned, sequence.computed + draft.room)
+    def _plan_output(self, step: PlanBuilder, sequence: Sequence) -> None:
+        start, end = sequence.computed, min(sequence.planned, sequence.computed + step.room)
         token_ids = sequence.output[start:end]
         if end > len(sequence.output):
             token_ids.append(~sequence.last_sample)
         prompt = len(self.request.prompt)
-        if end == start or not draft.add_row(sequence.tables, prompt + start, tuple(token_ids)):
+        if end == start or not step.add_row(sequence.tables, prompt + start, tuple(token_ids)):
             return
         sequence.computed = end
         self._publish_output(sequence)
-        sequence.tables.trim(draft.moves, prompt + end)
+        sequence.tables.trim(step.moves, prompt + end)
         if end == sequence.planned:
-            self._plan_draws(draft, [sequence])
+            self._plan_draws(step, [sequence])
 
-    def _plan_draws(self, draft: PlanDraft, sequences: list[Sequence]) -> None:
-        logit_row = draft.add_logit_row()
+    def _plan_draws(self, step: PlanBuilder, sequences: list[Sequence]) -> None:
+        logit_row = step.add_logit_row()
         for sequence in sequences:
-            sequence.last_sample = draft.add_draw(
+            sequence.last_sample = step.add_draw(
                 self.request, Draw(sequence.index, sequence.planned, logit_row)
             )
             sequence.in_flight += 1

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from ...models.groups import Group
 from ...models.limits import StepLimits
-from ..messages import Settled
+from ..messages import Drawn, Proposed, Settled
 from ..plan import Plan
 from ..request import Request
 from .beams import BeamJob
+from .builder import PlanBuilder
 from .cache import Cache, Returned, release
-from .draft import PlanDraft
 from .job import Job
+from .speculation import Drafter, SpeculativeJob
 from .turns import TurnJob
 
 
@@ -23,10 +24,19 @@ class Totals:
     computed_tokens: int = 0
     output_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
-    def __init__(self, limits: StepLimits, groups: Sequence[Group], steps_in_flight: int) -> None:
+    def __init__(
+        self,
+        limits: StepLimits,
+        groups: Sequence[Group],
+        steps_in_flight: int,
+        drafter: Drafter | None = None,
+    ) -> None:
+        self.drafter = drafter
         self.cache = Cache(groups, limits.tokens)
         self.waiting: OrderedDict[Request, Job] = OrderedDict()
         self.running: dict[Request, Job] = {}
@@ -42,7 +52,8 @@ class Scheduler:
         return not (self.running or self.waiting or self._unsettled)
 
     def submit(self, request: Request) -> None:
-        kind = BeamJob if request.config.beam_search else TurnJob if request.in_turn else Job
+        plain = SpeculativeJob if self.drafter else Job
+        kind = BeamJob if request.config.beam_search else TurnJob if request.in_turn else plain
         self.waiting[request] = kind(request, self.cache)
 
     def drop(self, request: Request) -> None:
@@ -62,52 +73,68 @@ class Scheduler:
     def settle(self, settled: Settled) -> None:
         release(self._unsettled.pop(settled.number))
         for outcome in settled.outcomes:
-            if job := self.running.get(outcome.request) or self.waiting.get(outcome.request):
+            if isinstance(outcome, Proposed):
+                assert self.drafter
+                self.drafter.settle(outcome)
+            elif job := self.running.get(outcome.request) or self.waiting.get(outcome.request):
                 self._retire(job, job.settle(outcome))
                 self.totals.output_tokens += outcome.output_tokens
+                self.totals.accepted_tokens += isinstance(outcome, Drawn) and outcome.after_draft
                 if not job.sequences:
                     self.drop(outcome.request)
 
     def plan(self) -> Plan | None:
         """The next step, if there is work for one and room for it in flight."""
-        if self._unsettled and any(job.undecided for job in self.running.values()):
-            return None
-        while len(self._unsettled) < self._steps_in_flight:
-            draft = PlanDraft(self.planned_steps, self._limits, self.cache.pools)
-            self._continue_running(draft)
-            self._start_waiting(draft)
-            if draft.rows:
-                self._unsettled[draft.number] = draft.moves.returned
-                self.planned_steps += 1
-                self.totals.computed_tokens += draft.token_count
+        jobs = self.running.values()
+        if self._unsettled:
+            full = len(self._unsettled) == self._steps_in_flight
+            if full or any(job.undecided for job in jobs) or (self.drafter and self.drafter.waits(jobs)):
+                return None
+        elif self.drafter and (plan := self.drafter.prepare(jobs, self.planned_steps)):
+            self._launch([])
+            return plan
+        return self._plan_rows()
+
+    def _launch(self, returned: Returned) -> None:
+        self._unsettled[self.planned_steps] = returned
+        self.planned_steps += 1
+
+    def _plan_rows(self) -> Plan | None:
+        while True:
+            step = PlanBuilder(self.planned_steps, self._limits, self.cache.pools)
+            self._continue_running(step)
+            self._start_waiting(step)
+            if step.rows:
+                self._launch(step.moves.returned)
+                self.totals.computed_tokens += step.token_count
+                self.totals.drafted_tokens += step.drafted
             # Blocks that are on their way back may be enough. The oldest request always fits alone.
-            preempting = draft.starved and not any(self._unsettled.values()) and len(self.running) > 1
+            preempting = step.starved and not any(self._unsettled.values()) and len(self.running) > 1
             if preempting:
                 self.preempt()
-            if draft.rows:
-                return draft.finish()
+            if step.rows:
+                return step.finish()
             if not preempting:
-                break
-        return None
+                return None
 
-    def _continue_running(self, draft: PlanDraft) -> None:
+    def _continue_running(self, step: PlanBuilder) -> None:
         wanted = [job.rows_wanted() for job in self.running.values()]
         if newcomers := min(len(self.waiting), self._limits.rows - len(self.running)):
             wanted.append(newcomers)
         for job, rows in zip(self.running.values(), _fair_shares(wanted, self._limits.rows), strict=False):
-            job.plan(draft, rows)
+            job.plan(step, rows)
 
-    def _start_waiting(self, draft: PlanDraft) -> None:
-        while self.waiting and draft.room and not draft.starved and len(self.running) < self._limits.rows:
+    def _start_waiting(self, step: PlanBuilder) -> None:
+        while self.waiting and step.room and not step.starved and len(self.running) < self._limits.rows:
             request, job = next(iter(self.waiting.items()))
             new = job.cached_tokens is None
-            if job.last_step in self._unsettled or not job.start(len(self.running), draft.number):
+            if job.last_step in self._unsettled or not job.start(len(self.running), step.number):
                 return
             self.running[request] = self.waiting.pop(request)
             if new:
                 self.totals.prompt_tokens += len(request.prompt)
                 self.totals.cached_tokens += job.cached_tokens or 0
-            job.plan(draft, 1)
+            job.plan(step, 1)
 
     def _retire(self, job: Job, blocks: Returned) -> None:
         """Releases blocks once no step in flight can touch them."""

@@ -1,6 +1,6 @@
 """A request whose sequences draw in turn, because each draw depends on those before it."""
 
-from .draft import PlanDraft
+from .builder import PlanBuilder
 from .job import Job, Sequence
 
 
@@ -15,8 +15,8 @@ class TurnJob(Job):
         position = min(len(sequence.output) for sequence in self.sequences.values())
         return [sequence for sequence in super()._behind() if sequence.planned == position]
 
-    def _plan_outputs(self, draft: PlanDraft, sequences: list[Sequence]) -> None:
+    def _plan_outputs(self, step: PlanBuilder, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            self._plan_output(draft, sequence)
+            self._plan_output(step, sequence)
             if not sequence.in_flight:
                 break

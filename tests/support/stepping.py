@@ -54,7 +54,7 @@ class Caller:
 class Stepper:
     def __init__(self, loaded, settings):
         self._loaded = loaded
-        self.scheduler, self._stages = new_stages(loaded.device, loaded.runner, settings)
+        self.scheduler, self._stages = new_stages(loaded.device, loaded.runner, settings, loaded.speculation)
         self.inboxes = {name: deque() for name in [*self._stages, "scheduler"]}
 
     def submit(self, call):

@@ -11,13 +11,14 @@ from ..request import Request
 from .cache import BlockPool, Moves, Tables
 
 
-class PlanDraft:
+class PlanBuilder:
     def __init__(self, number: int, limits: StepLimits, pools: list[BlockPool]) -> None:
         self.number = number
         self.rows: list[Row] = []
         self.moves = Moves(number)
         self.starved = False  # Some row had to be left out for want of a block.
         self.token_count = 0
+        self.drafted = 0  # Each draft takes a row of logits.
         self._limits = limits
         self._pools = pools
         self._logit_tokens: list[int] = []
@@ -31,13 +32,17 @@ class PlanDraft:
     @property
     def room(self) -> int:
         """How many tokens another row may have."""
-        return self._limits.tokens - self.token_count if len(self.rows) < self._limits.rows else 0
+        return self._limits.tokens - self.token_count if self._rows_left > 0 else 0
+
+    @property
+    def _rows_left(self) -> int:
+        return self._limits.rows - len(self.rows) - self.drafted
 
     @property
     def draws_left(self) -> int:
         """The samples that a fan-out or candidates may take, beside a readout and later rows."""
         taken = self._draw_count + self._other_samples + samples_for(self._limits.hidden)
-        return self._limits.draws - taken - (self._limits.rows - len(self.rows) - 1)
+        return self._limits.draws - taken - (self._rows_left - 1)
 
     def add_row(
         self, tables: Tables, start: int, token_ids: tuple[int, ...], spans: tuple[Span, ...] = ()
@@ -50,15 +55,20 @@ class PlanDraft:
         self.token_count += len(token_ids)
         return True
 
-    def add_logit_row(self) -> int:
-        """Asks for the logits of the last row's last token."""
-        self._logit_tokens.append(self.token_count - 1)
+    @property
+    def room_for_drafts(self) -> int:
+        return max(0, min(self.room, self._rows_left) - 1)
+
+    def add_logit_row(self, before_last: int = 0) -> int:
+        """Asks for the logits of the last row's last token, or of one so far before it."""
+        self._logit_tokens.append(self.token_count - 1 - before_last)
         return len(self._logit_tokens) - 1
 
     def add_draw(self, request: Request, draw: Draw) -> int:
         """Returns the index of its sample. A request's draws have to be added one after another."""
         self._draws.setdefault(request, []).append(draw)
         self._draw_count += 1
+        self.drafted += draw.draft is not None
         return self._draw_count - 1
 
     def add_selection(self, request: Request, beams: tuple[Beam, ...], candidates: int) -> None:
@@ -78,7 +88,7 @@ class PlanDraft:
         first_token = self.token_count - len(row.token_ids) + start - row.start
         self._scorings.append(Scoring(request, request.prompt[start + 1 : end + 1], first_token, 0))
 
-    def finish(self) -> Plan:
+    def finish(self, *, drafting: bool = False) -> Plan:
         samplings, selections, scorings, readouts = [], [], [], []
         first, sample = 0, self._draw_count
         for request, draws in self._draws.items():
@@ -107,4 +117,5 @@ class PlanDraft:
             tuple(readouts),
             self._draw_count,
             sample,
+            drafting,
         )

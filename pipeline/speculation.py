@@ -1,0 +1,90 @@
+"""Loads what the `speculate` setting names."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ..models.architectures import ARCHITECTURES
+from ..models.architectures.decoder import Decoder
+from ..models.checkpoint import Checkpoint, TensorFiles, open_checkpoint
+from ..models.devices.interface import Device
+from ..models.errors import LoadError
+from ..models.groups import Group, Recurrent
+from ..models.limits import StepLimits, blocks_for
+from ..models.runner import Runner, warm_up
+from ..stages.scheduler.speculation import Drafter, DraftModel, ModelDrafter, NgramDrafter, Pace
+from .prompts.tokenizer import Tokenizer
+from .settings import Settings
+
+# Drafting pays only for a few sequences at a time, so the draft model's cache can be small.
+_DRAFT_CACHE_TOKENS = 32768
+# About the rows at which a step's arithmetic takes as long as reading the weights.
+_FREE_ROWS = {"cpu": 20, "cuda": 150}
+_ROUND_TRIP = 0.04  # What a step of the draft model costs apart from its weights, in steps of the model.
+
+
+@dataclass(frozen=True, slots=True)
+class Speculation:
+    pace: Pace
+    runner: Runner | None = None  # Of the draft model.
+    cost: float = 0
+
+    def new_drafter(self, vocab_size: int) -> Drafter:
+        if not (runner := self.runner):
+            return NgramDrafter(self.pace)
+        model = DraftModel(
+            limits=runner.limits,
+            groups=runner.groups,
+            vocab_size=min(vocab_size, runner.model.vocab_size),
+            cost=self.cost + _ROUND_TRIP,
+            reads_hidden_states=False,
+        )
+        return ModelDrafter(self.pace, model)
+
+
+async def load_speculation(
+    settings: Settings, device: Device, checkpoint: Checkpoint, model: Decoder, limits: StepLimits
+) -> Speculation | None:
+    if settings.speculate is None:
+        return None
+    _refuse_recurrent(model, "the model")
+    pace = Pace(settings.max_draft_tokens, _FREE_ROWS[device.torch_device.type], limits.rows)
+    if settings.speculate == "ngram":
+        return Speculation(pace)
+    tokens = min(settings.kv_cache_tokens or _DRAFT_CACHE_TOKENS, _DRAFT_CACHE_TOKENS)
+    limits = replace(limits, context=min(limits.context, tokens))
+    draft = await asyncio.to_thread(open_checkpoint, str(settings.speculate), ARCHITECTURES)
+    await asyncio.to_thread(_check_tokens, str(settings.speculate), draft, checkpoint)
+    runner = await device.compute(partial(_draft_runner, draft, model, limits, blocks_for(tokens))).wait()
+    await warm_up(runner, device)
+    return Speculation(pace, runner, runner.model.weights.size / model.weights.size)
+
+
+def _draft_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, blocks: int) -> Runner:
+    architecture = ARCHITECTURES[checkpoint.config.model_type]
+    context = min(limits.context, architecture.longest_context(checkpoint.config))
+    draft = architecture(checkpoint.config, model.kernels, context)
+    _refuse_recurrent(draft, "the draft model")
+    draft.weights.load(TensorFiles(checkpoint.folder), lambda share: None)
+    limits = replace(limits, context=context, hidden=draft.embedding.depth, groups=len(draft.kinds))
+    return Runner(draft, model.kernels, limits, [Group(kind, blocks) for kind in draft.kinds])
+
+
+def _refuse_recurrent(model: Decoder, name: str) -> None:
+    if any(isinstance(kind, Recurrent) for kind in model.kinds):
+        raise LoadError(
+            f"{name} has recurrent layers, whose state cannot be taken back after a wrong draft. "
+            "Leave speculate out."
+        )
+
+
+def _check_tokens(name: str, draft: Checkpoint, target: Checkpoint) -> None:
+    def vocabulary(checkpoint: Checkpoint) -> object:
+        if not Tokenizer.exists_in(checkpoint.folder):
+            return checkpoint.config.vocab_size
+        return Tokenizer(checkpoint.folder).backend.get_vocab()
+
+    if vocabulary(draft) != vocabulary(target):
+        raise LoadError(
+            f"the draft model {name} has another tokenizer than the model. Choose one of its family."
+        )
