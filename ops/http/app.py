@@ -1,47 +1,73 @@
 """The routes."""
 
-import time
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from ...pipeline import Engine, HeadraceError
+from ..openai.chat import Chat
+from ..openai.completions import Completion
+from ..openai.models import Served
+from ..openai.tokenize import detokenized, tokenized
+from ..openai.wire import Json
 from .body import read_json
 from .catalogs import catalog_routes
-from .completions import Completion
 from .errors import error_response
-from .tokenize import tokenized
+from .openapi import Error, add_bodies
+from .reply import Reply
+
+_EVENTS: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
+
+
+class _Described(FastAPI):
+    def openapi(self) -> Json:
+        return self.openapi_schema or add_bodies(super().openapi())
 
 
 def create_app(
     engine: Engine, *, served_model_names: Sequence[str] = (), admin_key: str | None = None
 ) -> FastAPI:
-    app = FastAPI(title="Headrace", openapi_url=None)
-    app.add_exception_handler(HeadraceError, error_response)
-    app.add_exception_handler(HTTPException, error_response)
-    created = int(time.time())
-    name = served_model_names[0] if served_model_names else engine.info.model
+    """An ASGI application that needs no lifespan. It has to run on the engine's event loop."""
+    served = Served(engine, served_model_names)
+    app = _Described(
+        title="Headrace",
+        version=version("headrace"),
+        redoc_url=None,
+        responses={"default": {"model": Error, "description": "An error"}},
+        exception_handlers=dict.fromkeys((HeadraceError, HTTPException, Exception), error_response),
+    )
 
     @app.get("/health")
     async def health() -> dict[str, str]:
         engine.stats()  # Raises once the engine has stopped.
         return {"status": "ok"}
 
+    @app.post("/v1/chat/completions", responses=_EVENTS)
+    async def chat(request: Request) -> Response:
+        return Reply(Chat(served, await read_json(request)))
+
+    @app.post("/v1/completions", responses=_EVENTS)
+    async def completions(request: Request) -> Response:
+        return Reply(Completion(served, await read_json(request)))
+
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        model = {"id": name, "object": "model", "created": created, "owned_by": "headrace"}
-        return {"object": "list", "data": [model | {"max_model_len": engine.info.max_model_len}]}
+    async def models() -> Json:
+        return served.cards()
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        return served.card(name)
 
     @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return JSONResponse(await tokenized(engine, await read_json(request)))
+    async def tokenize(request: Request) -> Json:
+        return await tokenized(served, await read_json(request))
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return Completion(engine, await read_json(request))
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Json:
+        return await detokenized(served, await read_json(request))
 
     app.include_router(catalog_routes(engine, admin_key))
     return app

@@ -12,11 +12,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from ...pipeline import InvalidRequest
+from ..openai.wire import MAX_BODY_BYTES, Json, decode
 
-MAX_BODY_BYTES = 32 << 20
 
-
-async def read_json(request: Request) -> dict[str, Any]:
+async def read_json(request: Request) -> Json:
     body = bytearray()
     try:
         async for chunk in request.stream():
@@ -25,13 +24,7 @@ async def read_json(request: Request) -> dict[str, Any]:
                 raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
     except ClientDisconnect:
         raise InvalidRequest("the client left before the end of the body") from None
-    try:
-        fields = from_json(body, allow_inf_nan=False)
-    except ValueError as error:
-        raise InvalidRequest(f"the body is not JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise InvalidRequest("the body has to be a JSON object")
-    return fields
+    return decode(body)
 
 
 @asynccontextmanager

@@ -5,9 +5,16 @@ from dataclasses import asdict
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request
+from pydantic import SkipValidation
 
 from ...pipeline import CatalogInfo, Engine, InvalidRequest
+from ..openai.fields import Fields
 from .body import read_json
+
+
+class CatalogFields(Fields):
+    items: SkipValidation[list[str | list[int]]]
+    ids: SkipValidation[list[str | int] | None] = None
 
 
 def catalog_routes(engine: Engine, admin_key: str | None) -> APIRouter:
@@ -24,15 +31,13 @@ def catalog_routes(engine: Engine, admin_key: str | None) -> APIRouter:
     @router.put("/{name:path}")
     async def put(name: str, request: Request) -> dict[str, Any]:
         _check_key(request, admin_key)
-        body = await read_json(request)
-        if unknown := sorted(body.keys() - {"items", "ids"}):
-            raise InvalidRequest(f"{unknown[0][:100]!r} is not a field of this request; it has items and ids")
+        fields = CatalogFields.read(await read_json(request))
         # The engine would take a string for the path of a file on this server.
-        if not isinstance(body.get("items"), list):
+        if not isinstance(fields.items, list):
             raise InvalidRequest("items has to be a list of strings or of token-id lists", "items")
-        if not isinstance(body.get("ids"), list | None):
+        if not isinstance(fields.ids, list | None):
             raise InvalidRequest("ids has to be a list, with a string or an integer for each item", "ids")
-        return _describe(await engine.set_catalog(name, body["items"], ids=body.get("ids")))
+        return _describe(await engine.set_catalog(name, fields.items, ids=fields.ids))
 
     @router.delete("/{name:path}")
     async def delete(name: str, request: Request) -> dict[str, Any]:

@@ -1,35 +1,27 @@
-"""Errors in OpenAI's shape."""
+"""Error replies."""
 
-import re
-from typing import Any
-
-from fastapi import Request
-from fastapi.responses import JSONResponse
+from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
-from ...pipeline import EngineClosed, InvalidRequest, Overloaded, RequestTimeout
-from .options import HTTP_NAMES
-
-_STATUSES = {InvalidRequest: 400, RequestTimeout: 408, Overloaded: 429, EngineClosed: 503}
-_PYTHON_NAMES = re.compile("|".join(HTTP_NAMES))
+from ..openai import errors
+from ..openai.wire import Json, encode
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+def describe(error: Exception) -> tuple[int, Json]:
+    """The status and the body of the reply."""
     if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    else:
-        status, message = _STATUSES.get(type(error), 500), str(error)
-    field = error.field if isinstance(error, InvalidRequest) else None
-    if field in HTTP_NAMES:
-        field, message = HTTP_NAMES[field], _PYTHON_NAMES.sub(lambda name: HTTP_NAMES[name[0]], message)
-    kind = (
-        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    )
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": None}}
+        return error.status_code, errors.error_body(error.status_code, error.detail)
+    return errors.describe(error)
 
 
-async def error_response(request: Request, error: Exception) -> JSONResponse:
-    request.scope.setdefault("state", {})["error"] = error
+def note(scope: Scope, error: Exception) -> None:
+    """Leaves the error behind a reply for the middleware that logs it."""
+    scope.setdefault("state", {})["error"] = error
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    note(request.scope, error)
     status, body = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else None
-    return JSONResponse(body, status, {"Retry-After": "1"} if status == 429 else headers)
+    return Response(encode(body), status, {"Retry-After": "1"} if status == 429 else headers, "application/json")

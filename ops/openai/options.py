@@ -8,22 +8,21 @@ from .vectors import read_embeddings
 
 HTTP_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "num_return_sequences": "n"}
 
-_EMBEDDED_ONLY = ("logits_processors", "top_logprobs", "prompt_logprobs")
-_PYTHON_NAMES = {
-    HTTP_NAMES.get(name, name): name for name in GenerationConfig.model_fields if name not in _EMBEDDED_ONLY
+# Code cannot be sent, and each route has its own fields for the other two.
+_NOT_PASSED_ON = ("logits_processors", "top_logprobs", "tools")
+PYTHON_NAMES = {
+    HTTP_NAMES.get(name, name): name for name in GenerationConfig.model_fields if name not in _NOT_PASSED_ON
 }
 
 
 def engine_options(
     fields: Mapping[str, Any], use_beam_search: bool | None, info: EngineInfo
 ) -> dict[str, Any]:
-    """Refuses a field that is not an option."""
-    for name in fields:
-        if name not in _PYTHON_NAMES:
-            raise InvalidRequest(f"{name[:100]!r} is not a field of this request")
-    options = {_PYTHON_NAMES[name]: value for name, value in fields.items()}
+    options = {PYTHON_NAMES[name]: value for name, value in fields.items()}
     if "input_embeddings" in options:
         options["input_embeddings"] = read_embeddings(options["input_embeddings"], info.max_model_len)
+    if options.get("stop") == "":  # How some clients say that there is none.
+        del options["stop"]
     has_width = options.get("num_beams", 1) != 1 or bool(options.get("variable_num_beams"))
     if use_beam_search is False and has_width:
         raise InvalidRequest("use_beam_search is false, but beams are asked for", "use_beam_search")

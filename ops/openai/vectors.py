@@ -11,7 +11,7 @@ from pydantic import Field
 from ...pipeline import InputEmbedding, InvalidRequest, Result
 from ...stages.input_embedding import refusal
 from ...stages.validated import Integer, Validated
-from .body import MAX_BODY_BYTES
+from .wire import MAX_BODY_BYTES
 
 # numpy has no bfloat16, which is the upper half of a float32.
 _STORED_AS = {"float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}

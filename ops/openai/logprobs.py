@@ -1,0 +1,90 @@
+"""Log-probabilities in the forms of the two routes. A token's bytes need not be whole characters."""
+
+import codecs
+from collections.abc import Iterator, Mapping, Sequence
+
+from ...pipeline import Engine
+from .wire import Json
+
+LEAST = -9999.0  # What OpenAI writes for minus infinity, which JSON lacks.
+
+Top = Mapping[int, float]
+
+
+def chat_logprobs(
+    engine: Engine, tokens: Sequence[int], logprobs: Sequence[float], tops: Sequence[Top] | None
+) -> list[Json]:
+    def entry(token: int, logprob: float) -> Json:
+        data = engine.token_bytes(token)
+        return {"token": _label(token, data), "logprob": max(logprob, LEAST), "bytes": list(data)}
+
+    return [
+        entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in top.items()]}
+        for token, logprob, top in zip(tokens, logprobs, tops or [{}] * len(tokens), strict=True)
+    ]
+
+
+def completion_logprobs(
+    engine: Engine,
+    tokens: Sequence[int],
+    logprobs: Sequence[float | None],
+    tops: Sequence[Top | None] | None,
+    offsets: list[int],
+) -> dict[str, list[object]]:
+    def label(token: int) -> str:
+        return _label(token, engine.token_bytes(token))
+
+    def likeliest(token: int, logprob: float, top: Top) -> dict[str, float]:
+        labelled: dict[str, float] = {}
+        for each, value in (*top.items(), (token, logprob)):
+            labelled.setdefault(label(each), max(value, LEAST))  # Of two that read alike, the likelier.
+        return labelled
+
+    return {
+        "tokens": [label(token) for token in tokens],
+        "token_logprobs": [None if logprob is None else max(logprob, LEAST) for logprob in logprobs],
+        "top_logprobs": [
+            None if logprob is None else likeliest(token, logprob, top or {})
+            for token, logprob, top in zip(tokens, logprobs, tops or [None] * len(tokens), strict=True)
+        ],
+        "text_offset": list(offsets),
+    }
+
+
+class Offsets:
+    """Counts the characters that come before each token of a choice's text."""
+
+    def __init__(self, engine: Engine, skip_special_tokens: bool) -> None:
+        self._engine = engine
+        self._skip_special_tokens = skip_special_tokens
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._length = 0
+
+    def of_prompt(self, text: str, tokens: Sequence[int]) -> list[int]:
+        """A tokenizer may have added special tokens and a leading space, which the text does not have."""
+        offsets = []
+        for piece in self._pieces(tokens, skip_special_tokens=False):
+            offsets.append(self._length)
+            forms = piece, piece.removeprefix(" ")
+            self._length += next((len(form) for form in forms if text.startswith(form, self._length)), 0)
+        self._length = len(text)
+        self._decoder.reset()
+        return offsets
+
+    def of_output(self, tokens: Sequence[int]) -> list[int]:
+        offsets = []
+        for piece in self._pieces(tokens, self._skip_special_tokens):
+            offsets.append(self._length)
+            self._length += len(piece)
+        return offsets
+
+    def _pieces(self, tokens: Sequence[int], skip_special_tokens: bool) -> Iterator[str]:
+        for token in tokens:
+            yield self._decoder.decode(self._engine.token_bytes(token, skip_special_tokens=skip_special_tokens))
+
+
+def _label(token: int, data: bytes) -> str:
+    try:
+        return data.decode() or f"token_id:{token}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
