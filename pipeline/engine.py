@@ -2,9 +2,9 @@
 
 import os
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Unpack
+from typing import Any, Unpack
 
 from numpy.typing import ArrayLike
 
@@ -96,11 +96,16 @@ class Engine:
         *,
         add_special_tokens: bool | None = None,
         continue_final_message: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[int]:
         """The prompt's token ids before anything is expanded, which an `InputEmbedding`'s position counts."""
         service = self._open_service()
         config = GenerationConfig(
-            add_special_tokens=add_special_tokens, continue_final_message=continue_final_message
+            add_special_tokens=add_special_tokens,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+            tools=tools,
         )
         return list(await service.off_loop(lambda: service.admission.prompts.token_ids(prompt, config)))
 
@@ -108,6 +113,10 @@ class Engine:
         service = self._open_service()
         config = GenerationConfig(skip_special_tokens=skip_special_tokens)
         return await service.off_loop(lambda: service.admission.prompts.text(token_ids, config))
+
+    def token_bytes(self, token_id: int, *, skip_special_tokens: bool = False) -> bytes:
+        """The UTF-8 that the token adds to a text, which may be part of a character, or nothing."""
+        return self._open_service().admission.prompts.token_bytes(token_id, skip_special_tokens)
 
     async def set_catalog(
         self,

@@ -94,6 +94,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             hidden_size=runner.limits.hidden,
             max_model_len=runner.limits.context,
             kv_cache_tokens=cache_tokens(groups),
+            has_tokenizer=tokenizer is not None,
             has_chat_template=tokenizer is not None and tokenizer.has_chat_template,
         )
         progress("warm-up", 1.0)

@@ -16,6 +16,7 @@ class EngineInfo:
     hidden_size: int
     max_model_len: int
     kv_cache_tokens: int
+    has_tokenizer: bool
     has_chat_template: bool
 
 

@@ -109,7 +109,6 @@ class Mailbox:
     async def result(self) -> Result:
         await self._ended.wait()
         self._raise_error()
-        scored, with_top = self._config.prompt_logprobs, self._config.top_logprobs > 0
         sequences = [Sequence(**self._fields(index, 0)) for index in range(len(self._outputs))]
         return Result(
             request_id=self.request_id,
@@ -123,11 +122,21 @@ class Mailbox:
             hidden_states=self._hidden_states,
             weights_version=self.weights_version,
             prompt_token_ids=list(self.prompt),
-            prompt_logprobs=[None, *(token.logprob for token in self._scores)] if scored else None,
-            prompt_top_logprobs=(
-                [None, *(dict(token.top_logprobs) for token in self._scores)] if scored and with_top else None
-            ),
+            prompt_logprobs=self.prompt_logprobs(),
+            prompt_top_logprobs=self.prompt_top_logprobs(),
         )
+
+    def prompt_logprobs(self) -> list[float | None] | None:
+        return [None, *(token.logprob for token in self._scores)] if self._scored else None
+
+    def prompt_top_logprobs(self) -> list[dict[int, float] | None] | None:
+        if not (self._scored and self._config.top_logprobs):
+            return None
+        return [None, *(dict(token.top_logprobs) for token in self._scores)]
+
+    @property
+    def _scored(self) -> bool:
+        return self._config.prompt_logprobs and len(self._scores) >= len(self.prompt) - 1
 
     def _fields(self, index: int, start: int) -> dict[str, Any]:
         deliveries = self._outputs[index].deliveries[start:]
@@ -173,6 +182,19 @@ class Stream:
     @property
     def weights_version(self) -> str | int:
         return self._mailbox.weights_version
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return list(self._mailbox.prompt)
+
+    @property
+    def prompt_logprobs(self) -> list[float | None] | None:
+        """As in the result, from the first update on."""
+        return self._mailbox.prompt_logprobs()
+
+    @property
+    def prompt_top_logprobs(self) -> list[dict[int, float] | None] | None:
+        return self._mailbox.prompt_top_logprobs()
 
     def __aiter__(self) -> "Stream":
         return self

@@ -17,6 +17,7 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 MAX_BEAM_WIDTHS = 1024
 MAX_COMBO_TOKENS = 64
+MAX_TOOLS = 1024
 
 Width = Annotated[Integer, Field(ge=1, le=MAX_SEQUENCES)]
 
@@ -76,6 +77,8 @@ class GenerationConfig(Validated):
     add_special_tokens: StrictBool | None = None
     skip_special_tokens: StrictBool = True
     continue_final_message: StrictBool = False
+    chat_template_kwargs: Mapping[str, Any] = Field(default_factory=dict)
+    tools: tuple[Mapping[str, Any], ...] = Field(default=(), max_length=MAX_TOOLS, fail_fast=True)
 
     reuse_cache: StrictBool = True
     cache_salt: str = Field(default="", max_length=1024)
@@ -181,6 +184,8 @@ class GenerationOptions(TypedDict, total=False):
     add_special_tokens: bool | None
     skip_special_tokens: bool | None
     continue_final_message: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
     reuse_cache: bool | None
     cache_salt: str | None
     timeout: float | None

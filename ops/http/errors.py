@@ -24,4 +24,6 @@ async def error_response(request: Request, error: Exception) -> Response:
     note(request.scope, error)
     status, body = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else None
-    return Response(encode(body), status, {"Retry-After": "1"} if status == 429 else headers, "application/json")
+    return Response(
+        encode(body), status, {"Retry-After": "1"} if status == 429 else headers, "application/json"
+    )

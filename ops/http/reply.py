@@ -34,7 +34,9 @@ class Reply(Response):
 
     async def _send_events(self, scope: Scope, send: Send) -> None:
         async def emit(chunk: Json) -> None:
-            await send({"type": "http.response.body", "body": b"data: %b\n\n" % encode(chunk), "more_body": True})
+            await send(
+                {"type": "http.response.body", "body": b"data: %b\n\n" % encode(chunk), "more_body": True}
+            )
 
         async def end(data: bytes) -> None:
             await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": False})

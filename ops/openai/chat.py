@@ -1,7 +1,7 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 
 from ...pipeline import Engine, GenerationConfig, InvalidRequest, Sequence, Update
 from .errors import renaming

@@ -50,7 +50,9 @@ class Completion(Exchange):
     def _writer(self, number: int) -> "_Writer":
         echo = (self._echoes[number], self._streams[number]) if self._echoes else None
         scored = self._fields.logprobs is not None
-        return _Writer(self._engine, echo, Offsets(self._engine, self._config.skip_special_tokens) if scored else None)
+        return _Writer(
+            self._engine, echo, Offsets(self._engine, self._config.skip_special_tokens) if scored else None
+        )
 
     def _check_echo(self) -> None:
         tokens = sum(len(stream.prompt_token_ids) for stream in self._streams)
@@ -83,7 +85,9 @@ class _Writer:
             return {"text": text}
         before = self._prompt_logprobs(self._offsets, *echo) if echo else {}
         offsets = self._offsets.of_output(output.token_ids)
-        own = completion_logprobs(self._engine, output.token_ids, output.logprobs, output.top_logprobs, offsets)
+        own = completion_logprobs(
+            self._engine, output.token_ids, output.logprobs, output.top_logprobs, offsets
+        )
         return {"text": text, "logprobs": {name: before.get(name, []) + own[name] for name in own}}
 
     whole = chunk
@@ -108,8 +112,12 @@ def _prompts(prompt: Any) -> list[Prompt]:
 def _check(fields: CompletionFields, prompts: int, config: GenerationConfig) -> None:
     n = config.num_return_sequences
     if prompts * n > MAX_CHOICES:
-        raise InvalidRequest(f"n is {n:,} for each of {prompts:,} prompts; the limit is {MAX_CHOICES:,} in all", "n")
+        raise InvalidRequest(
+            f"n is {n:,} for each of {prompts:,} prompts; the limit is {MAX_CHOICES:,} in all", "n"
+        )
     if fields.best_of not in (None, n):
-        raise InvalidRequest("best_of has to equal n. Rank n choices by cum_logprob, or use beams.", "best_of")
+        raise InvalidRequest(
+            "best_of has to equal n. Rank n choices by cum_logprob, or use beams.", "best_of"
+        )
     if config.return_hidden_states and prompts > 1:
         raise InvalidRequest("return_hidden_states takes one prompt a request", "return_hidden_states")

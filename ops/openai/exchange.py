@@ -108,7 +108,9 @@ class Exchange(ABC):
             await emit(head | {"choices": [choice]})
 
     def _head(self, kind: str, stream: Stream) -> Json:
-        return {"id": self._id, "object": kind, "created": self._created, "model": self._model} | _versions(stream)
+        return {"id": self._id, "object": kind, "created": self._created, "model": self._model} | _versions(
+            stream
+        )
 
     def _chunk_head(self, stream: Stream) -> Json:
         return self._head(self.chunk_object, stream) | ({"usage": None} if self._with_usage else {})
@@ -130,7 +132,9 @@ class Exchange(ABC):
 
     def _prompt_fields(self, stream: Stream) -> Json:
         fields: Json = {"prompt_token_ids": stream.prompt_token_ids} if self._with_token_ids else {}
-        return fields | {"prompt_logprobs": stream.prompt_logprobs} if self._config.prompt_logprobs else fields
+        return (
+            fields | {"prompt_logprobs": stream.prompt_logprobs} if self._config.prompt_logprobs else fields
+        )
 
 
 def _versions(stream: Stream) -> Json:

@@ -58,7 +58,9 @@ class GenerationFields(Fields):
             elif name not in known:
                 close = difflib.get_close_matches(name[:100], sorted(known), 1)
                 hint = f" Did you mean {close[0]}?" if close else ""
-                raise InvalidRequest(f"{reprlib.repr(name)} is not a field of this request.{hint}", name[:100])
+                raise InvalidRequest(
+                    f"{reprlib.repr(name)} is not a field of this request.{hint}", name[:100]
+                )
         rest = {name: value for name, value in body.items() if value is not None}
         fields = cls.read({name: rest.pop(name) for name in cls.model_fields if name in rest})
         if fields.stream_options and not fields.stream:
@@ -82,7 +84,7 @@ class ChatFields(GenerationFields):
         "function_call": "Use tool_choice.",
         "functions": "Use tools.",
         "moderation": "Moderate the text in the application.",
-        "reasoning_effort": "Use thinking_token_budget, or the template's own switch in chat_template_kwargs.",
+        "reasoning_effort": "Use thinking_token_budget, or a switch in chat_template_kwargs.",
         "web_search_options": "Offer a search function in tools.",
     }
 

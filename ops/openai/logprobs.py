@@ -80,7 +80,9 @@ class Offsets:
 
     def _pieces(self, tokens: Sequence[int], skip_special_tokens: bool) -> Iterator[str]:
         for token in tokens:
-            yield self._decoder.decode(self._engine.token_bytes(token, skip_special_tokens=skip_special_tokens))
+            yield self._decoder.decode(
+                self._engine.token_bytes(token, skip_special_tokens=skip_special_tokens)
+            )
 
 
 def _label(token: int, data: bytes) -> str:

@@ -1,10 +1,10 @@
 """`/tokenize` and `/detokenize`."""
 
+from ...pipeline import InvalidRequest
 from .errors import renaming
 from .fields import DetokenizeFields, TokenizeFields
 from .models import Served
 from .wire import Json
-from ...pipeline import InvalidRequest
 
 
 async def tokenized(served: Served, body: Json) -> Json:

@@ -50,6 +50,8 @@ def _parts(index: int, message: object) -> list[str | ImagePart]:
             return [text]
         case {"role": str(), "content": [*parts]}:
             return [_part(f"prompt[{index}].content[{at}]", part) for at, part in enumerate(parts)] or [""]
+        case {"role": "assistant", **rest} if rest.get("content") is None:  # It has only called tools.
+            return [""]
         case {"role": str()}:
             raise InvalidRequest(
                 f"prompt[{index}] needs a string or a list of parts as its content", "prompt"
@@ -61,6 +63,8 @@ def _part(name: str, part: object) -> str | ImagePart:
     match part:
         case {"type": "text", "text": str() as text, **rest}:
             _refuse_unknown(name, rest)
+            return text
+        case {"type": "refusal", "refusal": str() as text}:
             return text
         case {"type": "image_url", "image_url": {"url": source, **options}, **rest}:
             _refuse_unknown(name, rest)

@@ -30,10 +30,9 @@ class PromptReader:
         if not prompt:
             raise InvalidRequest("prompt is empty; it needs at least 1 token", "prompt")
         chat = isinstance(prompt[0], Mapping)
-        if config.continue_final_message and not chat:
-            raise InvalidRequest(
-                "continue_final_message needs a prompt of messages", "continue_final_message"
-            )
+        for name in ("continue_final_message", "chat_template_kwargs", "tools"):
+            if getattr(config, name) and not chat:
+                raise InvalidRequest(f"{name} needs a prompt of messages", name)
         context = self._info.max_model_len
         if isinstance(prompt, str) or chat:
             if not self._tokenizer:
@@ -59,6 +58,14 @@ class PromptReader:
         checked = self._within_context("token_ids", _sequence(token_ids, "token_ids", "a list of integers"))
         text: str = self._tokenizer.backend.decode(checked, skip_special_tokens=config.skip_special_tokens)
         return text
+
+    def token_bytes(self, token: int, skip_special_tokens: bool) -> bytes:
+        """Quick, and safe on any thread."""
+        if not (type(token) is int and 0 <= token < self._info.vocab_size):
+            (token,) = self.check_ids("token_id", [token])
+        if not self._tokenizer or (skip_special_tokens and token in self._tokenizer.token_bytes.special):
+            return b""
+        return self._tokenizer.token_bytes[token]
 
     def check_ids(self, field: str, tokens: Iterable[Any]) -> tuple[int, ...]:
         size = self._info.vocab_size

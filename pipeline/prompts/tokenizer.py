@@ -1,5 +1,6 @@
 """Text and chat messages as token ids."""
 
+import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from ...models.checkpoint import read_json, reading
 from ...stages.config import GenerationConfig
 from ...stages.errors import InvalidRequest
 from .content import Message, for_template
+from .conversation import adapted
+from .token_bytes import TokenBytes
 
 # Text with more characters than this for each token of context is refused without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 64
@@ -26,9 +29,13 @@ class Tokenizer:
             self.backend = self._tokenizer.backend_tokenizer
             self.backend.no_truncation()
             self.backend.no_padding()
+            self.token_bytes = TokenBytes(self.backend)
             # An image model's template may have been saved with its processor only.
             if takes_images and (path := folder / "chat_template.json").exists():
                 self._tokenizer.chat_template = read_json(path)["chat_template"]
+        # Keywords that would steer the rendering itself, or replace the template with a caller's code.
+        own = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        self._reserved = {*own, "self", "conversations", "messages"} - {"documents"}
 
     @staticmethod
     def exists_in(folder: Path) -> bool:
@@ -39,7 +46,7 @@ class Tokenizer:
         return self._tokenizer.chat_template is not None
 
     def encode(self, prompt: str | Sequence[Message], config: GenerationConfig, context: int) -> list[int]:
-        text = prompt if isinstance(prompt, str) else self._render(prompt, config.continue_final_message)
+        text = prompt if isinstance(prompt, str) else self._render(prompt, config, context)
         if len(text) > context * MAX_CHARACTERS_PER_TOKEN:
             message = f"prompt has {len(text):,} characters; this model takes {context:,} tokens. Shorten it."
             raise InvalidRequest(message, "prompt")
@@ -54,17 +61,30 @@ class Tokenizer:
         # The batch form lets go of the GIL.
         return list(self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)
 
-    def _render(self, messages: Sequence[Message], continue_final_message: bool) -> str:
+    def _render(self, messages: Sequence[Message], config: GenerationConfig, context: int) -> str:
         if not self.has_chat_template:
             raise InvalidRequest("this model has no chat template. Send text or token ids.", "prompt")
-        conversation = for_template(messages, self._takes_images)
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                conversation,
-                tokenize=False,
-                add_generation_prompt=not continue_final_message,
-                continue_final_message=continue_final_message,
+        if len(messages) > context:
+            message = (
+                f"prompt has {len(messages):,} messages; this model takes {context:,} tokens. Shorten it."
             )
+            raise InvalidRequest(message, "prompt")
+        if reserved := self._reserved.intersection(config.chat_template_kwargs):
+            message = f"chat_template_kwargs has {min(reserved)!r}, which is not a variable of the template"
+            raise InvalidRequest(message, "chat_template_kwargs")
+        tools = [dict(tool) for tool in config.tools] or None
+        try:
+            template = self._tokenizer.get_chat_template(tools=tools)
+            text: str = self._tokenizer.apply_chat_template(
+                for_template(adapted(messages, config.tools, template), self._takes_images),
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=not config.continue_final_message,
+                continue_final_message=config.continue_final_message,
+                **config.chat_template_kwargs,
+            )
+        except InvalidRequest:
+            raise
         except Exception as error:  # A template raises whatever it likes.
             raise InvalidRequest(f"the chat template refused the messages: {error}", "prompt") from error
         return text

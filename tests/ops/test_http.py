@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from headrace.ops.http.app import create_app
-from headrace.ops.http.body import MAX_BODY_BYTES
+from headrace.ops.openai.wire import MAX_BODY_BYTES
 from headrace.pipeline import Engine
 from support.checkpoints import CONTEXT, VOCAB_SIZE
 from support.sameness import until_idle
