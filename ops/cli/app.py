@@ -2,6 +2,7 @@
 
 import typer
 
+from .batch import batch
 from .serve import serve
 from .talk import chat, generate
 
@@ -11,5 +12,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, serve):
+for command in (generate, chat, batch, serve):
     app.command()(command)

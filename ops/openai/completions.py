@@ -82,7 +82,7 @@ class _Writer:
         echo, self._echo = self._echo, None
         text = echo[0] + output.text if echo else output.text
         if not self._offsets:
-            return {"text": text}
+            return {"text": text, "logprobs": None}
         before = self._prompt_logprobs(self._offsets, *echo) if echo else {}
         offsets = self._offsets.of_output(output.token_ids)
         own = completion_logprobs(

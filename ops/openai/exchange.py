@@ -77,7 +77,7 @@ class Exchange(ABC):
         if not (self._with_usage or self._config.return_hidden_states):
             return
         results = [await stream.result() for stream in self._streams]
-        empty = self._chunk_head(self._streams[0]) | {"choices": []}
+        empty: Json = self._chunk_head(self._streams[0]) | {"choices": []}
         if self._config.return_hidden_states:
             await emit(empty | hidden_states_field(results[0]))
         if self._with_usage:
@@ -118,7 +118,6 @@ class Exchange(ABC):
     def _choice(self, number: int, output: Sequence | Update, first: bool) -> Json:
         choice: Json = {
             "index": number * self._config.num_return_sequences + output.index,
-            "logprobs": None,
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
             "score": output.score,
