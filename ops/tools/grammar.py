@@ -36,7 +36,7 @@ def call_grammar(offer: Offer, markup: Markup, answer: Mapping[str, Any] | None)
     elif not is_tagged(markup):
         rules |= {"start": f"{opens} rest | TEXT", "TEXT": r"/[^{\s](?s:.*)/"}
     else:
-        rules["TEXT"] = f"{_ANYTHING} & ~/(?s:.*){CALL_OPENS}(?s:.*)/"
+        rules["TEXT"] = f"{_ANYTHING} & ~/(?s:.*)[<]{CALL_OPENS[1:]}(?s:.*)/"
         if CALL_OPENS in markup.added:
             rules["start"] = f"TEXT | TEXT? {opens} rest"
         else:  # Text would swallow the tag's first characters, unless the two are one lexeme.

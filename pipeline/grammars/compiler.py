@@ -2,65 +2,79 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ...stages.errors import InvalidRequest
+from ...stages.errors import InvalidRequest, RequestFailed
 from ...stages.output_options import OutputFormat
 from ...stages.processors.grammar import Grammar
 from ..prompts.tokenizer import Tokenizer
-from .lark import json_rule
+from .lark import grammar_of
+from .trial import Trial, compile_lark
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 CACHED_GRAMMARS = 64
+CACHED_CHARACTERS = 2**20
+
+# Where a grammar leaves no choice of text, llguidance allows only the tokenizer's own tokens for it. If one
+# of those is an added token such as <think>, which is no text to llguidance, the sequence would be stuck.
+_ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
 
 
 class Compiler:
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_token_ids: Collection[int]) -> None:
-        self._tokenizer = tokenizer
+        self._backend: Any = tokenizer and tokenizer.backend
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
-        self._matchers: dict[OutputFormat, LLMatcher] = {}  # The one that was used last comes last.
+        self._trial: Trial | None = None
+        # A matcher, or why there is none. The one that was used last comes last.
+        self._cache: dict[OutputFormat, LLMatcher | str] = {}
 
     def grammar(self, output: OutputFormat) -> Grammar:
-        if not (self._tokenizer and self._eos_token_ids):
+        if self._backend is None or not self._eos_token_ids:
             message = f"{output.field} needs a checkpoint with a tokenizer and an end-of-sequence token"
             raise InvalidRequest(message, output.field)
-        matcher = self._matchers.pop(output) if output in self._matchers else self._compile(output)
-        self._matchers[output] = matcher
-        if len(self._matchers) > CACHED_GRAMMARS:
-            del self._matchers[next(iter(self._matchers))]
+        cache = self._cache
+        compiled = cache[output] = cache.pop(output) if output in cache else self._compile(output)
+        while len(cache) > CACHED_GRAMMARS or sum(len(each.text) for each in cache) > CACHED_CHARACTERS:
+            del cache[next(iter(cache))]
+        if isinstance(compiled, str):
+            raise InvalidRequest(f"{output.field} does not compile: {compiled}", output.field)
         # A matcher serves one thread at a time, and this copy goes to the compute thread.
-        return Grammar(matcher.deep_copy(), self._eos_token_ids)
+        return Grammar(compiled.deep_copy(), self._eos_token_ids)
+
+    def _compile(self, output: OutputFormat) -> LLMatcher | str:
+        try:
+            if not (self._trial and self._trial.running):
+                self._trial = Trial(self._vocabulary_arguments())
+            vocabulary = self._vocabulary  # While the other process builds its own.
+            plain = output.text.replace("\\", "")
+            directives = _ANY_SPELLING if any(tag in plain for tag in self._tags) else ""
+            source = self._trial.lark(grammar_of(output), directives)
+            return compile_lark(vocabulary, source)
+        except ValueError as error:
+            return str(error)
+        except OSError as error:
+            raise RequestFailed(f"{output.field} could not be compiled: {error}") from error
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
         from llguidance import LLTokenizer
 
-        assert self._tokenizer
-        backend = self._tokenizer.backend
-        size = max(self._vocab_size, backend.get_vocab_size())
-        return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=sorted(self._eos_token_ids))
+        return LLTokenizer(**self._vocabulary_arguments())
 
-    def _compile(self, output: OutputFormat) -> LLMatcher:
-        from llguidance import LLMatcher, LLParserLimits, grammar_from
+    @cached_property
+    def _tags(self) -> list[str]:
+        added = self._backend.get_added_tokens_decoder().items()
+        return [token.content for token_id, token in added if self._vocabulary.is_special_token(token_id)]
 
-        try:
-            source = (
-                grammar_from("lark", f"start: {json_rule(json.loads(output.text))}")
-                if output.kind == "json"
-                else grammar_from(output.kind, output.text)
-            )
-            limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
-            matcher.compute_bitmask()  # Some faults show only now.
-            problem = matcher.get_error()
-        except ValueError as error:
-            problem = str(error)
-        if problem:
-            raise InvalidRequest(f"{output.field} does not compile: {problem[:300]}", output.field)
-        return matcher
+    def _vocabulary_arguments(self) -> dict[str, Any]:
+        size = max(self._vocab_size, self._backend.get_vocab_size())
+        return {
+            "tokenizer": self._backend.to_str(),
+            "n_vocab": size,
+            "eos_token": sorted(self._eos_token_ids),
+        }

@@ -33,7 +33,7 @@ class Parse:
 
     @property
     def error(self) -> str:
-        return self._matcher.get_error()
+        return self._matcher.get_error().partition("\n")[0]
 
     def allows(self, token: int) -> bool:
         return bool(self.bits[token // 8] >> token % 8 & 1)
@@ -60,7 +60,7 @@ class Grammar:
                 continue
             masked = np.unpackbits(~np.frombuffer(state.bits, np.uint8), count=len(row), bitorder="little")
             if state.error:  # Its mask would end the sequence as if it were complete.
-                raise ValueError(f"the grammar cannot go on: {state.error.splitlines()[0]}")
+                raise ValueError(f"the grammar cannot go on: {state.error}")
             row.masked_fill_(beside(logits, masked.view(np.bool_)), -torch.inf)
 
     def advance(self, state: Parse | None, token: int) -> Parse | None:

@@ -1,0 +1,185 @@
+"""Whatever a random model would rather say, its output has the format that was asked for."""
+
+import gc
+import json
+import re
+
+import psutil
+import pytest
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+
+from headrace.pipeline import Engine, InvalidRequest
+from headrace.pipeline.grammars import compiler
+from headrace.pipeline.grammars.trial import Trial
+from headrace.pipeline.prompts.tokenizer import Tokenizer
+from headrace.stages.output_options import MAX_GRAMMAR_CHARACTERS, output_format
+from support.checkpoints import EOS, VOCAB_SIZE, byte_tokenizer, random_tokens
+from support.sameness import Call, assert_same_answers
+
+
+class Gauge(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    level: int = Field(ge=0, le=99)
+    dry: bool
+
+
+class River(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    name: str = Field(max_length=4)
+    gauges: list[Gauge] = Field(max_length=2)
+
+
+def schema_format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}}
+
+
+def structured(**fields):
+    return {"structured_outputs": fields}
+
+
+def matches(pattern):
+    return re.compile(pattern, re.ASCII).fullmatch
+
+
+CHOICES = ["yes", "yes, but", 'a "no"\n', "né\x7f", "😀", "a</s>b"]
+FORMATS = [
+    (schema_format(River.model_json_schema()), River.model_validate_json),
+    (structured(json=json.dumps(Gauge.model_json_schema()), regex=None), Gauge.model_validate_json),
+    (structured(regex=r"\d{2,5}/\w[é-ü]"), matches(r"\d{2,5}/\w[é-ü]")),
+    (structured(choice=CHOICES), CHOICES.__contains__),
+    (structured(choice=["a</s>b"]), "a</s>b".__eq__),
+    (structured(choice=[f"item {index}" for index in range(3000)]), matches(r"item \d+")),
+    (structured(grammar='start: "(" start ")" | "x"'), matches(r"\(*x\)*")),
+    (structured(grammar='root ::= "n=" [0-9] [0-9]?'), matches(r"n=\d\d?")),
+]
+
+
+async def test_every_sequence_and_beam_has_the_format(engine):
+    for options, is_valid in FORMATS:
+        for search in ({"num_return_sequences": 6, "seed": 1}, {"num_beams": 3, "max_new_tokens": 120}):
+            for sequence in (await engine.generate("Hello", **options, **search)).sequences:
+                assert is_valid(sequence.text), (options, sequence.text)
+                assert (sequence.finish_reason, sequence.token_ids[-1]) == ("stop", EOS)
+
+
+async def test_an_object_is_whole_unless_it_says_length(engine):
+    quote, brace = byte_tokenizer().encode('"}')
+    options = {"response_format": {"type": "json_object"}, "logit_bias": {quote: 4, brace: 1}}
+    result = await engine.generate("Hello", max_new_tokens=14, num_return_sequences=32, seed=0, **options)
+    assert {sequence.finish_reason for sequence in result.sequences} == {"stop", "length"}
+    for sequence in result.sequences:
+        if sequence.finish_reason == "stop":
+            assert isinstance(json.loads(sequence.text), dict)
+        else:
+            assert len(sequence.token_ids) == 14
+
+
+async def test_a_format_that_allows_the_free_output_changes_nothing(engine):
+    options = {"max_new_tokens": 12, "temperature": 0, "logit_bias": dict.fromkeys(range(64, 90), 20)}
+    free = await engine.generate("Hello", response_format={"type": "text"}, **options)
+    held = await engine.generate("Hello", **structured(regex="[a-z]{20}"), **options)
+    assert held.sequences == free.sequences
+
+
+async def test_same_answers(tiny):
+    river = schema_format(River.model_json_schema()) | {"max_new_tokens": 30}
+    calls = [
+        Call(random_tokens(40), **river, num_return_sequences=3, seed=1),
+        Call(random_tokens(40), **river, num_beams=4, num_return_sequences=2),
+        Call(random_tokens(33, 1), **structured(regex="[a-f]{9,30}"), num_return_sequences=4, seed=2),
+        Call(random_tokens(50, 2), **structured(choice=CHOICES), num_beams=2, max_new_tokens=12),
+        Call(random_tokens(20, 3), max_new_tokens=30, seed=3),
+    ]
+    calls[2].options |= {"max_new_tokens": 25, "presence_penalty": 1.0}
+    await assert_same_answers(tiny, calls, tight_cache_tokens=288)
+
+
+def chain(length):
+    links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
+REFUSED = [
+    (schema_format({}), "empty"),
+    (schema_format(None), "empty"),
+    (schema_format("{"), "not JSON"),
+    (schema_format({"const": float("nan")}), "not JSON"),
+    (schema_format({"const": "\ud800"}), "does not compile"),
+    (schema_format({"type": "river"}), "Invalid type: river"),
+    (schema_format({"type": "string", "minLength": 3, "maxLength": 1}), "Unsatisfiable"),
+    (schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
+    (schema_format({"$ref": "#/$defs/missing"}), "missing"),
+    (schema_format({"$ref": "#"}), "does not compile"),
+    (schema_format({"description": "x" * MAX_GRAMMAR_CHARACTERS}), "the limit is 262,144"),
+    (schema_format(chain(6000)), "too long a chain"),
+    ({"response_format": {"type": "yaml"}}, "has to be"),
+    ({"response_format": {"type": "json_object", "schema": {"type": "object"}}}, "has to be"),
+    ({"response_format": "json"}, "response_format is 'json'"),
+    (structured(), "exactly one"),
+    (structured(regex="a", choice=["a"]), "exactly one"),
+    (structured(choice=[]), "exactly one"),
+    (structured(choice=["a", 1]), "exactly one"),
+    (structured(regex=""), "exactly one"),
+    (structured(regex="(a"), "does not compile"),
+    (structured(regex="\ud800"), "does not compile"),
+    (structured(regex="a?" * 100_000), "more than 2 s"),
+    (structured(grammar="start: missing"), "missing"),
+    (structured(grammar="no grammar"), "does not compile"),
+    (structured(regex="a") | {"response_format": {"type": "json_object"}}, "not both"),
+    (structured(regex="a") | {"ignore_eos": True}, "ignore_eos does not go"),
+    (structured(regex="a") | {"min_new_tokens": 2}, "min_new_tokens does not go"),
+    (structured(regex="a") | {"catalog": ["a"]}, "catalog does not go"),
+    ({"thinking_token_budget": 5}, "thinking tags"),
+]
+
+
+async def test_a_bad_format_is_refused_and_harms_no_other(engine):
+    for options, reason in REFUSED:
+        with pytest.raises(InvalidRequest, match=reason) as refusal:
+            await engine.generate("Hello", **options)
+        assert refusal.value.field in options
+    assert (await engine.generate("Hello", **structured(regex="ok"))).sequences[0].text == "ok"
+
+
+async def test_the_child_process_comes_with_the_first_format_and_goes_with_the_engine(tiny):
+    gc.collect()
+    before = set(psutil.Process().children())
+    async with Engine.open(tiny, kv_cache_tokens=1024) as engine:
+        await engine.generate("Hello", max_new_tokens=1)
+        assert set(psutil.Process().children()) == before
+        await engine.generate("Hello", **structured(regex="ok"))
+        assert len(set(psutil.Process().children()) - before) == 1
+    assert set(psutil.Process().children()) == before
+
+
+@pytest.fixture(scope="module")
+def grammar(tiny):
+    compiled = compiler.Compiler(Tokenizer(tiny), VOCAB_SIZE, {EOS})
+    return lambda regex: compiled.grammar(output_format(None, {"regex": regex}))
+
+
+def test_the_formats_that_were_used_last_are_not_compiled_again(grammar, monkeypatch):
+    seen, lark = [], Trial.lark
+    monkeypatch.setattr(Trial, "lark", lambda self, text, more: seen.append(text) or lark(self, text, more))
+    monkeypatch.setattr(compiler, "CACHED_GRAMMARS", 2)
+    for regex in "abacab":
+        grammar(regex)
+    assert seen == [f"start: /{regex}/" for regex in "abcb"]
+
+
+def test_a_state_is_a_value_and_takes_any_token(grammar):
+    rules, tokenizer = grammar("a[bc]d?"), byte_tokenizer()
+    a, b, c, d = tokenizer.encode("abcd")
+
+    def allowed(*states):
+        rules.apply(states, logits := torch.zeros(len(states), VOCAB_SIZE))
+        return [set(row.isfinite().nonzero().flatten().tolist()) for row in logits]
+
+    start = rules.start([])
+    inside = rules.advance(start, a)
+    for astray in ([d, a, EOS], [b, EOS, a], [EOS, EOS], [VOCAB_SIZE - 1, b]):
+        state = inside
+        for token in astray:
+            assert allowed(state := rules.advance(state, token)) != [set()]
+    assert allowed(start, inside, rules.advance(inside, c)) == [{a}, {b, c}, {d, EOS}]
