@@ -73,6 +73,8 @@ async def test_same_answers(thinker):
         Call(OPENED, **DIGITS, **options, num_return_sequences=4, seed=0),
         Call(OPENED, **DIGITS, **options, num_beams=3),
         Call(OPENED[3:], catalog=["mug", "jug"], **options, num_return_sequences=3, seed=1),
+        Call(random_tokens(47, 1), max_new_tokens=60, ignore_eos=True, seed=2),
+        Call(random_tokens(47, 2), **options, num_return_sequences=3, seed=3),
     ]
-    sampled, beams, _ = await assert_same_answers(thinker, calls, tight_cache_tokens=176)
+    sampled, beams, *_ = await assert_same_answers(thinker, calls, tight_cache_tokens=224)
     assert all(re.fullmatch("[0-9]{3}", answer(each)) for each in sampled.sequences + beams.sequences)
