@@ -7,7 +7,7 @@ from ..stages.input_embedding import InputEmbedding
 from ..stages.processors.interface import Item, LogitsProcessor
 from .catalogs.registry import CatalogInfo
 from .engine import Engine
-from .reports import EngineInfo, StageStats, Stats
+from .reports import EngineInfo, Histogram, StageStats, Stats
 from .results import Result, Sequence, Update, Usage
 from .stream import Stream
 
@@ -19,6 +19,7 @@ __all__ = [
     "GenerationConfig",
     "GenerationOptions",
     "HeadraceError",
+    "Histogram",
     "InputEmbedding",
     "InvalidRequest",
     "Item",

@@ -1,9 +1,11 @@
 """An open engine's moving parts: the stages' task, and the requests that callers have in them."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TypeVar
 
@@ -12,14 +14,16 @@ import anyio
 from ..models.errors import LoadError
 from ..models.update import NewWeights
 from ..stages.config import GenerationConfig
-from ..stages.errors import EngineClosed, Overloaded, RequestFailed, RequestTimeout
+from ..stages.errors import EngineClosed, InvalidRequest, Overloaded, RequestTimeout
 from ..stages.messages import Abort, Drain, Submit
 from ..stages.request import Request, TextReader
+from .events import emit, failure
+from .journal import StatsLog, log_ending
 from .loading import Loaded
 from .prompts.reader import Prompt
 from .reports import Stats
 from .settings import Settings
-from .stream import Mailbox, check_loop
+from .stream import Aborted, Mailbox, check_loop
 from .weights import WeightsGate
 from .wiring import Pipeline
 
@@ -40,11 +44,14 @@ class Service:
         self._drained = anyio.Event()
         self._images = loaded.images
         self._composite = loaded.composite
-        self._encoding: set[anyio.CancelScope] = (
-            set()
-        )  # Of admissions that may take seconds. Stopping ends them.
+        # Of admissions that may take seconds. Stopping ends them.
+        self._encoding: set[anyio.CancelScope] = set()
         self._stopped = False
         self._fault: BaseException | None = None
+        self._timings = self._pipeline.timings
+        self._log_content = settings.log_content
+        emit(logging.INFO, "engine.ready", **asdict(loaded.info))
+        self._stats_log = StatsLog(self.stats, settings.stats_seconds)
         # A task of its own: a fault reaches callers as an error, and any task may close the engine.
         self._task = self._loop.create_task(self._run(), name="headrace")
 
@@ -60,7 +67,7 @@ class Service:
 
     def stats(self) -> Stats:
         self._check_running()
-        return self._pipeline.stats()
+        return replace(self._pipeline.stats(), weights_intact=self._weights.intact)
 
     async def update_weights(self, source: NewWeights, version: str | int | None) -> str | int:
         check_loop(self._loop)
@@ -88,21 +95,40 @@ class Service:
         self._check_running()
         if not wait and self._places.locked():
             raise Overloaded(f"the engine has its {self._max_requests:,} requests (max_requests). Try again.")
-        mailbox = Mailbox(request_id, config, self._release)
+        mailbox = Mailbox(request_id, config, self._timings, self._release)
         late = RequestTimeout(f"the request did not finish within its timeout of {config.timeout} s")
         deadline = None if config.timeout is None else self._loop.time() + config.timeout
+        timer = None
         try:
-            async with asyncio.timeout_at(deadline):
-                await self._submit(prompt, config, mailbox)
-        except TimeoutError:
-            raise late from None
-        timer = None if deadline is None else self._loop.call_at(deadline, mailbox.fail, late)
-        try:
+            await self._submit_by(deadline, late, prompt, config, mailbox)
+            timer = None if deadline is None else self._loop.call_at(deadline, mailbox.fail, late)
             yield mailbox
         finally:
             if timer:
                 timer.cancel()
-            mailbox.fail(RequestFailed("the request was aborted when its stream was left"))
+            mailbox.fail(Aborted("the request was aborted when its stream was left"))
+            # A refusal is for the caller to log, who knows what else of its own request it spoils.
+            if not isinstance(mailbox.error, InvalidRequest):
+                content = {"prompt": prompt, "outputs": mailbox.texts()} if self._log_content else {}
+                log_ending(mailbox, self._timings, content)
+
+    async def _submit_by(
+        self,
+        deadline: float | None,
+        late: Exception,
+        prompt: Prompt,
+        config: GenerationConfig,
+        mailbox: Mailbox,
+    ) -> None:
+        try:
+            async with asyncio.timeout_at(deadline):
+                await self._submit(prompt, config, mailbox)
+        except TimeoutError:
+            mailbox.fail(late)
+            raise late from None
+        except Exception as error:
+            mailbox.fail(error)
+            raise
 
     async def _submit(self, prompt: Prompt, config: GenerationConfig, mailbox: Mailbox) -> None:
         await self._places.acquire()
@@ -163,12 +189,14 @@ class Service:
             await self._pipeline.run()
         except ExceptionGroup as faults:
             self._fault = faults.exceptions[0]
+            emit(logging.ERROR, "engine.failed", **failure(self._fault))
         finally:
             self._stop()
 
     def _stop(self) -> None:
         """Answers every caller. Those that wait for a place get one, and find the engine stopped."""
         self._stopped = True
+        self._stats_log.stop()
         for scope in self._encoding:
             scope.cancel()
         self._drained.set()

@@ -62,6 +62,10 @@ class Settings(Validated):
         default=8, description="The most that one sequence drafts in a step."
     )
     trace: File | None = Field(default=None, description="Write a timeline for Perfetto to this file.")
+    stats_seconds: Annotated[float, Field(ge=0.01, le=86400)] = Field(
+        default=5, description="The time between `engine.stats` events."
+    )
+    log_content: StrictBool = Field(default=False, description="Put prompts and outputs in the log.")
 
     @field_validator("device")
     @classmethod
@@ -99,3 +103,5 @@ class SettingsKeywords(TypedDict, total=False):
     speculate: str | os.PathLike[str] | None
     max_draft_tokens: int
     trace: File | None
+    stats_seconds: float
+    log_content: bool

@@ -11,8 +11,14 @@ from numpy.typing import NDArray
 
 from ..models.errors import HeadraceError
 from ..stages.config import GenerationConfig
-from ..stages.request import Delivery, TextReader, Token
+from ..stages.errors import RequestFailed
+from ..stages.request import Delivery, FinishReason, TextReader, Token
 from .results import Result, Sequence, Update, Usage
+from .timings import Stopwatch, Timings
+
+
+class Aborted(RequestFailed):
+    """The caller left the request before its end."""
 
 
 def check_loop(loop: asyncio.AbstractEventLoop) -> None:
@@ -34,16 +40,22 @@ class Mailbox:
     """A request's `Recipient`. Deliveries pile up here, so the updates of a slow caller merge."""
 
     # The engine sets these once the request is admitted, before any stage has it.
-    prompt: tuple[int, ...]
+    prompt: tuple[int, ...] = ()
     catalog_version: str | None
     weights_version: str | int
     new_reader: Callable[[], TextReader]
 
     def __init__(
-        self, request_id: str, config: GenerationConfig, on_release: Callable[["Mailbox"], None]
+        self,
+        request_id: str,
+        config: GenerationConfig,
+        timings: Timings,
+        on_release: Callable[["Mailbox"], None],
     ) -> None:
         self.request_id = request_id
         self.abort: Callable[[], None] | None = None  # Set while the scheduler has the request.
+        self.error: Exception | None = None
+        self.stopwatch = Stopwatch(timings, config.beam_search)
         self._config = config
         self._on_release = on_release
         self._outputs = [_Output() for _ in range(config.num_return_sequences)]
@@ -52,16 +64,16 @@ class Mailbox:
         self._scores: list[Token] = []
         self._hidden_states: torch.Tensor | None = None
         self._cached_tokens = 0
-        self._error: Exception | None = None
         self._changed = asyncio.Event()
         self._ended = asyncio.Event()
 
     @property
     def listening(self) -> bool:
-        return self._error is None and self._unfinished > 0
+        return self.error is None and self._unfinished > 0
 
     def started(self, cached_tokens: int) -> None:
         self._cached_tokens = cached_tokens
+        self.stopwatch.started()
 
     def scored(self, tokens: list[Token]) -> None:
         self._scores += tokens
@@ -76,13 +88,15 @@ class Mailbox:
     def generated(self, index: int, delivery: Delivery) -> None:
         self._outputs[index].deliveries.append(delivery)
         self._unfinished -= delivery.ending is not None
+        if delivery.token:
+            self.stopwatch.token(index)
         self._unread[index] = None
         self._changed.set()
 
     def fail(self, error: Exception) -> None:
         if not self.listening:
             return
-        self._error = error
+        self.error = error
         self._end()
         if self.abort:
             self.abort()
@@ -113,11 +127,7 @@ class Mailbox:
         return Result(
             request_id=self.request_id,
             sequences=sequences,
-            usage=Usage(
-                prompt_tokens=len(self.prompt),
-                cached_tokens=self._cached_tokens,
-                output_tokens=sum(len(sequence.token_ids) for sequence in sequences),
-            ),
+            usage=self.usage(),
             catalog_version=self.catalog_version,
             hidden_states=self._hidden_states,
             weights_version=self.weights_version,
@@ -138,6 +148,18 @@ class Mailbox:
     def _scored(self) -> bool:
         return self._config.prompt_logprobs and len(self._scores) >= len(self.prompt) - 1
 
+    def usage(self) -> Usage:
+        tokens = sum(each.token is not None for output in self._outputs for each in output.deliveries)
+        return Usage(prompt_tokens=len(self.prompt), cached_tokens=self._cached_tokens, output_tokens=tokens)
+
+    def finish_reason(self) -> FinishReason:
+        """Of a finished request as a whole: `length` if any of its sequences was cut short."""
+        endings = (output.deliveries[-1].ending for output in self._outputs)
+        return "length" if any(each and each.finish_reason == "length" for each in endings) else "stop"
+
+    def texts(self) -> list[str]:
+        return ["".join(each.text for each in output.deliveries) for output in self._outputs]
+
     def _fields(self, index: int, start: int) -> dict[str, Any]:
         deliveries = self._outputs[index].deliveries[start:]
         tokens, ending = [each.token for each in deliveries if each.token], deliveries[-1].ending
@@ -156,12 +178,13 @@ class Mailbox:
         }
 
     def _end(self) -> None:
+        self.stopwatch.stop()
         self._ended.set()
         self._changed.set()
 
     def _raise_error(self) -> None:
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
 
 
 class Stream:

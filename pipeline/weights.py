@@ -29,6 +29,11 @@ class WeightsGate:
         self._updates = 0
         self._version: str | int | None = 0  # None while the weights are part old and part new.
 
+    @property
+    def intact(self) -> bool:
+        """False from a failed update on, while no other is under way."""
+        return self._version is not None or self._turn.locked()
+
     async def enter(self) -> str | int:
         """The version that a request runs on, if it is submitted without another wait."""
         async with self._turn:

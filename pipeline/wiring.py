@@ -19,9 +19,11 @@ from ..stages.model_input_gatherer import ModelInputGatherer
 from ..stages.sampler_gatherer import SamplerGatherer
 from ..stages.scheduler import Scheduler, run_scheduler
 from ..stages.trace import TracedDevice, TracedMeter
+from .journal import StepLog
 from .reports import StageStats, Stats
 from .settings import Settings
 from .speculation import Speculation
+from .timings import Timings
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -63,6 +65,8 @@ class Pipeline:
         self, device: Device, runner: Runner, settings: Settings, speculation: Speculation | None = None
     ) -> None:
         self.scheduler, self.stages = new_stages(device, runner, settings, speculation)
+        self.stages["dispatcher"] = self._step_log = StepLog(self.stages["dispatcher"])
+        self.timings = Timings()
         # Every queue holds the steps in flight. The scheduler's also holds a submit and an abort for each
         # admitted request: only the scheduler makes room for another, and it empties its inbox as it does.
         # One more is for a drain.
@@ -104,7 +108,11 @@ class Pipeline:
             blocks_total=sum(pool.total for pool in pools),
             blocks_used=sum(pool.total - pool.free for pool in pools),
             blocks_cached=sum(pool.idle for pool in pools),
+            stalled_seconds=self._stalled_seconds(),
             **asdict(self.scheduler.totals),
+            computed_rows=self._step_log.rows,
+            requests_ended=dict(self.timings.outcomes),
+            latencies=self.timings.histograms(),
             stages={
                 name: StageStats(
                     steps=meter.steps,
@@ -114,3 +122,8 @@ class Pipeline:
                 for name, meter in self._meters.items()
             },
         )
+
+    def _stalled_seconds(self) -> float:
+        if self._meters["scheduler"].steps == self._meters["dispatcher"].steps:
+            return 0.0
+        return Meter.now() - max(meter.latest for meter in self._meters.values())

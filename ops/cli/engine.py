@@ -25,15 +25,20 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 _PHASES = {"files": "Fetching the model", "weights": "Loading weights", "warm-up": "Warming up"}
 
 
+def flag(variable: str, meaning: str | None, **more: Any) -> Any:
+    """An option that the environment can give too."""
+    return typer.Option(envvar=f"HEADRACE_{variable.upper()}", help=meaning, **more)
+
+
 def with_engine_flags(command: Command) -> Command:
-    """Replaces the command's `**settings` with a flag for each engine setting."""
+    """Replaces the command's `**settings` with a flag and a variable for each engine setting."""
     signature = inspect.signature(command)
     parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
     for name, field in Settings.model_fields.items():
         # Typer cannot read the bounds that pydantic nests in an optional count.
         is_count = get_origin(field.annotation) in (Union, types.UnionType) and name != "trace"
         kind = int | None if is_count else field.annotation
-        option = typer.Option(help=field.description, rich_help_panel="Engine")
+        option = flag(name, field.description, rich_help_panel="Engine")
         parameters.append(
             inspect.Parameter(
                 name,

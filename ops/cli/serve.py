@@ -1,86 +1,97 @@
 """`headrace serve`."""
 
-import asyncio
+import os
 import re
-import socket
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ...pipeline import CatalogInfo, InvalidRequest
-from ..catalog_files import CatalogFile, watch
-from .engine import console, open_engine, report, run, with_engine_flags
+from ...pipeline import Engine
+from ..catalog_files import CatalogFile
+from ..logs.render import Level
+from ..logs.setup import Format, configure_logging
+from ..server.catalogs import catalogs_loaded
+from ..server.lifecycle import Lifecycle
+from ..server.process import loading_log, run_service, serve_to_the_end
+from .engine import flag, report, with_engine_flags
 
 
 @with_engine_flags
 def serve(
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    model: Annotated[str, typer.Argument(envvar="HEADRACE_MODEL", help="A hub id or a folder.")],
+    host: Annotated[str, flag("host", "The address to listen on.")] = "127.0.0.1",
+    # Kubernetes sets HEADRACE_PORT itself, beside a service that is called headrace.
+    port: Annotated[int, flag("http_port", "0 picks a free one.", min=0, max=65535)] = 8000,
+    served_model_name: Annotated[
+        list[str] | None, flag("served_model_name", "The model's name in the API. May be repeated.")
+    ] = None,
+    api_key: Annotated[str | None, flag("api_key", "Guards every route but the probes.")] = None,
+    admin_key: Annotated[str | None, flag("admin_key", "Lets its bearer put and delete catalogs.")] = None,
     catalog: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=FILE", help="A catalog to serve. May be repeated.")
+        list[str] | None, flag("catalog", "A catalog to serve. May be repeated.", metavar="NAME=FILE")
     ] = None,
-    watch_catalogs: Annotated[
-        bool, typer.Option("--watch-catalogs", help="Read a catalog's file again when it changes.")
-    ] = False,
-    admin_key: Annotated[
-        str | None,
-        typer.Option(envvar="HEADRACE_ADMIN_KEY", help="Lets its bearer put and delete catalogs over HTTP."),
-    ] = None,
+    watch_catalogs: Annotated[bool, flag("watch_catalogs", "Read a catalog's file when it changes.")] = False,
+    grace_seconds: Annotated[int, flag("grace_seconds", "For running requests, after SIGTERM.", min=0)] = 25,
+    stuck_seconds: Annotated[int, flag("stuck_seconds", "A longer step fails /health.", min=1)] = 120,
+    log_file: Annotated[Path | None, flag("log_file", "Append the log here, not to standard error.")] = None,
+    log_level: Annotated[Level, flag("log_level", "debug adds each step.", case_sensitive=False)] = "info",
+    log_format: Annotated[Format, flag("log_format", "Auto is text on a terminal, else JSON.")] = "auto",
     **settings: Any,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    import uvicorn
-
+    # Here, so that --help does not wait for the web framework.
     from ..http.app import create_app
+    from ..server.front import Front
+    from ..server.listener import listening
 
     files = _catalog_files(catalog or [])
     if watch_catalogs and not files:
         raise typer.BadParameter("there is no --catalog to watch", param_hint="--watch-catalogs")
-    if admin_key is not None and not re.fullmatch("[!-~]+", admin_key):
-        raise typer.BadParameter("it has to be ASCII, not empty and without spaces", param_hint="--admin-key")
+    _check_key("api", api_key)
+    _check_key("admin", admin_key)
+    try:
+        configure_logging(log_level, log_file, log_format)
+    except OSError as error:
+        raise typer.BadParameter(str(error), param_hint="--log-file") from None
+    life = Lifecycle(grace_seconds=grace_seconds, stuck_seconds=stuck_seconds)
+    front = Front(life, api_key=api_key, admin_key=admin_key, log_content=settings["log_content"])
 
-    async def command() -> None:
-        # First, so that a port in use is found before the model is loaded.
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server((host, port), family=family) as listener:
-            # Connections inherit this. asyncio sets it only on sockets of its own making, and without it
-            # a reply's body waits for the client's delayed acknowledgement of its headers.
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            async with open_engine(model, settings) as engine:
-                for file in files:
-                    _show_catalog(await file.load(engine))
-                config = uvicorn.Config(
-                    create_app(engine, admin_key=admin_key), log_level="warning", lifespan="off"
-                )
-                address = f"[{host}]" if family == socket.AF_INET6 else host
-                console.print(f"Listening on http://{address}:{listener.getsockname()[1]}")
-                async with asyncio.TaskGroup() as tasks:
-                    watcher = tasks.create_task(watch(engine, files if watch_catalogs else [], _show_catalog))
-                    await uvicorn.Server(config).serve([listener])
-                    watcher.cancel()
+    async def service() -> None:
+        # The socket is first and last: probes are answered during the load, and errors are sent at the end.
+        async with (
+            listening(front, host, port),
+            Engine.open(model, progress=loading_log(), **settings) as engine,
+            catalogs_loaded(engine, files, watch_catalogs),
+        ):
+            front.app = create_app(engine, served_model_names=served_model_name or (), admin_key=admin_key)
+            await serve_to_the_end(life, engine)
 
-    run(command())
+    if fault := run_service(service(), life):
+        if log_file:
+            report(fault)
+        raise typer.Exit(1)
+
+
+def _check_key(kind: str, key: str | None) -> None:
+    # Typer takes an empty variable for an absent one, so a secret that went missing would open the server.
+    key = os.environ.get(f"HEADRACE_{kind.upper()}_KEY") if key is None else key
+    if key is not None and not re.fullmatch("[!-~]+", key):
+        raise typer.BadParameter(
+            "it has to be ASCII, not empty and without spaces", param_hint=f"--{kind}-key"
+        )
 
 
 def _catalog_files(flags: list[str]) -> list[CatalogFile]:
     """Finds what it can before the model is loaded."""
     files: dict[str, CatalogFile] = {}
-    for flag in flags:
-        name, _, path = flag.partition("=")
+    for given in flags:
+        name, _, path = given.partition("=")
         if not (name and path):
-            raise typer.BadParameter(f"{flag!r} is not NAME=FILE", param_hint="--catalog")
+            raise typer.BadParameter(f"{given!r} is not NAME=FILE", param_hint="--catalog")
         if name in files:
             raise typer.BadParameter(f"the name {name!r} is given twice", param_hint="--catalog")
         files[name] = file = CatalogFile(name, Path(path).expanduser())
         if not file.path.is_file():
             raise typer.BadParameter(f"there is no file {path!r}", param_hint="--catalog")
     return list(files.values())
-
-
-def _show_catalog(outcome: CatalogInfo | InvalidRequest) -> None:
-    if isinstance(outcome, InvalidRequest):
-        report(outcome)
-    else:
-        console.print(f"Catalog {outcome.name!r}: {outcome.items:,} items, version {outcome.version}")

@@ -1,3 +1,4 @@
+import json
 import re
 import signal
 
@@ -51,4 +52,4 @@ def test_a_port_in_use_is_one_line_that_names_it(tiny, server):
     port = server.url.rpartition(":")[2]
     done = run("serve", tiny, "--port", port)
     assert (done.returncode, done.stdout) == (1, "")
-    assert re.fullmatch(rf"error: .*in use.*{port}.*\n", done.stderr)
+    assert re.search(f"in use.*{port}", json.loads(done.stderr)["error"])

@@ -3,6 +3,7 @@
 A process takes seconds to start, so share one between tests where possible.
 """
 
+import json
 import os
 import pty
 import re
@@ -26,9 +27,9 @@ def run(*arguments, stdin=""):
 
 
 @contextmanager
-def started(*arguments, **options):
+def started(*arguments, program=(HEADRACE,), **options):
     """Kills the process at the end of the block."""
-    with subprocess.Popen([HEADRACE, *map(str, arguments)], **options) as process:
+    with subprocess.Popen([*program, *map(str, arguments)], **options) as process:
         try:
             yield process
         finally:
@@ -74,26 +75,67 @@ def on_terminal(*arguments):
         yield Terminal(process, ours)
 
 
-@dataclass(frozen=True)
 class Server:
-    process: subprocess.Popen
-    url: str
+    """A running `headrace serve`, and the lines of its standard error so far."""
+
+    def __init__(self, process):
+        self.process = process
+        self.lines = []
+        self._ended = False
+        self._grown = threading.Condition()
+        self._reader = threading.Thread(target=self._read)
+        self._reader.start()
+
+    @property
+    def url(self):
+        return self.wait_for("server.listening")["url"]
+
+    def events(self, event=None, **fields):
+        """Fails if any line is not JSON."""
+        wanted = fields | ({"event": event} if event else {})
+        return [each for each in map(json.loads, list(self.lines)) if wanted.items() <= each.items()]
+
+    def wait_for(self, event=None, **fields):
+        with self._grown:
+            self._grown.wait_for(lambda: self._ended or self.events(event, **fields), PATIENCE)
+        found = self.events(event, **fields)
+        assert found, f"no {event} with {fields} in {self.lines[-20:]}"
+        return found[0]
+
+    def wait(self):
+        """The exit status, once the whole log is read."""
+        self.process.wait(PATIENCE)
+        self._reader.join()
+        return self.process.returncode
+
+    def _read(self):
+        for line in self.process.stderr:
+            with self._grown:
+                self.lines.append(line)
+                self._grown.notify_all()
+        with self._grown:
+            self._ended = True
+            self._grown.notify_all()
+
+
+@contextmanager
+def launched(*arguments, **options):
+    """`headrace serve`, without waiting for it. Kills it at the end of the block."""
+    with started("serve", *arguments, stderr=subprocess.PIPE, **options) as process:
+        server = Server(process)
+        try:
+            yield server
+        finally:
+            process.kill()
+            server.wait()
 
 
 @contextmanager
 def serving(model, *flags):
-    """`headrace serve` on a free loopback port. It has to stop on Ctrl-C and to have logged no traceback."""
-    with started("serve", model, "--port", 0, *flags, stderr=subprocess.PIPE) as process:
-        url = read_until(process, process.stderr.fileno(), r"Listening on (\S+)\n")[1]
-        log = []
-        reader = threading.Thread(target=lambda: log.append(process.stderr.read().decode()))
-        reader.start()
-        try:
-            yield Server(process, url)
-            process.send_signal(signal.SIGINT)
-            process.wait(PATIENCE)
-        finally:
-            process.kill()
-            reader.join()
-        assert process.returncode == -signal.SIGINT
-        assert "Traceback" not in log[0], log[0]
+    """A ready server on a free loopback port. It has to stop on Ctrl-C and to have logged no traceback."""
+    with launched(model, "--port", 0, *flags) as server:
+        server.wait_for("server.ready")
+        yield server
+        server.process.send_signal(signal.SIGINT)
+        assert server.wait() == 0
+        assert [each["exception"] for each in server.events() if "exception" in each] == []

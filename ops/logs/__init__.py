@@ -1,0 +1,1 @@
+"""The service's log: writing it, and reading it back."""

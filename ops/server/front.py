@@ -1,0 +1,121 @@
+"""What stands between the network and the API's app, as a plain ASGI app."""
+
+import logging
+import re
+import secrets
+import uuid
+from collections.abc import Awaitable
+from http import HTTPStatus
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ...pipeline import EngineClosed, RequestFailed, RequestTimeout
+from ...pipeline.events import emit, failure
+from ..http.errors import describe
+from ..logs.refusals import log_refusal
+from ..metrics import CONTENT_TYPE, Metrics
+from .lifecycle import Lifecycle
+
+_REQUEST_ID = re.compile("[ -~]{1,200}")
+
+
+class Front:
+    """Answers the probes, and lets other requests in by the service's state and their key."""
+
+    app: ASGIApp  # Set before the lifecycle begins to serve.
+
+    def __init__(
+        self,
+        life: Lifecycle,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        log_content: bool = False,
+    ) -> None:
+        self.metrics = Metrics(life)
+        self._life = life
+        # A request has one Authorization header, so the admin key has to pass here too.
+        self._keys = [key.encode() for key in (api_key, admin_key) if api_key and key]
+        self._log_content = log_content
+        self._probes = {
+            "/health": lambda: _verdict(life.why_unhealthy()),
+            "/ready": lambda: _verdict(life.why_unready()),
+            "/metrics": lambda: Response(self.metrics.scrape(), media_type=CONTENT_TYPE),
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        headers = Headers(scope=scope)
+        given = headers.get("x-request-id", "")
+        reply = _Reply(send, given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if path in self._probes and scope["method"] in ("GET", "HEAD"):
+            await self._probes[path]()(scope, receive, reply)
+            return
+        state = scope.setdefault("state", {})
+        state["request_id"] = reply.request_id
+        try:
+            self._check(headers)
+            with self._life.request():
+                await self.app(scope, receive, reply)
+        except Exception as error:
+            state["error"] = error
+            if reply.status is None:
+                await _error_response(error)(scope, receive, reply)
+        # Taken out, or its traceback would keep the body in a cycle with the scope.
+        self._log(f"{scope['method']} {path}", reply, state.pop("error", None))
+
+    def _check(self, headers: Headers) -> None:
+        if self._keys and not self._has_key(headers.get("authorization", "")):
+            message = "this route needs the header 'Authorization: Bearer KEY', with the server's --api-key"
+            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        if reason := self._life.why_closed():
+            raise HTTPException(503, reason, {"Retry-After": "1"})
+
+    def _has_key(self, authorization: str) -> bool:
+        scheme, _, given = authorization.partition(" ")
+        matches = [secrets.compare_digest(given.strip().encode(), key) for key in self._keys]
+        return scheme.lower() == "bearer" and any(matches)
+
+    def _log(self, route: str, reply: "_Reply", error: Exception | None) -> None:
+        if error is None and reply.status and reply.status >= 400:
+            error = HTTPException(reply.status, HTTPStatus(reply.status).phrase)
+        # The engine logs the end of every request that it has taken.
+        if error is None or isinstance(error, RequestFailed | RequestTimeout | EngineClosed):
+            return
+        status, body = describe(error)
+        if status == 500:
+            emit(logging.ERROR, "request.failed", request_id=reply.request_id, route=route, **failure(error))
+        else:
+            self.metrics.rejected[str(status)] += 1
+            message, param = body["error"]["message"], body["error"]["param"]
+            log_refusal(reply.request_id, status, route, message, param, self._log_content)
+
+
+class _Reply:
+    """A `Send` that adds the request's id. It is no coroutine, as each streamed token passes through it."""
+
+    def __init__(self, send: Send, request_id: str) -> None:
+        self.request_id = request_id
+        self.status: int | None = None
+        self._send = send
+
+    def __call__(self, message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            headers = [*message.get("headers", ()), (b"x-request-id", self.request_id.encode())]
+            message = {**message, "headers": headers}
+        return self._send(message)
+
+
+def _verdict(trouble: str | None) -> Response:
+    return _error_response(HTTPException(503, trouble)) if trouble else JSONResponse({"status": "ok"})
+
+
+def _error_response(error: Exception) -> Response:
+    status, body = describe(error)
+    return JSONResponse(body, status, error.headers if isinstance(error, HTTPException) else None)

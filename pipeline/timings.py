@@ -1,0 +1,72 @@
+"""How requests have ended, and how long they took. Plain counts, which are read only on demand."""
+
+import time
+from bisect import bisect_left
+from typing import Literal, get_args
+
+from .reports import Histogram
+
+Outcome = Literal["finished", "aborted", "failed"]
+
+# Seconds. One scale serves a GPU's step and a long answer on a CPU.
+_BOUNDS = tuple(round(digits * 10.0**power, 4) for power in range(-3, 3) for digits in (1, 1.5, 2, 3, 5, 7.5))
+
+
+class Latency:
+    __slots__ = ("_counts", "_seconds")
+
+    def __init__(self) -> None:
+        self._counts = [0] * (len(_BOUNDS) + 1)
+        self._seconds = 0.0
+
+    def add(self, seconds: float) -> None:
+        self._counts[bisect_left(_BOUNDS, seconds)] += 1
+        self._seconds += seconds
+
+    def histogram(self) -> Histogram:
+        return Histogram(bounds=_BOUNDS, counts=tuple(self._counts), seconds=self._seconds)
+
+
+class Timings:
+    def __init__(self) -> None:
+        self.outcomes: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
+        self.queue = Latency()
+        self.first_token = Latency()
+        self.between_tokens = Latency()
+        self.total = Latency()
+
+    def histograms(self) -> dict[str, Histogram]:
+        return {name: each.histogram() for name, each in vars(self).items() if isinstance(each, Latency)}
+
+
+class Stopwatch:
+    """One request's times, in seconds from its arrival. Each is None until it has come."""
+
+    def __init__(self, timings: Timings, beam_search: bool) -> None:
+        self.queue: float | None = None
+        self.first_token: float | None = None
+        self.total: float | None = None
+        self._timings = timings
+        self._paced = not beam_search  # A search delivers all its tokens at its end.
+        self._arrived = time.perf_counter()
+        self._latest: dict[int, float] = {}  # When each sequence got its last token.
+
+    def started(self) -> None:
+        self.queue = time.perf_counter() - self._arrived
+        self._timings.queue.add(self.queue)
+
+    def token(self, sequence: int) -> None:
+        now = time.perf_counter()
+        if (before := self._latest.get(sequence)) is not None:
+            self._timings.between_tokens.add(now - before)
+        elif self.first_token is None:
+            self.first_token = now - self._arrived
+            self._timings.first_token.add(self.first_token)
+        if self._paced:
+            self._latest[sequence] = now
+
+    def stop(self) -> float:
+        """The first call counts, so a caller that is slow to read does not lengthen its request."""
+        if self.total is None:
+            self.total = time.perf_counter() - self._arrived
+        return self.total
