@@ -1,8 +1,8 @@
 """The request bodies of the OpenAPI page, made from the classes that check them."""
 
-from typing import Any, Optional
+from typing import Any
 
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel, create_model
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from ...pipeline import GenerationConfig
@@ -44,11 +44,11 @@ class Error(BaseModel):
     error: Problem
 
 
-class _WithoutDefaults(GenerateJsonSchema):
-    """What an absent option means depends on the checkpoint and the route."""
+class _NullForAbsent(GenerateJsonSchema):
+    """An optional field may be null. It shows no default, which depends on the checkpoint and the route."""
 
     def default_schema(self, schema: Any) -> JsonSchemaValue:
-        return self.generate_inner(schema["schema"])
+        return self.get_union_of_schemas([self.generate_inner(schema["schema"]), {"type": "null"}])
 
 
 def add_bodies(spec: Json) -> Json:
@@ -57,7 +57,7 @@ def add_bodies(spec: Json) -> Json:
     references, schemas = models_json_schema(
         [(body, "validation") for body in bodies.values()],
         ref_template="#/components/schemas/{model}",
-        schema_generator=_WithoutDefaults,
+        schema_generator=_NullForAbsent,
     )
     spec["components"]["schemas"] |= schemas["$defs"]
     for (method, path), body in bodies.items():
@@ -68,16 +68,9 @@ def add_bodies(spec: Json) -> Json:
 
 
 def _body(name: str, fields: type[BaseModel]) -> type[BaseModel]:
-    own = fields.model_fields
-    described = dict(own)
+    options: dict[str, Any] = {}
     if issubclass(fields, GenerationFields):
-        described |= {wire: GenerationConfig.model_fields[option] for wire, option in PYTHON_NAMES.items()}
-    nullable: dict[str, Any] = {
-        wire: (
-            Optional[_WIRE_TYPES.get(wire) or field.rebuild_annotation()],  # noqa: UP045
-            Field(default=None, description=field.description),
-        )
-        for wire, field in described.items()
-        if not field.is_required()
-    }
-    return create_model(name, __base__=fields, **nullable)
+        for wire, option in PYTHON_NAMES.items():
+            field = GenerationConfig.model_fields[option]
+            options[wire] = (_WIRE_TYPES[wire], None) if wire in _WIRE_TYPES else (field.annotation, field)
+    return create_model(name, __base__=fields, **options)

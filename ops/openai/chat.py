@@ -48,7 +48,6 @@ class _Writer:
         self._engine = engine
         self._reader = reader
         self._scored = scored
-        self._opening: Json = {"role": "assistant", "content": ""}  # Of the first delta only.
 
     def whole(self, sequence: Sequence) -> Json:
         read = self._reader.finish(sequence.text)
@@ -58,9 +57,12 @@ class _Writer:
             message["tool_calls"] = [_call(call) for call in read.calls]
         return {"message": message} | self._beside(sequence)
 
+    def opening(self) -> Json:
+        return {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+
     def chunk(self, update: Update) -> Json:
         read = self._reader.finish(update.text) if update.finish_reason else self._reader.add(update.text)
-        delta, self._opening = self._opening | _texts(read), {}
+        delta = _texts(read)
         if read.calls:
             delta["tool_calls"] = [{"index": call.index} | _call(call) for call in read.calls]
         return {"delta": delta} | self._beside(update)

@@ -78,6 +78,9 @@ class _Writer:
         self._echo = echo  # Until it has been written.
         self._offsets = offsets
 
+    def opening(self) -> None:
+        return None
+
     def chunk(self, output: Sequence | Update) -> Json:
         echo, self._echo = self._echo, None
         text = echo[0] + output.text if echo else output.text

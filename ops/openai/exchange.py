@@ -21,6 +21,9 @@ class ChoiceWriter(Protocol):
 
     def whole(self, sequence: Sequence) -> Json: ...
 
+    def opening(self) -> Json | None:
+        """A chunk to go before any text."""
+
     def chunk(self, update: Update) -> Json: ...
 
 
@@ -94,17 +97,24 @@ class Exchange(ABC):
             # New weights or a new catalog may have come between two prompts of a list.
             newer = {name: version for name, version in _versions(stream).items() if version != head[name]}
             for sequence in result.sequences:
-                choice = self._choice(number, sequence, first=True) | self._writer(number).whole(sequence)
+                choice = self._choice(number, sequence) | self._writer(number).whole(sequence)
+                choice |= self._prompt_fields(number) if sequence.index == 0 else {}
                 choices.append(choice | {"cum_logprob": sequence.cum_logprob} | newer)
         return head | {"choices": choices, "usage": _usage(results)} | hidden_states_field(results[0])
 
     async def _relay(self, number: int, emit: Callable[[Json], Awaitable[None]]) -> None:
         head = self._chunk_head(self._streams[number])
-        writers: dict[int, ChoiceWriter] = {}
+        writers: list[ChoiceWriter] = []
+        begun = False  # Of the first choice.
         async for update in self._streams[number]:
-            if first := update.index not in writers:
-                writers[update.index] = self._writer(number)
-            choice = self._choice(number, update, first) | writers[update.index].chunk(update)
+            while len(writers) <= update.index:  # Clients list the choices in the order of their openings.
+                writers.append(self._writer(number))
+                if opening := writers[-1].opening():
+                    await emit(head | {"choices": [{"index": self._index(number, len(writers) - 1)} | opening]})
+            choice = self._choice(number, update) | writers[update.index].chunk(update)
+            if update.index == 0 and not begun:
+                begun = True
+                choice |= self._prompt_fields(number)
             await emit(head | {"choices": [choice]})
 
     def _head(self, kind: str, stream: Stream) -> Json:
@@ -115,9 +125,9 @@ class Exchange(ABC):
     def _chunk_head(self, stream: Stream) -> Json:
         return self._head(self.chunk_object, stream) | ({"usage": None} if self._with_usage else {})
 
-    def _choice(self, number: int, output: Sequence | Update, first: bool) -> Json:
+    def _choice(self, number: int, output: Sequence | Update) -> Json:
         choice: Json = {
-            "index": number * self._config.num_return_sequences + output.index,
+            "index": self._index(number, output.index),
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
             "score": output.score,
@@ -125,11 +135,14 @@ class Exchange(ABC):
         }
         if self._with_token_ids:
             choice["token_ids"] = output.token_ids
-        if first and output.index == 0:  # Once for each prompt, however many choices it has.
-            choice |= self._prompt_fields(self._streams[number])
         return choice
 
-    def _prompt_fields(self, stream: Stream) -> Json:
+    def _index(self, number: int, sequence: int) -> int:
+        return number * self._config.num_return_sequences + sequence
+
+    def _prompt_fields(self, number: int) -> Json:
+        """These go with a prompt's first choice only, however many it has."""
+        stream = self._streams[number]
         fields: Json = {"prompt_token_ids": stream.prompt_token_ids} if self._with_token_ids else {}
         return (
             fields | {"prompt_logprobs": stream.prompt_logprobs} if self._config.prompt_logprobs else fields

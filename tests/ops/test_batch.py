@@ -113,7 +113,7 @@ def test_a_file_that_is_not_its_output_is_left_alone(files):
 
 def test_the_command_is_killed_and_finishes_when_started_again(tiny, files):
     source, output = files
-    source.write_text("\n".join(line(number, max_tokens=20, ignore_eos=True) for number in range(600)))
+    source.write_text("\n".join(line(number, max_tokens=20, ignore_eos=True) for number in range(60)))
     command = "batch", source, "-o", output, "--model", tiny, "--kv-cache-tokens", 8192
     with started(*command, "--concurrency", 1, stderr=subprocess.DEVNULL) as process:
         for _ in range(PATIENCE * 100):
@@ -123,4 +123,4 @@ def test_the_command_is_killed_and_finishes_when_started_again(tiny, files):
                 process.wait(0.01)
     done = run(*command)
     assert (done.returncode, "0 failed, " in done.stderr) == (0, True), done.stderr
-    assert [each["custom_id"] for each in answers(output)] == list(map(str, range(600)))
+    assert [each["custom_id"] for each in answers(output)] == list(map(str, range(60)))

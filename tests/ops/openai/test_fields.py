@@ -135,7 +135,7 @@ async def test_extreme_values_give_strict_json(client):
         assert all(
             -9999 <= top["logprob"] <= 0 for entry in entries for top in [entry, *entry["top_logprobs"]]
         )
-        *chunks, done = events((await client.post(CHAT, json=request | {"stream": True})).content)
+        _, *chunks, done = events((await client.post(CHAT, json=request | {"stream": True})).content)
         assert [entry for chunk in chunks for entry in chunk["choices"][0]["logprobs"]["content"]] == entries
         assert done == "[DONE]"
 
