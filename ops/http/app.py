@@ -40,11 +40,6 @@ def create_app(
         exception_handlers=dict.fromkeys((HeadraceError, HTTPException, Exception), error_response),
     )
 
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        engine.stats()  # Raises once the engine has stopped.
-        return {"status": "ok"}
-
     @app.post("/v1/chat/completions", responses=_EVENTS)
     async def chat(request: Request) -> Response:
         return Reply(Chat(served, await read_json(request)))

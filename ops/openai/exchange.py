@@ -110,7 +110,9 @@ class Exchange(ABC):
             while len(writers) <= update.index:  # Clients list the choices in the order of their openings.
                 writers.append(self._writer(number))
                 if opening := writers[-1].opening():
-                    await emit(head | {"choices": [{"index": self._index(number, len(writers) - 1)} | opening]})
+                    await emit(
+                        head | {"choices": [{"index": self._index(number, len(writers) - 1)} | opening]}
+                    )
             choice = self._choice(number, update) | writers[update.index].chunk(update)
             if update.index == 0 and not begun:
                 begun = True

@@ -82,7 +82,7 @@ async def test_a_full_engine_is_a_429_and_a_closed_one_a_503(tiny):
         await held
         await until_idle(engine)
         assert (await client.post(ROUTE, json={"prompt": "Hi"})).status_code == 200
-    assert (await client.get("/health")).status_code == 503
+    assert (await client.post(ROUTE, json={"prompt": "Hi"})).status_code == 503
 
 
 @pytest.mark.parametrize("moment", ["in the body", "awaiting the whole", "in the stream"])
