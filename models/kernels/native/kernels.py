@@ -150,7 +150,7 @@ class NativeKernels:
         data, bias = _address(matrix.data, self.dtype), _address(matrix.bias)
         activation = self._native.Activation[matrix.activation or "none"]
         shape = matrix.columns, matrix.depth
-        return self._native.Matrix(self._bfloat16, data, bias, *shape, activation, matrix.gated)
+        return self._native.Matrix(self._bfloat16, data, bias, *shape, activation, matrix.gated, 0)
 
     def _norm(self, norm: Norm | None) -> Any:
         if norm is None:

@@ -16,6 +16,8 @@ function(add_level level)
   # Contraction stays off: the compiler could fuse a multiply and an add in one tile shape and not
   # in another, and a row's bits would then depend on its neighbours.
   target_compile_options(_${level} PRIVATE -O3 -Wall -ffp-contract=off -fno-strict-aliasing ${ARGN})
+  # GCC 12 raises these inside its own intrinsics headers.
+  target_compile_options(_${level} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
   target_link_libraries(_${level} PRIVATE Threads::Threads)
   install(TARGETS _${level} LIBRARY DESTINATION headrace/models/kernels/native)
 endfunction()

@@ -33,6 +33,7 @@ struct Matrix {
   int columns, depth;
   Activation activation;
   bool gated;
+  const float* scales;  // Of each column, if W is Int8.
 
   int width() const { return columns >> gated; }
   int panels() const { return ceil_div(columns, kPanelColumns); }
@@ -43,16 +44,27 @@ struct Matrix {
   // Calls visit(place in the panel, column) for the panel's columns.
   template <class Visit>
   void each_column(int panel, const Visit& visit) const {
-    for (int place = 0; place < kPanelColumns; ++place)
-      if (const int output = panel * panel_outputs() + place % panel_outputs(); output < width())
-        visit(place, place / panel_outputs() * width() + output);
+    const int outputs = panel_outputs(), first = panel * outputs, count = std::min(outputs, width() - first);
+    for (int half = 0; half <= gated; ++half)
+      for (int i = 0; i < count; ++i) visit(half * outputs + i, half * width() + first + i);
   }
 
-  const float* panel_bias(int panel, float (&room)[kPanelColumns]) const {
-    if (!bias) return nullptr;
+  // A value for each column, such as its bias, in the panel's order.
+  const float* in_panel(const float* values, int panel, float (&room)[kPanelColumns]) const {
+    if (!values) return nullptr;
     std::fill_n(room, kPanelColumns, 0.0f);
-    each_column(panel, [&](int place, int column) { room[place] = bias[column]; });
+    each_column(panel, [&](int place, int column) { room[place] = values[column]; });
     return room;
+  }
+
+  // Turns the sums of an int8 panel into its products.
+  void rescale(int panel, float* sums, int rows, int stride, int count) const {
+    float scale[kPanelColumns], shift[kPanelColumns] = {};
+    in_panel(scales, panel, scale);
+    in_panel(bias, panel, shift);
+    for (; rows > 0; --rows, sums += stride)
+      for (int i = 0; i < count; i += kLanes)
+        store(sums + i, fma(load(sums + i, count - i), load(scale + i), load(shift + i)), count - i);
   }
 
   void pack(Pool& pool, const W* weight) const {
@@ -61,7 +73,8 @@ struct Matrix {
         const W* from = weight + column * depth;
         W* to = panel(index, 0) + place * kPack<W>;
         int k = 0;
-        for (; k + kPack<W> <= depth; k += kPack<W>) std::memcpy(to + k * kPanelColumns, from + k, 4);
+        for (; k + kPack<W> <= depth; k += kPack<W>)
+          std::memcpy(to + k * kPanelColumns, from + k, kPack<W> * sizeof(W));
         if (k < depth) to[k * kPanelColumns] = from[k];
       });
     });
@@ -69,14 +82,15 @@ struct Matrix {
 
   void add_row(int column, float* out) const {
     const W* from = panel(column / kPanelColumns, 0) + column % kPanelColumns * kPack<W>;
-    for (int k = 0; k < depth; ++k) out[k] += float(from[packed_index<W>(0, k, kPanelColumns)]);
+    const float scale = scales ? scales[column] : 1;
+    for (int k = 0; k < depth; ++k) out[k] += scale * float(from[packed_index<W>(0, k, kPanelColumns)]);
   }
 };
 
 // One panel's share of a slice of the product.
 template <class W>
 struct PanelProduct {
-  static constexpr int kStepBytes = kPanelColumns * 4;
+  static constexpr int kStepBytes = kPanelColumns * kPack<W> * sizeof(W);
 
   const W* panel;
   int steps;
@@ -104,7 +118,7 @@ struct PanelProduct {
     });
   }
 
-  void run(const Operand<W>* x, int rows, const W* next_panel) const {
+  void run(const Operand<W>* x, int rows, const void* next_panel, int next_step_bytes) const {
     constexpr int kLines = ceil_div(kStepBytes, 64);
     const int tiles = ceil_div(rows, kLinearRows);
     if (tiles == 1) {  // Memory sets the pace: stay a little ahead in the stream of weights.
@@ -113,14 +127,31 @@ struct PanelProduct {
                                         [&]<int Rows>() { multiply<Rows, kLines>(x, 0, ahead, kStepBytes); });
     }
     // The tiles take turns at fetching the next panel, a part each.
-    const char* ahead = reinterpret_cast<const char*>(next_panel);
-    const int pace = ceil_div(kStepBytes, tiles);
+    const char* ahead = static_cast<const char*>(next_panel);
+    const int pace = ceil_div(next_step_bytes, tiles);
     for_row_tiles<kLinearRows>(rows, [&]<int Rows>(int first) {
       multiply<Rows, ceil_div(kLines, 2)>(x, first, ahead, pace);
       ahead += steps * pace;
     });
   }
 };
+
+// Runs a panel's product. An int8 panel that several tiles read is widened once, which is exact.
+template <class W>
+void multiply_panel(const PanelProduct<W>& product, const Operand<W>* x, int rows, const W* next_panel) {
+  if constexpr (std::is_same_v<W, Int8>) {
+    if (rows > kLinearRows) {
+      thread_local Scratch scratch;
+      const size_t size = size_t(product.steps) * kPanelColumns * kPack<W>;
+      BFloat16* wide = scratch.get<BFloat16>(size);
+      widen(wide, product.panel, size);
+      const auto& [panel, steps, columns, start, start_stride, out, out_stride] = product;
+      return PanelProduct<BFloat16>{wide, steps, columns, start, start_stride, out, out_stride}.run(
+          x, rows, next_panel, product.kStepBytes);
+    }
+  }
+  product.run(x, rows, next_panel, product.kStepBytes);
+}
 
 // out[rows][matrix.width()] = x[rows][depth] times the matrix, plus its bias, through its activation.
 template <class W>
@@ -155,13 +186,16 @@ void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int
           .panel = matrix.panel(panel, k),
           .steps = ceil_div(depth, kPack<W>),
           .columns = activated ? kPanelColumns : columns,
-          .start = k > 0 ? sums : matrix.panel_bias(panel, bias),
+          .start = k > 0 ? sums : matrix.in_panel(matrix.scales ? nullptr : matrix.bias, panel, bias),
           .start_stride = k > 0 ? stride : 0,
           .out = sums,
           .out_stride = stride,
       };
-      product.run(operands + size_t(first) * kOperandStride, count, matrix.panel((panel + 1) % panels, k));
-      if (activated && k + depth == matrix.depth)
+      multiply_panel(product, operands + size_t(first) * kOperandStride, count,
+                     matrix.panel((panel + 1) % panels, k));
+      if (k + depth < matrix.depth) return;
+      if (matrix.scales) matrix.rescale(panel, sums, count, stride, product.columns);
+      if (activated)
         for (int row = 0; row < count; ++row, sums += stride, corner += width)
           activate(matrix.activation, sums, matrix.gated ? sums + outputs : nullptr, corner, columns);
     });

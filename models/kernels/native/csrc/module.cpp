@@ -45,12 +45,14 @@ struct AnyMatrix {
   int columns, depth;
   Activation activation = Activation::none;
   bool gated = false;
+  Address scales = 0;  // With them, the storage is int8.
 
   template <class Visit>
   auto visit(const Visit& visit) const {
-    return with_storage(bfloat16, [&]<class W>() {
-      return visit(Matrix<W>{at<W>(data), at(bias), columns, depth, activation, gated});
-    });
+    const auto typed = [&]<class W>() {
+      return visit(Matrix<W>{at<W>(data), at(bias), columns, depth, activation, gated, at(scales)});
+    };
+    return scales ? typed.template operator()<Int8>() : with_storage(bfloat16, typed);
   }
 };
 
@@ -103,7 +105,7 @@ Op attention_op(bool bfloat16, Heads heads, Rotation rotation, float scale, int 
       const LayerCache<W> layer{at<W>(cache), heads};
       step.tables = step.groups[group].tables;
       rotate_and_store(pool, step, rotation, layer, at(qkv));
-      Attention<W>(step, layer, scale, window).run(pool, at(qkv), at(out));
+      Attention<W>(pool, step, layer, scale, window).run(at(qkv), at(out));
     }};
   });
 }
@@ -166,7 +168,8 @@ void bind(nb::module_& m) {
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh);
-  nb::class_<AnyMatrix>(m, "Matrix").def(nb::init<bool, Address, Address, int, int, Activation, bool>());
+  nb::class_<AnyMatrix>(m, "Matrix")
+      .def(nb::init<bool, Address, Address, int, int, Activation, bool, Address>());
   nb::class_<Heads>(m, "Heads").def(nb::init<int, int, int>()).def("padded", &Heads::padded);
   nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, Address weight, Address bias, float epsilon) {
     new (self) Norm{at(weight), at(bias), epsilon};

@@ -26,19 +26,34 @@ class Logits {
     values_ = values;
     size_ = size;
     peaks_.resize(ceil_div(size, kChunk));
+    Vec highest = splat(-kInfinity);
+    Ints broken{};
     for (int first = 0; first < size; first += kChunk) {
       Vec peak = splat(-kInfinity);
-      for (int i = first; i < std::min(size, first + kChunk); i += kLanes) peak = max(peak, at(i));
+      const auto take = [&](Vec v) { peak = max(peak, v), broken |= v != v; };
+      if (first + kChunk <= size)
+        for (int i = 0; i < kChunk; i += kLanes) take(load(values + first + i));
+      else
+        for (int i = first; i < size; i += kLanes) take(at(i));
       peaks_[first / kChunk] = max_lanes(peak);
+      highest = max(highest, peak);
     }
-    top_ = *std::max_element(peaks_.begin(), peaks_.end());
+    top_ = max_lanes(highest);
+    sound_ = std::isfinite(top_) && max_lanes(broken ? splat(1) : Vec{}) == 0;
+  }
+
+  // Whether there is a distribution: no logit is NaN or +inf, and not all are -inf.
+  bool sound() const { return sound_; }
+
+  bool mostly_masked() const {
+    return 4 * size_t(std::ranges::count(peaks_, -kInfinity)) > 3 * peaks_.size();
   }
 
   int size() const { return size_; }
   float top() const { return top_; }
   float operator[](int token) const { return values_[token]; }
 
-  // The sum of e^(logit - top). NaN if any logit is NaN or +inf, or if all are -inf.
+  // The sum of e^(logit - top).
   float total() const {
     Vec sum{};
     for (int i = 0; i < size_; i += kLanes) sum += exp(at(i) - top_);
@@ -77,6 +92,7 @@ class Logits {
   const float* values_;
   int size_;
   float top_;
+  bool sound_;
   std::vector<float> peaks_, ranked_;
 };
 
@@ -90,6 +106,8 @@ class Candidates {
       tokens_.resize(1);
     } else if (draw.top_k > 0 && draw.top_k < logits.size()) {
       logits.best(draw.top_k, tokens_);
+    } else if (logits.mostly_masked()) {
+      logits.at_least(-kLargest, tokens_);
     } else {
       tokens_.resize(logits.size());
       std::iota(tokens_.begin(), tokens_.end(), 0);
@@ -179,9 +197,9 @@ inline Sample sample(const Draw& draw, const float* raw_row, const float* proces
   raw.read(raw_row, size);
   if (draw.processed) processed.read(processed_row, size);
   Logits& source = draw.processed ? processed : raw;
-  const float log_total = std::log(raw.total());
   Sample result{.token = 0, .logprob = std::numeric_limits<float>::quiet_NaN()};
-  if (std::isnan(log_total) || (draw.processed && std::isnan(processed.total()))) return result;
+  if (!raw.sound() || !source.sound()) return result;
+  const float log_total = std::log(raw.total());
 
   if (draw.token < 0) candidates.select(source, draw);
   const bool as_drawn = draw.token < 0 && draw.report_processed;

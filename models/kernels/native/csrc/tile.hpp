@@ -1,6 +1,6 @@
 // The register tile behind all three products: by weights, by keys and by values.
 //
-// The stored side, of type W, lies as [depth / kPack][columns][kPack]: one 32-bit word for each
+// The stored side, of type W, lies as [depth / kPack][columns][kPack]: one word for each
 // column and step. Lanes run across columns, so an output element is summed by one lane, in order of
 // depth, whatever the shape of the tile. That makes a row's bits independent of the other rows.
 #pragma once
@@ -10,7 +10,7 @@
 namespace LEVEL {
 
 template <class W>
-constexpr int kPack = 4 / sizeof(W);
+constexpr int kPack = std::is_same_v<W, float> ? 1 : 2;
 
 // Where element (column, depth) lies among `columns` packed columns.
 template <class W>
@@ -22,7 +22,7 @@ constexpr size_t packed_index(int column, int depth, int columns) {
 // is widened in registers.
 #if defined(__AVX512BF16__)
 template <class W>
-using Operand = W;
+using Operand = std::conditional_t<std::is_same_v<W, float>, float, BFloat16>;
 #else
 template <class W>
 using Operand = float;
@@ -37,6 +37,36 @@ inline Vec unpack(const W* words, int part) {
   asm volatile("" : "+r"(words));
   const Words pairs = (Words)load(words);
   return (Vec)(part == 0 ? pairs << 16 : pairs & 0xffff0000);
+}
+
+inline Vec unpack(const Int8* words, int part) {
+#if defined(__AVX512BF16__)
+  const auto half = [&](int i) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_epi8(words + i)));
+  };
+  return (Vec)_mm512_cvtne2ps_pbh(half(16), half(0));
+#else
+#if defined(__AVX512F__)
+  const Ints pairs = (Ints)_mm512_cvtepi16_epi32(_mm256_loadu_epi16(words));
+#elif defined(__AVX2__)
+  const Ints pairs = (Ints)_mm256_cvtepi16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(words)));
+#else
+  int16_t __attribute__((vector_size(kLanes * 2))) narrow;
+  std::memcpy(&narrow, words, sizeof narrow);
+  const Ints pairs = __builtin_convertvector(narrow, Ints);
+#endif
+  return __builtin_convertvector(part == 0 ? (Ints)((Words)pairs << 24) >> 24 : pairs >> 8, Vec);
+#endif
+}
+
+// `count` is a multiple of two vectors.
+inline void widen(BFloat16* to, const Int8* from, size_t count) {
+  for (size_t i = 0; i < count; i += 2 * kLanes) {
+    Vec words = unpack(from + i, 0);
+    if constexpr (std::is_same_v<Operand<Int8>, float>)
+      words = (Vec)((Words)words >> 16 | (Words)unpack(from + i, 1));
+    std::memcpy(static_cast<void*>(to + i), &words, sizeof words);
+  }
 }
 
 inline Vec multiply_add(const float* x, Vec stored, Vec sum) { return fma(splat(*x), stored, sum); }
@@ -74,9 +104,9 @@ struct Tile {
                   const Prefetch& prefetch) {
     for (int step = 0; step < steps; ++step, x += kPack<W>) {
       prefetch(step);
-      unroll<sizeof(Operand<W>) / sizeof(W)>([&](int part) {
+      unroll<kPack<W> / kPack<Operand<W>>>([&](int part) {
         Vec columns[Vectors];
-        unroll<Vectors>([&](int v) { columns[v] = unpack<W>(stored(step, v), part); });
+        unroll<Vectors>([&](int v) { columns[v] = unpack(stored(step, v), part); });
         each([&](Vec& sum, int row, int column) {
           sum = multiply_add(x + row * stride + part, columns[column / kLanes], sum);
         });

@@ -1,4 +1,4 @@
-// The vector type that every kernel is written over, and the two storage formats.
+// The vector type that every kernel is written over, and the storage formats.
 #pragma once
 
 #include <algorithm>
@@ -154,6 +154,8 @@ struct BFloat16 {
 
   explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
+
+using Int8 = int8_t;
 
 inline void store(BFloat16* to, Vec v) {
 #if defined(__AVX512BF16__)

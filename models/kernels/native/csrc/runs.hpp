@@ -1,0 +1,90 @@
+// How a step's attention is cut into work. The cut changes the speed, and never a bit.
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "step.hpp"
+#include "vec.hpp"
+
+namespace LEVEL {
+
+constexpr int kSegmentBlocks = 8;
+constexpr int kSegment = kSegmentBlocks * kBlockTokens;
+
+// Positions within a segment.
+struct Span {
+  int begin, end;
+  bool empty() const { return begin >= end; }
+};
+
+// Neighbouring tokens that read one segment from the same blocks.
+struct Run {
+  int first, end, segment;
+  Span span;              // All that any of them sees, from the start of a block.
+  const int32_t* blocks;  // The segment's.
+};
+
+// Neighbouring tokens with the same leading blocks: a prefill chunk, or rows with a common prefix.
+struct Group {
+  int first, tokens, first_segment, end_segment;
+  int first_run = 0, end_run = 0;  // Its runs are in the order of their segments.
+};
+
+class Cut {
+ public:
+  std::vector<Group> groups;
+  std::vector<Run> runs;
+
+  // `window` is how many positions a query sees, its own among them.
+  Cut(const Step& step, int window, int group_tokens) : step_(step), window_(window) {
+    for (int token = 0; token < step.rows; ++token) {
+      const int first = oldest(token) / kSegment, end = step.positions[token] / kSegment + 1;
+      if (token == 0 || groups.back().tokens == group_tokens || !same_blocks(token - 1, token, first))
+        groups.push_back({token, 0, first, end});
+      Group& group = groups.back();
+      group = {group.first, group.tokens + 1, std::min(group.first_segment, first),
+               std::max(group.end_segment, end)};
+    }
+    for (Group& group : groups) {
+      group.first_run = runs.size();
+      for (int segment = group.first_segment; segment < group.end_segment; ++segment)
+        add_runs(group, segment);
+      group.end_run = runs.size();
+    }
+  }
+
+  Span visible(int token, int segment) const {
+    const int base = segment * kSegment;
+    return {std::max(0, oldest(token) - base), std::min(kSegment, step_.positions[token] + 1 - base)};
+  }
+
+  bool same_blocks(int a, int b, int segment) const {
+    if (step_.tables[a] == step_.tables[b]) return true;
+    if (std::min(step_.positions[a], step_.positions[b]) + 1 < (segment + 1) * kSegment) return false;
+    const int32_t* blocks = step_.table(a) + segment * kSegmentBlocks;
+    return std::equal(blocks, blocks + kSegmentBlocks, step_.table(b) + segment * kSegmentBlocks);
+  }
+
+ private:
+  int oldest(int token) const { return std::max(0, step_.positions[token] + 1 - window_); }
+
+  void add_runs(const Group& group, int segment) {
+    const size_t before = runs.size();
+    for (int token = group.first; token < group.first + group.tokens; ++token) {
+      Span span = visible(token, segment);
+      if (span.empty()) continue;
+      span.begin -= span.begin % kBlockTokens;
+      if (runs.size() == before || runs.back().end < token || !same_blocks(token - 1, token, segment))
+        runs.push_back({token, token, segment, span, step_.table(token) + segment * kSegmentBlocks});
+      Run& run = runs.back();
+      run.end = token + 1;
+      run.span = {std::min(run.span.begin, span.begin), std::max(run.span.end, span.end)};
+    }
+  }
+
+  const Step& step_;
+  const int window_;
+};
+
+}  // namespace LEVEL
