@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from ..batch import Batch
 from ..openai.models import Served
-from .engine import console, open_engine, run, with_engine_flags
+from .engine import console, flag, open_engine, run, with_engine_flags
 from .talk import DEFAULT_MODEL, Model
 
 
@@ -20,7 +20,7 @@ def batch(
     ],
     model: Model = DEFAULT_MODEL,
     served_model_name: Annotated[
-        list[str] | None, typer.Option(help="What the requests call the model. May be repeated.")
+        list[str] | None, flag("served_model_name", "What the requests call the model. May be repeated.")
     ] = None,
     concurrency: Annotated[int, typer.Option(min=1, max=65536, help="Lines in progress at once.")] = 256,
     **settings: Any,
