@@ -29,6 +29,17 @@ _ARITHMETIC = (
     "layer_types",
     "scale_attn_weights",
     "scale_attn_by_inverse_layer_idx",
+    "hidden_activation",
+    "query_pre_attn_scalar",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+    "num_experts_per_tok",
+    "norm_topk_prob",
+    "routed_scaling_factor",
+    "n_group",
+    "topk_group",
+    "linear_num_key_heads",
 )
 
 

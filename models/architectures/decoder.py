@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -12,8 +11,9 @@ from ..checkpoint import reading
 from ..errors import LoadError
 from ..groups import Kind
 from ..kernels.interface import Kernels
-from ..layers import Activation, Attention, Matrix, Norm
+from ..layers import Activation, Matrix, Norm
 from ..weights import Weights
+from .parts import Layer
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -23,21 +23,11 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Matrix
-    attention: Attention
-    out: Matrix
-    mlp_norm: Norm
-    up: Matrix
-    down: Matrix
-
-
 class Decoder(ABC):
     """A subclass declares its parameters in `declare`, and `Weights.load` fills them afterwards."""
 
     embedding: Matrix
+    embedding_scale = 1.0  # Supplied vectors are not scaled.
     position_embedding: Matrix | None = None
     layers: list[Layer]
     final_norm: Norm
@@ -50,11 +40,8 @@ class Decoder(ABC):
         if not self.layers:
             raise LoadError("the model's configuration has no layers")
         # One cache group for each kind of state.
-        self.kinds: list[Kind] = list(dict.fromkeys(layer.attention.kind for layer in self.layers))
-        self.layers = [
-            replace(layer, attention=replace(layer.attention, group=self.kinds.index(layer.attention.kind)))
-            for layer in self.layers
-        ]
+        self.kinds: list[Kind] = list(dict.fromkeys(layer.kind for layer in self.layers))
+        self.layers = [layer.in_group(self.kinds.index(layer.kind)) for layer in self.layers]
         if config.tie_word_embeddings:
             self.head = self.weights.tied("lm_head", self.embedding)
         else:
@@ -73,20 +60,16 @@ class Decoder(ABC):
         return self.head.columns
 
     def layers_of(self, kind: Kind) -> int:
-        return sum(layer.attention.kind == kind for layer in self.layers)
+        return sum(layer.kind == kind for layer in self.layers)
 
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         """The final hidden states, [tokens, hidden]. Calls kernels only, so that it can be recorded."""
         k = self.kernels
-        residual = k.embed(batch, self.embedding, self.position_embedding)
+        residual = k.embed(batch, self.embedding, self.position_embedding, self.embedding_scale)
         x = None
         by_layer = [iter(cache) for cache in caches]
         for layer in self.layers:
-            layer_cache = next(by_layer[layer.attention.group])
-            x = k.add_norm(residual, x, layer.attention_norm)
-            x = k.attention(k.linear(x, layer.qkv), layer.attention, layer_cache, batch)
-            x = k.add_norm(residual, k.linear(x, layer.out), layer.mlp_norm)
-            x = k.linear(k.linear(x, layer.up), layer.down)
+            x = layer.forward(k, residual, x, next(by_layer[layer.group]), batch)
         return k.add_norm(residual, x, self.final_norm)
 
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..layers import Attention, Heads
-from .decoder import Decoder, Layer, activation_named
+from .decoder import Decoder, activation_named
+from .parts import Dense, Layer, SelfAttention
 
 
 class GPT2(Decoder):
@@ -21,11 +22,15 @@ class GPT2(Decoder):
         if config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
         return Layer(
-            attention_norm=norm(f"h.{index}.ln_1", hidden, epsilon, bias=True),
-            qkv=matrix(f"h.{index}.attn.c_attn", 3 * hidden, hidden),
-            attention=Attention(heads=heads, scale=scale),
-            out=matrix(f"h.{index}.attn.c_proj", hidden, hidden),
+            mixer_norm=norm(f"h.{index}.ln_1", hidden, epsilon, bias=True),
+            mixer=SelfAttention(
+                qkv=matrix(f"h.{index}.attn.c_attn", 3 * hidden, hidden),
+                core=Attention(heads=heads, scale=scale),
+                out=matrix(f"h.{index}.attn.c_proj", hidden, hidden),
+            ),
             mlp_norm=norm(f"h.{index}.ln_2", hidden, epsilon, bias=True),
-            up=matrix(f"h.{index}.mlp.c_fc", inner, hidden, activation_named(config.activation_function)),
-            down=matrix(f"h.{index}.mlp.c_proj", hidden, inner),
+            mlp=Dense(
+                up=matrix(f"h.{index}.mlp.c_fc", inner, hidden, activation_named(config.activation_function)),
+                down=matrix(f"h.{index}.mlp.c_proj", hidden, inner),
+            ),
         )

@@ -1,11 +1,11 @@
 """Llama, and the architectures that differ from it in biases, head norms and windows."""
 
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from ..layers import Attention, Heads
-from .decoder import Decoder, Layer, activation_named
+from ..layers import Activation, Attention, Heads, Norm
+from .decoder import Decoder, activation_named
+from .parts import Dense, FeedForward, Layer, Mixer, SelfAttention
 from .rotary import fixed_context, rotary_table
 
 
@@ -16,7 +16,23 @@ class Biases(NamedTuple):
 
 
 class Llama(Decoder):
-    norms_heads = False
+    """The first methods are the choices in which its relatives differ, and the rest declare its parts."""
+
+    norm_offset = 0.0  # Added to the norms' saved weights.
+    turns_part_of_a_head = False  # Whether `partial_rotary_factor` applies.
+
+    def norms_heads(self, config: Any) -> bool:
+        return False
+
+    def activation(self, config: Any) -> Activation:
+        return activation_named(config.hidden_act)
+
+    def attention_scale(self, config: Any, head_size: int) -> float:
+        return float(head_size**-0.5)
+
+    def rotary_type(self, config: Any, layer: int) -> str | None:
+        """The layer's key in `rope_parameters`, where those differ among layers."""
+        return None
 
     def biases(self, config: Any) -> Biases:
         return Biases(qkv=config.attention_bias, out=config.attention_bias, mlp=config.mlp_bias)
@@ -30,36 +46,59 @@ class Llama(Decoder):
 
     def declare(self, config: Any, context: int) -> None:
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        heads = Heads(queries=config.num_attention_heads, keys=config.num_key_value_heads, size=size)
-        rotary = rotary_table(config, size, context).to(self.kernels.device)
+        self._heads = Heads(queries=config.num_attention_heads, keys=config.num_key_value_heads, size=size)
+        self._rotary_table = cache(
+            partial(
+                rotary_table, config, size, context, self.kernels.device, partly=self.turns_part_of_a_head
+            )
+        )
         self.embedding = self.weights.matrix({"embed_tokens": config.vocab_size}, config.hidden_size)
-        self.layers = [self._layer(config, index, heads, rotary) for index in range(config.num_hidden_layers)]
-        self.final_norm = self.weights.norm("norm", config.hidden_size, config.rms_norm_eps)
+        self.layers = [self.layer(config, index) for index in range(config.num_hidden_layers)]
+        self.final_norm = self.norm(config, "norm")
 
-    def _layer(self, config: Any, index: int, heads: Heads, rotary: Tensor) -> Layer:
-        matrix, norm = self.weights.matrix, self.weights.norm
-        hidden, inner, epsilon = config.hidden_size, config.intermediate_size, config.rms_norm_eps
-        queries, keys = heads.queries * heads.size, heads.keys * heads.size
-        layer = f"layers.{index}"
-        attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-        biases = self.biases(config)
-        qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
-        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+    def layer(self, config: Any, index: int) -> Layer:
         return Layer(
-            attention_norm=norm(f"{layer}.input_layernorm", hidden, epsilon),
-            qkv=matrix(qkv, hidden, bias=biases.qkv),
-            attention=Attention(
-                heads=heads,
-                scale=heads.size**-0.5,
-                window=self.window(config, index),
-                rotary=rotary,
-                query_norm=norm(f"{attn}.q_norm", heads.size, epsilon) if self.norms_heads else None,
-                key_norm=norm(f"{attn}.k_norm", heads.size, epsilon) if self.norms_heads else None,
-            ),
-            out=matrix({f"{attn}.o_proj": hidden}, queries, bias=biases.out),
-            mlp_norm=norm(f"{layer}.post_attention_layernorm", hidden, epsilon),
-            up=matrix(gate_up, hidden, bias=biases.mlp, gate=activation_named(config.hidden_act)),
-            down=matrix({f"{mlp}.down_proj": hidden}, inner, bias=biases.mlp),
+            mixer_norm=self.norm(config, f"layers.{index}.input_layernorm"),
+            mixer=self.mixer(config, index),
+            mlp_norm=self.norm(config, f"layers.{index}.post_attention_layernorm"),
+            mlp=self.feed_forward(config, index),
+        )
+
+    def mixer(self, config: Any, index: int) -> Mixer:
+        heads, biases, attn = self._heads, self.biases(config), f"layers.{index}.self_attn"
+        queries, keys = heads.queries * heads.size, heads.keys * heads.size
+        qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
+        return SelfAttention(
+            qkv=self.weights.matrix(qkv, config.hidden_size, bias=biases.qkv),
+            core=self.attention(config, index),
+            out=self.weights.matrix({f"{attn}.o_proj": config.hidden_size}, queries, bias=biases.out),
+        )
+
+    def attention(self, config: Any, index: int) -> Attention:
+        size, attn, normed = self._heads.size, f"layers.{index}.self_attn", self.norms_heads(config)
+        return Attention(
+            heads=self._heads,
+            scale=self.attention_scale(config, size),
+            window=self.window(config, index),
+            rotary=self._rotary_table(self.rotary_type(config, index)),
+            query_norm=self.norm(config, f"{attn}.q_norm", size) if normed else None,
+            key_norm=self.norm(config, f"{attn}.k_norm", size) if normed else None,
+        )
+
+    def feed_forward(self, config: Any, index: int) -> FeedForward:
+        return self.dense(config, f"layers.{index}.mlp", config.intermediate_size)
+
+    def dense(self, config: Any, name: str, inner: int) -> Dense:
+        matrix, hidden, bias = self.weights.matrix, config.hidden_size, self.biases(config).mlp
+        gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        return Dense(
+            up=matrix(gate_up, hidden, bias=bias, gate=self.activation(config)),
+            down=matrix({f"{name}.down_proj": hidden}, inner, bias=bias),
+        )
+
+    def norm(self, config: Any, name: str, width: int | None = None) -> Norm:
+        return self.weights.norm(
+            name, width or config.hidden_size, config.rms_norm_eps, offset=self.norm_offset
         )
 
 
@@ -80,7 +119,8 @@ class Qwen2(Llama):
 
 
 class Qwen3(Qwen2):
-    norms_heads = True
+    def norms_heads(self, config: Any) -> bool:
+        return True
 
     def biases(self, config: Any) -> Biases:
         return Biases(qkv=config.attention_bias, out=config.attention_bias)

@@ -10,41 +10,51 @@ from ..errors import LoadError
 _SCALINGS = ("linear", "dynamic", "yarn", "longrope", "llama3")
 
 
-def fixed_context(config: Any) -> int:
+def fixed_context(config: Any, layer_type: str | None = None) -> int:
     """How far the frequencies stay the same.
 
     Past it, `dynamic` and `longrope` change them for the whole sequence, so cached keys would be wrong.
     """
-    parameters = config.rope_parameters
+    parameters = _parameters(config, layer_type)
     if parameters["rope_type"] == "longrope":
         return int(parameters["original_max_position_embeddings"])
     return int(config.max_position_embeddings)
 
 
-def rotary_table(config: Any, head_size: int, positions: int) -> Tensor:
-    """[positions, head_size]: the cosines, then the sines."""
-    frequencies, gain = _frequencies(config, head_size)
-    if 2 * len(frequencies) != head_size:
+def rotary_table(
+    config: Any, head_size: int, positions: int, device: torch.device, layer_type: str | None, *, partly: bool
+) -> Tensor:
+    """[positions, the dimensions that turn]: the cosines, then the sines."""
+    share = _parameters(config, layer_type).get("partial_rotary_factor", 1.0) if partly else 1.0
+    turned = int(head_size * share)
+    frequencies, gain = _frequencies(config, turned, layer_type)
+    if 2 * len(frequencies) != turned or not 0 < turned <= head_size:
+        rule = "an even number within the head" if partly else "an even head size, and turns all of it"
         raise LoadError(
-            f"the rotary parameters turn {2 * len(frequencies)} of a head's {head_size} dimensions; "
-            "this architecture needs an even head size, and turns all of it"
+            f"the rotary parameters turn {turned if partly else 2 * len(frequencies)} of a head's "
+            f"{head_size} dimensions; this architecture needs {rule}"
         )
     if not frequencies.isfinite().all():
         raise LoadError(
             f"the rotary parameters give frequencies that are not finite: {config.rope_parameters}"
         )
     angles = torch.outer(torch.arange(positions, dtype=torch.float32, device="cpu"), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+    return (torch.cat([angles.cos(), angles.sin()], dim=1) * gain).to(device)
 
 
-def _frequencies(config: Any, head_size: int) -> tuple[Tensor, float]:
+def _parameters(config: Any, layer_type: str | None) -> Any:
+    return config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+
+
+def _frequencies(config: Any, turned: int, layer_type: str | None) -> tuple[Tensor, float]:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    scaling = config.rope_parameters["rope_type"]
+    parameters = _parameters(config, layer_type)
+    scaling = parameters["rope_type"]
     if scaling == "default":
-        exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device="cpu") / head_size
-        return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+        exponents = torch.arange(0, turned, 2, dtype=torch.float32, device="cpu") / turned
+        return 1.0 / parameters["rope_theta"] ** exponents, 1.0
     if scaling not in _SCALINGS:
         raise LoadError(f"the rotary scaling {scaling!r} is not supported; these are: {', '.join(_SCALINGS)}")
-    frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config, torch.device("cpu"))
+    frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config, torch.device("cpu"), layer_type=layer_type)
     return frequencies, gain

@@ -1,13 +1,13 @@
 """What an architecture is written against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..batch import Batch
-from ..layers import Attention, Heads, Matrix, Norm
+from ..layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm
 from ..limits import StepLimits
 
 
@@ -32,6 +32,9 @@ class Kernels(Protocol):
     def new_matrix(self, columns: int, depth: int) -> Tensor:
         """Room for a matrix's data."""
 
+    def new_matrices(self, count: int, columns: int, depth: int) -> Sequence[Tensor]:
+        """Room for one matrix of each of a layer's experts."""
+
     def fill(self, matrix: Matrix, weight: Tensor) -> None:
         """Stores a [columns, depth] weight of any dtype and device."""
 
@@ -46,14 +49,29 @@ class Kernels(Protocol):
 
     def copy_blocks(self, cache: Tensor, batch: Batch, group: int) -> None: ...
 
-    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
-        """The residual's first value: each token's embedding or supplied vector, plus its position's."""
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
+        """The residual's first value: a token's scaled embedding or its vector, plus its position's."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """The product, plus the matrix's bias, through its activation."""
 
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
-        """Adds `x` to the residual in place, and returns the norm of the sum."""
+        """Adds `x` to the residual in place, and returns the norm of the sum.
+
+        Without `x`, any activation may stand for the residual.
+        """
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """`x` times the sigmoid of `gates`."""
+
+    def experts(self, x: Tensor, layer: Experts, shared: Tensor | None) -> Tensor:
+        """The weighted sum of the outputs of each row's experts, plus `shared`."""
+
+    def delta_rule(self, x: Tensor, layer: DeltaRule, cache: Tensor, batch: Batch) -> Tensor:
+        """Takes each row's state from the first block of its table, or from zero, to the second.
+
+        Rows may read the same block, but none writes a block that another reads.
+        """
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
         """Rotates, writes all the batch's keys and values to the layer's cache, and only then attends.

@@ -1,5 +1,6 @@
 """The kernels in plain torch: the oracle for the other sets, and the fallback on any device."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..batch import SUPPLIED, Batch
-from ..layers import Attention, Heads, Matrix, Norm
+from ..layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm, Router
 from ..limits import BLOCK_TOKENS, StepLimits
 from ..sampling import DRAW, SAMPLE
 from .interface import Forward
@@ -24,6 +25,9 @@ class ReferenceKernels:
 
     def new_matrix(self, columns: int, depth: int) -> Tensor:
         return torch.empty(columns, depth, dtype=self.dtype, device=self.device)
+
+    def new_matrices(self, count: int, columns: int, depth: int) -> Sequence[Tensor]:
+        return torch.empty(count, columns, depth, dtype=self.dtype, device=self.device).unbind()
 
     def fill(self, matrix: Matrix, weight: Tensor) -> None:
         matrix.data.copy_(weight)
@@ -46,10 +50,10 @@ class ReferenceKernels:
         sources, targets = batch.copies[group].view(-1, 2).unbind(1)
         cache[:, targets] = cache[:, sources]
 
-    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
         ids = resolve_token_ids(batch)
         supplied = ids >= SUPPLIED
-        x = tokens.data[ids.masked_fill(supplied, 0)].float()
+        x = tokens.data[ids.masked_fill(supplied, 0)].float() * scale
         x.masked_scatter_(supplied[:, None], batch.vectors.view(torch.float32))
         return x if positions is None else x + positions.data[batch.positions]
 
@@ -61,7 +65,28 @@ class ReferenceKernels:
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
         if x is not None:
             residual += x
-        return _norm(residual, norm).to(self.dtype)
+        return _norm(residual.float(), norm).to(self.dtype)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return (x * gates.float().sigmoid()).to(self.dtype)
+
+    def experts(self, x: Tensor, layer: Experts, shared: Tensor | None) -> Tensor:
+        chosen, weights = route(x, layer.router)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in sorted(set(chosen.flatten().tolist())):
+            tokens, choices = torch.where(chosen == expert)
+            y = self.linear(self.linear(x[tokens], layer.up[expert]), layer.down[expert])
+            total[tokens] += weights[tokens, choices, None] * y
+        return (total if shared is None else total + shared).to(self.dtype)
+
+    def delta_rule(self, x: Tensor, layer: DeltaRule, cache: Tensor, batch: Batch) -> Tensor:
+        rows = []
+        for start, end in pairwise(batch.row_starts.tolist()):
+            source, target = batch.blocks[int(batch.tables[layer.group][start]) :][:2].tolist()
+            block = cache[source] if batch.positions[start] else torch.zeros_like(cache[target])
+            out, cache[target] = _delta_rule(x[start:end].float(), layer, block)
+            rows.append(out)
+        return torch.cat(rows).to(self.dtype)
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
         heads = layer.heads
@@ -105,6 +130,44 @@ def resolve_token_ids(batch: Batch) -> Tensor:
     return torch.where(ids < 0, batch.previous[:, 0][(~ids).clamp(min=0)], ids)
 
 
+def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their weights, both [rows, chosen]. It reads nothing on the host."""
+    logits = functional.linear(x.float(), router.weight)
+    scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
+    keys = scores if router.bias is None else scores + router.bias
+    if dropped := router.groups - router.kept_groups:
+        grouped = keys.view(len(x), router.groups, -1)
+        worst = grouped.topk(2).values.sum(2).topk(dropped, largest=False).indices
+        keys = grouped.scatter(1, worst[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+    chosen = keys.topk(router.chosen).indices
+    weights = scores.gather(1, chosen)
+    if router.normalised:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return chosen, weights * router.scale
+
+
+def _delta_rule(x: Tensor, layer: DeltaRule, block: Tensor) -> tuple[Tensor, Tensor]:
+    """One row's outputs, and its block after them."""
+    heads, tokens, cells = layer.heads, len(x), layer.heads.key_size * layer.heads.value_width
+    widths = [heads.channels, heads.value_width, heads.values, heads.values]
+    channels, gates, strengths, elapsed = torch.split(x, widths, 1)
+    inputs = torch.cat([block[cells:].view(-1, heads.channels), channels])
+    mixed = functional.silu((inputs.unfold(0, len(layer.filter), 1) * layer.filter.T).sum(2))
+    qk = mixed[:, : -heads.value_width].view(tokens, 2, heads.keys, heads.key_size)
+    qk = qk * (qk.square().sum(3, keepdim=True) + 1e-6).rsqrt()
+    queries, keys = qk.repeat_interleave(heads.values // heads.keys, 2)[..., None].unbind(1)
+    values = mixed[:, -heads.value_width :].view(tokens, heads.values, 1, heads.value_size)
+    decays = (-layer.decay_rate.exp() * functional.softplus(elapsed + layer.decay_bias)).exp()
+
+    state, reads = block[:cells].view(heads.values, heads.key_size, heads.value_size), []
+    for q, k, v, decay, strength in zip(queries, keys, values, decays, strengths.sigmoid(), strict=True):
+        state = state * decay[:, None, None]
+        state = state + k * (v - (k * state).sum(1, keepdim=True)) * strength[:, None, None]
+        reads.append((q * state).sum(1) * heads.key_size**-0.5)
+    out = _norm(torch.stack(reads), layer.norm).flatten(1) * functional.silu(gates)
+    return out, torch.cat([state.flatten(), inputs[tokens:].flatten()])
+
+
 def _activate(x: Tensor, matrix: Matrix) -> Tensor:
     x, gain = x.chunk(2, dim=1) if matrix.gated else (x, 1.0)
     x = functional.silu(x) if matrix.activation == "silu" else functional.gelu(x, approximate="tanh")
@@ -122,9 +185,9 @@ def _norm(x: Tensor, norm: Norm | None) -> Tensor:
 def _rotate(x: Tensor, table: Tensor | None, positions: Tensor) -> Tensor:
     if table is None:
         return x
-    cos, sin = table[positions, None].chunk(2, dim=-1)  # [tokens, 1, size / 2]
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    cos, sin = table[positions, None].chunk(2, dim=-1)  # [tokens, 1, half]
+    a, b, rest = x.tensor_split([cos.shape[-1], table.shape[-1]], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
 def _sample(draw: np.void, raw: Tensor, processed: Tensor, result: np.void) -> None:

@@ -1,17 +1,22 @@
 """Every architecture against transformers, on tiny checkpoints with every parameter randomised."""
 
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from headrace.models.architectures import ARCHITECTURES, rotary
 from headrace.models.architectures.decoder import Decoder
+from headrace.models.errors import LoadError
 from headrace.models.kernels.native import supported_levels
-from headrace.pipeline import Engine
-from support.checkpoints import random_model, random_tokens, save
+from headrace.pipeline import Engine, InputEmbedding
+from support.checkpoints import random_model, random_tokens, randomise, save
 from support.distributions import FILTERS, chi_square_tail, exact_distribution
+from support.kernels import REFERENCE
 
 TOLERANCE = 1e-4
 PROMPT = random_tokens(150)
@@ -24,6 +29,12 @@ def scaled(rope_type, **parameters):
 _ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 256}
 _SLIDING = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 _ODD = {"hidden_size": 35, "intermediate_size": 51, "num_attention_heads": 5, "num_key_value_heads": 1}
+_GROUPED = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "n_shared_experts": 2}
+_LOCAL_AND_GLOBAL = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
+}
+_PARTLY_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "partial_rotary_factor": 0.5, **_ORIGINAL}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -39,6 +50,32 @@ VARIANTS = {
     "qwen2-sliding": ("qwen2", _SLIDING),
     "qwen3": ("qwen3", {"head_dim": 20}),
     "qwen3-biased-sliding": ("qwen3", _SLIDING | {"attention_bias": True}),
+    "qwen3-moe": ("qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3-moe-sparse": (
+        "qwen3_moe",
+        {
+            "num_hidden_layers": 4,
+            "decoder_sparse_step": 2,
+            "mlp_only_layers": [1],
+            "use_sliding_window": True,
+            "sliding_window": 21,
+        },
+    ),
+    "glm": ("glm4_moe", {"attention_bias": True, "first_k_dense_replace": 0, "norm_topk_prob": False}),
+    "glm-grouped": ("glm4_moe", _GROUPED | {"use_qk_norm": True}),
+    "gemma3": ("gemma3_text", {}),
+    "gemma3-scaled": ("gemma3_text", {"rope_parameters": _LOCAL_AND_GLOBAL, "attention_bias": True}),
+    "qwen3.5": ("qwen3_5_text", {}),
+    "qwen3.5-biased-yarn": (
+        "qwen3_5_text",
+        {
+            "num_hidden_layers": 2,
+            "layer_types": ["linear_attention", "full_attention"],
+            "attention_bias": True,
+            "rope_parameters": _PARTLY_YARN,
+            "linear_conv_kernel_dim": 3,
+        },
+    ),
     "gpt2": ("gpt2", {}),
     "gpt2-odd": ("gpt2", {"n_embd": 35, "n_head": 5, "n_inner": 51, "tie_word_embeddings": False}),
     "gpt2-scaled": ("gpt2", {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}),
@@ -104,38 +141,145 @@ async def test_from_shards(checkpoint, variant, kernels):
     assert await worst_error(model, folder, kernels=kernels) < TOLERANCE
 
 
+def changed(part, path, value):
+    field, _, rest = path.partition(".")
+    return replace(part, **{field: changed(getattr(part, field), rest, value) if rest else value})
+
+
 @pytest.mark.parametrize(
-    ("variant", "part", "field"),
+    ("variant", "path", "value"),
     [
-        ("llama", "attention", "rotary"),
-        ("mistral", "attention", "window"),
-        ("qwen2-sliding", "attention", "window"),
-        ("qwen3", "attention", "query_norm"),
-        ("qwen3", "attention", "key_norm"),
-        ("qwen2", "qkv", "bias"),
-        ("llama-biased-tied", "out", "bias"),
-        ("llama-biased-tied", "up", "bias"),
-        ("gpt2", "down", "bias"),
-        ("gpt2", "mlp_norm", "bias"),
+        ("llama", "mixer.core.rotary", None),
+        ("mistral", "mixer.core.window", None),
+        ("qwen2-sliding", "mixer.core.window", None),
+        ("qwen3", "mixer.core.query_norm", None),
+        ("qwen3", "mixer.core.key_norm", None),
+        ("qwen2", "mixer.qkv.bias", None),
+        ("llama-biased-tied", "mixer.out.bias", None),
+        ("llama-biased-tied", "mlp.up.bias", None),
+        ("gpt2", "mlp.down.bias", None),
+        ("gpt2", "mlp_norm.bias", None),
+        ("qwen3-moe", "mlp.experts.router.normalised", False),
+        ("qwen3-moe", "mlp.experts.router.chosen", 2),
+        ("glm", "mlp.shared", None),
+        ("glm", "mlp.experts.router.bias", None),
+        ("glm-grouped", "mlp.experts.router.kept_groups", 4),
+        ("glm-grouped", "mlp.experts.router.scale", 1.0),
+        ("gemma3", "mixer_output_norm", None),
+        ("gemma3", "mlp_output_norm", None),
+        ("gemma3", "mixer.core.scale", 12**-0.5),
+        ("qwen3.5-biased-yarn", "mixer.gate", None),
+        ("qwen3.5", "mixer.core.decay_bias", torch.zeros(4)),
     ],
 )
-async def test_the_comparison_notices_a_missing_part(checkpoint, monkeypatch, variant, part, field):
+async def test_the_comparison_notices_a_missing_part(checkpoint, monkeypatch, variant, path, value):
     forward = Decoder.forward
 
     def mutated(model, *arguments):
-        last = model.layers[-1]
-        model.layers[-1] = replace(last, **{part: replace(getattr(last, part), **{field: None})})
+        model.layers[-1] = changed(model.layers[-1], path, value)
         return forward(model, *arguments)
 
     monkeypatch.setattr(Decoder, "forward", mutated)
     assert await worst_error(*checkpoint(variant)) > 100 * TOLERANCE
 
 
+async def test_the_comparison_notices_gemmas_window(checkpoint, monkeypatch):
+    monkeypatch.setattr(ARCHITECTURES["gemma3_text"], "window", lambda *_: None)
+    assert await worst_error(*checkpoint("gemma3")) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("kernels", ["native", "reference"])
+async def test_gemma_scales_its_own_embeddings_and_not_supplied_ones(checkpoint, kernels):
+    model, folder = checkpoint("gemma3")
+    span = InputEmbedding(
+        position=3, vectors=model.get_input_embeddings()(torch.tensor(PROMPT[3:9])).detach()
+    )
+    options = {"max_new_tokens": 4, "temperature": 0}
+    async with small_engine(folder, kernels=kernels, prefix_cache=False) as engine:
+        plain = await engine.generate(PROMPT[:12], **options)
+        supplied = await engine.generate(PROMPT[:12], input_embeddings=[span], **options)
+    assert supplied.sequences == plain.sequences
+
+
+_TOWER = {"hidden_size": 8, "intermediate_size": 8}
+_WITH_VISION = {
+    "gemma3": ("gemma3", _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}),
+    "qwen3.5": ("qwen3_5", _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 72}),
+}
+
+
+@pytest.mark.parametrize("variant", _WITH_VISION)
+async def test_the_text_model_of_a_checkpoint_with_a_vision_part(checkpoint, tmp_path, variant):
+    model_type, vision = _WITH_VISION[variant]
+    text = checkpoint(variant)[0].config.to_dict()
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(config).eval()
+    randomise(model, 1)
+    assert await worst_error(model, save(model, tmp_path, tokenizer=False)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("variant", "known", "unknown"),
+    [
+        ("glm", "model.layers.2.eh_proj.weight", "model.layers.3.eh_proj.weight"),
+        ("qwen3.5", "mtp.fc.weight", "model.layers.3.fc.weight"),
+    ],
+)
+async def test_layers_for_multi_token_prediction_are_not_left_over(
+    checkpoint, tmp_path, variant, known, unknown
+):
+    file = save(checkpoint(variant)[0], tmp_path, tokenizer=False) / "model.safetensors"
+    save_file(load_file(file) | {known: torch.zeros(2), unknown: torch.zeros(2)}, file)
+    with pytest.warns(RuntimeWarning, match=f"leaves 1 saved tensors unused, such as '{unknown}'"):
+        async with small_engine(tmp_path):
+            pass
+
+
+@pytest.mark.parametrize("variant", ["qwen3-moe", "glm"])
+async def test_experts_load_one_by_one_as_published_or_fused_as_in_memory(checkpoint, variant):
+    model, folder = checkpoint(variant)
+    fused, name = model.state_dict(), "model.layers.1.mlp.experts.gate_up_proj"
+    assert "model.layers.1.mlp.experts.6.up_proj.weight" in load_file(folder / "model.safetensors")
+    async with small_engine(folder) as engine:
+
+        async def answer():
+            return (await engine.generate(PROMPT, max_new_tokens=3, temperature=0)).sequences
+
+        before = await answer()
+        await engine.update_weights(fused | {name: fused[name].flip(0)})
+        assert await answer() != before
+        await engine.update_weights(fused)
+        assert await answer() == before
+        for wrong in (fused[name].mT, fused[name][0], fused[name][1:], fused[name].repeat(2, 1, 1)):
+            with pytest.raises(LoadError, match=r"layers\.1\.mlp\.experts"):
+                await engine.update_weights(fused | {name: wrong})
+
+
+@pytest.mark.parametrize(
+    ("variant", "change", "message"),
+    [
+        ("qwen3-moe", {"num_experts_per_tok": 8}, "choose 8 experts"),
+        ("glm", {"n_group": 5}, "cannot form 5 groups"),
+        ("glm", {"n_group": 6, "topk_group": 1}, "can choose 1 to 2"),
+        ("glm", {"head_dim": 10}, "turn 5 of a head's 10"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3.5", {"layer_types": ["linear_attention"] * 3}, "no full_attention layer"),
+        ("qwen3.5", {"linear_num_value_heads": 3}, "share key heads evenly"),
+    ],
+)
+def test_a_configuration_that_cannot_run_is_refused(checkpoint, variant, change, message):
+    config = deepcopy(checkpoint(variant)[0].config)
+    config.update(change)
+    with pytest.raises(LoadError, match=message):
+        ARCHITECTURES[config.model_type](config, REFERENCE.bench().kernels, 16)
+
+
 # `dynamic` scales nothing within the context that Headrace allows it.
 @pytest.mark.parametrize("variant", ["linear", "yarn", "llama3", "longrope"])
 async def test_the_comparison_notices_a_missing_rotary_scaling(checkpoint, monkeypatch, variant):
     unscaled = 500.0 ** -(torch.arange(0, 12, 2) / 12)
-    monkeypatch.setattr(rotary, "_frequencies", lambda config, head_size: (unscaled, 1.0))
+    monkeypatch.setattr(rotary, "_frequencies", lambda *_: (unscaled, 1.0))
     assert await worst_error(*checkpoint(variant)) > 100 * TOLERANCE
 
 

@@ -16,9 +16,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from headrace.pipeline import RequestFailed
+from headrace.pipeline import RequestFailed, sizing
 from headrace.pipeline.loading import load
 from headrace.pipeline.settings import Settings
+from headrace.stages.scheduler.cache import recurrent
 from support.checkpoints import MIXED_WINDOWS, random_model, random_tokens, save
 from support.processors import AtPosition, raising
 from support.sameness import Call
@@ -126,9 +127,15 @@ class Traffic(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    ("steps_in_flight", "examples", "model"), [(1, 30, {}), (2, 80, {}), (2, 80, MIXED_WINDOWS)]
+    ("steps_in_flight", "examples", "model"),
+    [(1, 30, {}), (2, 80, {}), (2, 80, MIXED_WINDOWS), (2, 50, {"model_type": "qwen3_5_text"})],
 )
-def test_every_block_ends_free_and_every_caller_answered(tmp_path, steps_in_flight, examples, model):
+def test_every_block_ends_free_and_every_caller_answered(
+    tmp_path, monkeypatch, steps_in_flight, examples, model
+):
+    # So that these short calls leave snapshots, and run out of states.
+    monkeypatch.setattr(recurrent, "SNAPSHOT_TOKENS", 16)
+    monkeypatch.setattr(sizing, "_STATES", range(7, 7))
     tiny = save(random_model(**model), tmp_path)
     tight = Settings(
         kv_cache_tokens=160, max_step_tokens=24, max_step_rows=4, steps_in_flight=steps_in_flight, threads=1

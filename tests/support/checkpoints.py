@@ -26,6 +26,28 @@ _LLAMA_SIZES = {
     "max_position_embeddings": CONTEXT,
 }
 _GPT2_SIZES = {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": CONTEXT}
+_EXPERTS = {"moe_intermediate_size": 36, "num_experts_per_tok": 3}
+_SIZES = {
+    "gpt2": _GPT2_SIZES,
+    "qwen3_moe": _LLAMA_SIZES | _EXPERTS | {"num_experts": 7},
+    "glm4_moe": _LLAMA_SIZES | _EXPERTS | {"n_routed_experts": 12},
+    "gemma3_text": _LLAMA_SIZES
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 21,
+        "query_pre_attn_scalar": 30,
+    },
+    "qwen3_5_text": _LLAMA_SIZES
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 10,
+        "linear_value_head_dim": 18,
+    },
+}
 
 # A model with two cache groups.
 MIXED_WINDOWS = {
@@ -38,7 +60,7 @@ MIXED_WINDOWS = {
 
 def random_model(model_type="llama", *, seed=0, **overrides):
     """transformers' own float32 model. Its default weights would hide a missing bias, norm or rotation."""
-    sizes = _GPT2_SIZES if model_type == "gpt2" else _LLAMA_SIZES
+    sizes = _SIZES.get(model_type, _LLAMA_SIZES)
     ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | ids | overrides))
     randomise(model, seed)
@@ -47,10 +69,13 @@ def random_model(model_type="llama", *, seed=0, **overrides):
 
 def randomise(model, seed):
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
+    routing = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for name, parameter in [*model.named_parameters(), *routing]:
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim > 1:
             parameter.data.copy_(noise * 1.5 * parameter.shape[-1] ** -0.5)
+        elif name.endswith("A_log"):  # Some of the delta rule's heads have to remember a whole prompt.
+            parameter.data.copy_(noise * 2 - 4)
         else:
             parameter.data.copy_(noise * 0.2 + name.endswith("weight"))
 

@@ -14,7 +14,7 @@ from headrace.models.batch import batch_words, write_batch
 from headrace.models.devices.interface import Buffer
 from headrace.models.kernels.native import NativeKernels, supported_levels
 from headrace.models.kernels.reference import ReferenceKernels
-from headrace.models.layers import Matrix, Norm
+from headrace.models.layers import DeltaRule, Experts, Matrix, Norm, Router
 from headrace.models.limits import StepLimits
 from headrace.models.row import Row
 from headrace.models.sampling import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
@@ -97,6 +97,32 @@ class Bench:
     def norm(self, width, *, bias=False, seed=0):
         weight, shift = noise(2, width, seed=seed) / 4
         return Norm(weight=self.put(1 + weight), bias=self.put(shift) if bias else None, epsilon=1e-2)
+
+    def experts(self, count, hidden, inner, *, biased=False, **routing):
+        def matrices(columns, depth, **activation):
+            weights = noise(count, columns, depth, seed=depth) / 8
+            rooms = self.kernels.new_matrices(count, columns, depth)
+            made = tuple(
+                Matrix(data=data, bias=None, columns=columns, depth=depth, **activation) for data in rooms
+            )
+            for matrix, weight in zip(made, weights, strict=True):
+                self.kernels.fill(matrix, weight)
+            return made
+
+        bias = self.put(noise(count, seed=4) / 4) if biased else None
+        router = Router(weight=self.put(noise(count, hidden, seed=3) / 7), bias=bias, **routing)
+        up = matrices(2 * inner, hidden, activation="silu", gated=True)
+        return Experts(router=router, up=up, down=matrices(hidden, inner))
+
+    def delta_rule(self, heads, taps):
+        rate, bias = noise(2, heads.values, seed=1)
+        return DeltaRule(
+            heads=heads,
+            filter=self.put(noise(taps, heads.channels, seed=2)),
+            decay_rate=self.put(rate - 2),
+            decay_bias=self.put(bias),
+            norm=self.norm(heads.value_size),
+        )
 
     def batch(self, rows, *, logit_tokens=(), copies=(), previous=(0,)):
         tokens = sum(len(row.token_ids) for row in rows)

@@ -1,5 +1,6 @@
 """The kernel interface over one level's extension module."""
 
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...batch import Batch
-from ...layers import Attention, Heads, Matrix, Norm
+from ...layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm
 from ...limits import BLOCK_TOKENS, StepLimits
 from ..interface import Forward, Outputs
 from .memory import Arena
@@ -34,6 +35,9 @@ class NativeKernels:
 
     def new_matrix(self, columns: int, depth: int) -> Tensor:
         return self._arena.zeros(self._native.packed_size(self._bfloat16, columns, depth), dtype=self.dtype)
+
+    def new_matrices(self, count: int, columns: int, depth: int) -> Sequence[Tensor]:
+        return [self.new_matrix(columns, depth) for _ in range(count)]
 
     def fill(self, matrix: Matrix, weight: Tensor) -> None:
         weight = weight.to(self.device, self.dtype).contiguous()
@@ -67,10 +71,10 @@ class NativeKernels:
         op = self._native.copy_blocks(_address(cache, torch.uint8), group, len(cache), *cache.stride()[:2])
         self._launch(op, batch)
 
-    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
         out = self._new(len(batch.token_ids), tokens.depth)
-        op = self._native.embed(self._matrix(tokens), positions and self._matrix(positions), _address(out))
-        self._launch(op, batch)
+        tables = self._matrix(tokens), positions and self._matrix(positions)
+        self._launch(self._native.embed(*tables, scale, _address(out)), batch)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -83,6 +87,41 @@ class NativeKernels:
         out = self._new(rows, width)
         op = self._native.add_norm(self._norm(norm), _address(residual), _address(x), _address(out), width)
         self._launch(op, rows)
+        return out
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        out = self._new(*x.shape)
+        self._launch(self._native.gate(_address(x), _address(gates), _address(out), x.shape[1]), len(x))
+        return out
+
+    def experts(self, x: Tensor, layer: Experts, shared: Tensor | None) -> Tensor:
+        out, router = self._new(*x.shape), layer.router
+        op = self._native.experts(
+            self._native.Router(
+                _address(router.weight),
+                _address(router.bias),
+                *router.weight.shape,
+                router.chosen,
+                router.groups,
+                router.kept_groups,
+                router.sigmoid,
+                router.normalised,
+                router.scale,
+            ),
+            list(map(self._matrix, layer.up)),
+            list(map(self._matrix, layer.down)),
+            *map(_address, (x, shared, out)),
+        )
+        self._launch(op, len(x))
+        return out
+
+    def delta_rule(self, x: Tensor, layer: DeltaRule, cache: Tensor, batch: Batch) -> Tensor:
+        heads = layer.heads
+        out = self._new(len(x), heads.value_width)
+        sizes = heads.keys, heads.values, heads.key_size, heads.value_size, len(layer.filter)
+        tensors = map(_address, (layer.filter, layer.decay_rate, layer.decay_bias))
+        rule = self._native.DeltaRule(*sizes, *tensors, self._norm(layer.norm))
+        self._launch(self._native.delta_rule(rule, layer.group, *map(_address, (cache, x, out))), batch)
         return out
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:

@@ -1,16 +1,20 @@
 """The kernel interface over cuBLAS, the Triton kernels and CUDA graphs."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ...batch import Batch
-from ...layers import Attention, Heads, Matrix, Norm
+from ...layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm
 from ...limits import BLOCK_TOKENS, StepLimits
 from ..interface import Forward
 from . import paging, rowwise, sampling
 from .attention import attend
 from .capture import CudaCapture
+from .delta import delta_rule
+from .experts import mix_experts
 from .graphs import DecodeGraphs
 
 
@@ -34,6 +38,9 @@ class TritonKernels:
     def new_matrix(self, columns: int, depth: int) -> Tensor:
         return torch.empty(columns, depth, dtype=self.dtype, device=self.device)
 
+    def new_matrices(self, count: int, columns: int, depth: int) -> Sequence[Tensor]:
+        return torch.empty(count, columns, depth, dtype=self.dtype, device=self.device).unbind()
+
     def fill(self, matrix: Matrix, weight: Tensor) -> None:
         matrix.data.copy_(weight)
 
@@ -53,8 +60,8 @@ class TritonKernels:
     def copy_blocks(self, cache: Tensor, batch: Batch, group: int) -> None:
         paging.copy_blocks(cache, batch.copies[group])
 
-    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
-        return rowwise.embed(batch, tokens, positions)
+    def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
+        return rowwise.embed(batch, tokens, positions, scale)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         bias = None if matrix.bias is None else matrix.bias.to(self.dtype)
@@ -63,6 +70,15 @@ class TritonKernels:
 
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
         return rowwise.add_norm(residual, x, norm, self.dtype)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return (x * gates.float().sigmoid()).to(self.dtype)
+
+    def experts(self, x: Tensor, layer: Experts, shared: Tensor | None) -> Tensor:
+        return mix_experts(x, layer, shared)
+
+    def delta_rule(self, x: Tensor, layer: DeltaRule, cache: Tensor, batch: Batch) -> Tensor:
+        return delta_rule(x, layer, cache, batch)
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
         queries = paging.rotate_and_store(qkv, layer, cache, batch)

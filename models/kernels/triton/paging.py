@@ -38,6 +38,7 @@ def rotate_and_store(qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch)
         len(qkv),
         heads.queries,
         heads.keys,
+        heads.size if layer.rotary is None else layer.rotary.shape[1],
         **options,
     )
     return queries
@@ -89,6 +90,7 @@ def _rotate_and_store(
     tokens: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    TURNED: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -102,9 +104,9 @@ def _rotate_and_store(
     inside = live & (columns < WIDTH)
     position = tl.load(positions + token, live, 0)
 
-    # Rotation pairs each value with the one half a head away. That is a second load, in swapped order.
-    HALF: tl.constexpr = WIDTH // 2
-    swapped = tl.where(columns < WIDTH, (columns + HALF) % WIDTH, columns)
+    # Rotation pairs each value with the one half the turned part away: a second load, in swapped order.
+    HALF: tl.constexpr = TURNED // 2
+    swapped = tl.where(columns < TURNED, (columns + HALF) % TURNED, columns)
     source = qkv + row.to(tl.int64) * WIDTH
     given = tl.load(source + columns, inside, 0.0).to(tl.float32)
     x, partner = given, tl.load(source + swapped, inside, 0.0).to(tl.float32)
@@ -117,8 +119,9 @@ def _rotate_and_store(
         normed = normalised(partner, swapped, key_weight, key_bias, key_epsilon, WIDTH)
         partner = tl.where(is_query, partner, normed)
     if rotary is not None:
-        angle = rotary + position.to(tl.int64) * WIDTH + columns % HALF
-        cos, sin = tl.load(angle, inside, 0.0), tl.load(angle + HALF, inside, 0.0)
+        angle = rotary + position.to(tl.int64) * TURNED + columns % HALF
+        turns = live & (columns < TURNED)
+        cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + HALF, turns, 0.0)
         x = x * cos + tl.where(columns < HALF, -partner, partner) * sin
 
     tl.store(queries + (token.to(tl.int64) * QUERIES + head) * WIDTH + columns, x, inside & is_query)

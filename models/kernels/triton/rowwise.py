@@ -32,14 +32,15 @@ def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, flo
     return (None, None, 0.0) if norm is None else (norm.weight, norm.bias, float(norm.epsilon))
 
 
-def embed(batch: Batch, tokens: Matrix, positions: Matrix | None) -> Tensor:
+def embed(batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float) -> Tensor:
     rows = len(batch.token_ids)
     out = tokens.data.new_empty(rows, tokens.depth, dtype=torch.float32)
     grid, options = row_tiles(rows, tokens.depth)
     ids = batch.token_ids, batch.positions, batch.previous, batch.previous.stride(0)
     # An empty tensor has no address, and no token reads it.
     vectors = batch.vectors.view(torch.float32) if len(batch.vectors) else out
-    _embed[grid](out, tokens.data, positions and positions.data, vectors, SUPPLIED, *ids, rows, **options)
+    tables = tokens.data, float(scale), positions and positions.data
+    _embed[grid](out, *tables, vectors, SUPPLIED, *ids, rows, **options)
     return out
 
 
@@ -79,6 +80,7 @@ def normalised(
 def _embed(
     out: tl.tensor,
     token_table: tl.tensor,
+    scale: tl.tensor,
     position_table: tl.tensor,
     vectors: tl.tensor,
     SUPPLIED: tl.constexpr,
@@ -98,7 +100,7 @@ def _embed(
     token = tl.where(token < 0, tl.load(previous + (-1 - token) * SAMPLE_WORDS, token < 0, 0), token)
     supplied = token >= SUPPLIED
     offsets = (token % SUPPLIED).to(tl.int64) * WIDTH + columns
-    x = tl.load(token_table + offsets, inside & (token < SUPPLIED)).to(tl.float32)
+    x = tl.load(token_table + offsets, inside & (token < SUPPLIED)).to(tl.float32) * scale
     x = tl.where(supplied, tl.load(vectors + offsets, inside & supplied), x)
     if position_table is not None:
         position = tl.load(positions + row, row < rows, 0).to(tl.int64)
@@ -123,7 +125,7 @@ def _add_norm(
     columns = tl.arange(0, PADDED)[None, :]
     offsets = row * WIDTH + columns
     inside = (row < rows) & (columns < WIDTH)
-    total = tl.load(residual + offsets, inside, 0.0)
+    total = tl.load(residual + offsets, inside, 0.0).to(tl.float32)
     if x is not None:
         total += tl.load(x + offsets, inside, 0.0).to(tl.float32)
         tl.store(residual + offsets, total, inside)

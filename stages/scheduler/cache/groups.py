@@ -29,13 +29,14 @@ class Cache:
         self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int, step: int
     ) -> "tuple[Tables, int] | None":
         """A prompt's tables and the positions that they restore, if its sequences have room."""
+        shared = BLOCK_TOKENS * max(group.restorable(keys, step) for group in self._groups)
         # The last boundary that every group can restore.
         while (count := min(group.restorable(keys, step) for group in self._groups)) < len(keys):
             keys = keys[:count]
         if not all(group.admits(keys, prompt, outputs, running) for group in self._groups):
             return None
         return Tables(
-            {group.pool: group.restore(keys, prompt) for group in self._groups}
+            {group.pool: group.restore(keys, prompt, shared) for group in self._groups}
         ), count * BLOCK_TOKENS
 
 

@@ -49,4 +49,5 @@ class GroupCache(Protocol):
     def admits(self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int) -> bool:
         """Whether a request that restores `keys` has room, beside so many running ones."""
 
-    def restore(self, keys: Sequence[bytes], prompt: int) -> Table: ...
+    def restore(self, keys: Sequence[bytes], prompt: int, shared: int) -> Table:
+        """`shared` positions are known to start an earlier prompt too, although some group lacks them."""

@@ -38,7 +38,7 @@ class PagedCache:
         # A block is kept for each running request, or its next one would preempt the newcomer.
         return wanted + running <= self.pool.free
 
-    def restore(self, keys: Sequence[bytes], prompt: int) -> "PagedTable":
+    def restore(self, keys: Sequence[bytes], prompt: int, shared: int) -> "PagedTable":
         first = self.first_seen(len(keys) * BLOCK_TOKENS)
         blocks = self.pool.find(keys[first:])
         self.pool.hold(blocks)

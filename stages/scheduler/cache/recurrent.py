@@ -29,23 +29,27 @@ class RecurrentCache:
     def admits(self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int) -> bool:
         return len(outputs) < self.pool.free
 
-    def restore(self, keys: Sequence[bytes], prompt: int) -> "RecurrentTable":
+    def restore(self, keys: Sequence[bytes], prompt: int, shared: int) -> "RecurrentTable":
         blocks = self.pool.find(keys[-1:])
         self.pool.hold(blocks)
-        return RecurrentTable(self, blocks, len(keys) * BLOCK_TOKENS)
+        return RecurrentTable(self, blocks, len(keys) * BLOCK_TOKENS, shared)
 
 
 class RecurrentTable:
-    __slots__ = ("_blocks", "_group", "_length")
+    __slots__ = ("_blocks", "_group", "_length", "_shared")
 
-    def __init__(self, group: RecurrentCache, blocks: list[int], length: int) -> None:
+    def __init__(self, group: RecurrentCache, blocks: list[int], length: int, shared: int = 0) -> None:
         self._group = group
         self._blocks = blocks  # One, from the first row on.
         self._length = length
+        self._shared = shared
 
     def cut(self, start: int, end: int) -> int:
-        boundary = end - end % SNAPSHOT_TOKENS
-        return boundary if boundary > start else end
+        # Where two prompts have parted a third is likely to, so that place comes before the chunk's end.
+        for limit in (min(self._shared, end), end):
+            if (boundary := limit - limit % SNAPSHOT_TOKENS) > start:
+                return boundary
+        return end
 
     def fits(self, start: int, end: int) -> bool:
         return self._owns() or self._group.pool.free > 0

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from headrace.models.kernels.triton import TritonKernels
-from headrace.models.layers import Attention, Heads, Matrix
+from headrace.models.layers import Attention, DeltaHeads, Heads, Matrix
 from headrace.models.sampling import DRAW_WORDS, SAMPLE_WORDS
 from support.kernels import Bench, new_row
 
@@ -31,7 +31,7 @@ def compile_only(kernel, *args, grid, warmup, run=triton.JITFunction.run, **opti
 
 def attend(bench, heads, lengths, blocks=2, norms=False):
     norm = bench.norm(heads.size) if norms else None
-    rotary = torch.empty(1, heads.size)
+    rotary = torch.empty(1, heads.size // 4 if norms else heads.size)
     layer = Attention(heads=heads, scale=1.0, rotary=rotary, query_norm=norm, key_norm=norm)
     batch = bench.batch([new_row(0, (0,) * length, (0,)) for length in lengths], copies=[(0, 1)])
     cache = bench.kernels.new_cache(2, blocks, heads)
@@ -67,7 +67,19 @@ def other_models(bench):
     table = matrix(bench, 301, 72)
     residual = bench.kernels.embed(batch, table, table)
     x = bench.kernels.add_norm(residual, None, bench.norm(72, bias=True))
+    bench.kernels.add_norm(x, None, bench.norm(72))
     bench.kernels.linear(x, matrix(bench, 100, 72, activation="gelu_tanh"))
+
+
+def experts_and_delta_rule(bench, lengths):
+    """With Qwen3.5's heads."""
+    kernels, tokens = bench.kernels, sum(lengths)
+    experts = bench.experts(4, 128, 64, chosen=2, normalised=True)
+    kernels.experts(bench.activations(torch.zeros(tokens, 128)), experts, None)
+    rule = bench.delta_rule(DeltaHeads(keys=16, values=32, key_size=128, value_size=128), 4)
+    batch = bench.batch([new_row(0, (0,) * length, (0, 0)) for length in lengths])
+    x = bench.activations(torch.empty(tokens, rule.heads.channels + rule.heads.value_width + 64))
+    kernels.delta_rule(x, rule, torch.empty(1, rule.kind.floats), batch)
 
 
 def main(capability):
@@ -85,9 +97,11 @@ def main(capability):
     bfloat16.kernels._processors = 132  # An H100's, among which Llama's contexts are split.
     for lengths in ([40], [1], [1, 1]):
         llama_step(bfloat16, lengths, warming_up=True)
+        experts_and_delta_rule(bfloat16, lengths)
     warm = set(compiled)
     for lengths in ([1] * 16, [1] * 3, [2], [16, 1, 15]):
         llama_step(bfloat16, lengths, warming_up=False)
+        experts_and_delta_rule(bfloat16, lengths)
     late = [compiled[key]["name"] for key in compiled.keys() - warm]
     other_models(float16)
     attend(float32, Heads(queries=6, keys=2, size=12), [1])

@@ -6,9 +6,13 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from headrace.models.architectures import ARCHITECTURES
+from headrace.models.cache import new_cache
+from headrace.models.groups import Group
 from headrace.models.kernels.interface import Outputs
+from headrace.models.layers import DeltaHeads
 from headrace.models.limits import StepLimits
 from headrace.models.row import Span
 from support.checkpoints import random_model, random_tokens
@@ -45,8 +49,9 @@ class FrozenLaunches(TorchDispatchMode):
         launch = partial(operator, *args, **kwargs or {})
         result = launch()
         if not operator.is_view:
-            assert isinstance(result, torch.Tensor), f"{operator} would wait for the device"
-            self._launches.append(lambda: result.copy_(launch()))
+            tensors = tree_leaves(result)
+            assert all(map(torch.is_tensor, tensors)), f"{operator} would wait for the device"
+            self._launches.append(lambda: list(map(torch.Tensor.copy_, tensors, tree_leaves(launch()))))
         return result
 
     def __call__(self):
@@ -117,3 +122,30 @@ def test_graphs_give_the_plain_forwards_outputs_and_cache():
             assert_rows_close(found[: len(expected)], expected.cpu())
         assert (graphed.calls == calls) == replayed
         torch.testing.assert_close(graphed.cache, plain.cache, rtol=0, atol=1e-4)
+
+
+def test_experts_and_the_delta_rule_replay_with_new_routes_and_states():
+    bench = TRITON.bench()
+    kernels, table = bench.kernels, bench.matrix(noise(256, 24))
+    rule = bench.delta_rule(DeltaHeads(keys=1, values=1, key_size=5, value_size=6), 4)
+    experts = bench.experts(4, 6, 8, chosen=1, normalised=False, groups=2)
+
+    def step(cache, batch):
+        x = kernels.delta_rule(kernels.embed(batch, table, None), rule, cache, batch)
+        return Outputs(x, kernels.experts(x, experts, None))
+
+    plain, graphed = (new_cache(kernels, Group(rule.kind, 3), 1)[0] for _ in range(2))
+    if INTERPRETED:
+        forward = graphs.DecodeGraphs(partial(step, graphed), LIMITS, kernels.device, FrozenLaunches)
+    else:
+        forward = kernels.compile(partial(step, graphed), LIMITS)
+    # Three rows get a fourth as padding, which must leave the last block alone.
+    for rows in (
+        [decode(0, block, block, block) for block in range(3)],
+        [decode(1, 7 + block, block, block) for block in range(3)],
+        [decode(2, 20, 2, 0), decode(2, 21, 2, 1)],
+    ):
+        batch = bench.batch(rows)
+        for found, expected in zip(forward(batch), step(plain, batch), strict=True):
+            assert_rows_close(found[: len(expected)], expected.cpu())
+        torch.testing.assert_close(graphed, plain, rtol=0, atol=1e-5)

@@ -68,6 +68,25 @@ def test_add_norm(bench, oracle, width, bias, adds):
     assert torch.equal(residual.cpu(), expected_residual)
 
 
+def test_embed_scales_tokens_and_not_supplied_vectors(bench):
+    tokens, vector = noise(5, 37), noise(1, 37, seed=1)
+    batch = bench.batch([new_row(0, (4, 2), (0,), (Span(1, vector.numpy()),))])
+    found = bench.kernels.embed(batch, bench.matrix(tokens), None, 1.7)
+    assert torch.equal(found.cpu(), torch.cat([tokens[4:] * 1.7, vector]))
+
+
+def test_the_norm_of_an_activation(bench, oracle):
+    def case(on):
+        return on.kernels.add_norm(on.activations(noise(3, 37) * 512), None, on.norm(37))
+
+    assert_matches(case(bench), case(oracle))
+
+
+def test_gate(bench):
+    x, gates = noise(3, 37), noise(3, 37, seed=1) * torch.tensor([[1], [8], [1024]])
+    assert_matches(bench.kernels.gate(bench.activations(x), bench.activations(gates)), x * gates.sigmoid())
+
+
 @pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("width", "depth"), [(16, 8), (37, 33), (577, 16), (70, 2101)])

@@ -10,6 +10,8 @@
 #include <optional>
 
 #include "attention.hpp"
+#include "delta.hpp"
+#include "experts.hpp"
 #include "linear.hpp"
 #include "sample.hpp"
 
@@ -67,7 +69,7 @@ Op pack_op(AnyMatrix matrix, Address weight) {
   });
 }
 
-Op embed_op(AnyMatrix tokens, std::optional<AnyMatrix> positions, Address out) {
+Op embed_op(AnyMatrix tokens, std::optional<AnyMatrix> positions, float scale, Address out) {
   return {[=](Pool& pool, Step& step) {
     pool.run_rows(step.rows, tokens.depth, [&](size_t token) {
       float* row = at(out) + token * tokens.depth;
@@ -76,6 +78,7 @@ Op embed_op(AnyMatrix tokens, std::optional<AnyMatrix> positions, Address out) {
       } else {
         std::fill_n(row, tokens.depth, -0.0f);  // Adding to this keeps every bit.
         tokens.visit([&](auto table) { table.add_row(id, row); });
+        for (int k = 0; k < tokens.depth; ++k) row[k] *= scale;
       }
       if (positions) positions->visit([&](auto table) { table.add_row(step.positions[token], row); });
     });
@@ -95,6 +98,36 @@ Op add_norm_op(Norm norm, Address residual, Address delta, Address out, int widt
       if (delta) std::transform(sum, sum + width, at(delta) + row * width, sum, std::plus{});
       norm.apply(sum, at(out) + row * width, width);
     });
+  }};
+}
+
+Op gate_op(Address x, Address gates, Address out, int width) {
+  return {[=](Pool& pool, Step& step) {
+    pool.run_rows(step.rows, width, [&](size_t row) {
+      gate(at(x) + row * width, at(gates) + row * width, at(out) + row * width, width);
+    });
+  }};
+}
+
+std::vector<Product> products(const std::vector<AnyMatrix>& matrices) {
+  std::vector<Product> all;
+  for (const AnyMatrix& matrix : matrices)
+    all.push_back(matrix.visit([](auto typed) -> Product {
+      return [=](Pool& pool, const float* x, float* out, int rows) { linear(pool, typed, x, out, rows); };
+    }));
+  return all;
+}
+
+Op experts_op(Router router, const std::vector<AnyMatrix>& up, const std::vector<AnyMatrix>& down, Address x,
+              Address shared, Address out) {
+  const Experts experts{router, products(up), products(down), down.front().depth};
+  return {[=](Pool& pool, Step& step) { experts.run(pool, at(x), at(shared), at(out), step.rows); }};
+}
+
+Op delta_rule_op(DeltaRule rule, int group, Address cache, Address x, Address out) {
+  return {[=](Pool& pool, Step& step) {
+    step.tables = step.groups[group].tables;
+    rule.run(pool, step, at(cache), at(x), at(out));
   }};
 }
 
@@ -178,6 +211,17 @@ void bind(nb::module_& m) {
       .def("__init__", [](Rotation* self, Norm query, Norm key, Address table, int half) {
         new (self) Rotation{query, key, at(table), half};
       });
+  nb::class_<Router>(m, "Router")
+      .def("__init__", [](Router* self, Address weight, Address bias, int experts, int depth, int chosen,
+                          int groups, int kept, bool sigmoid, bool normalised, float scale) {
+        new (self)
+            Router{at(weight), at(bias), experts, depth, chosen, groups, kept, sigmoid, normalised, scale};
+      });
+  nb::class_<DeltaRule>(m, "DeltaRule")
+      .def("__init__", [](DeltaRule* self, int keys, int values, int key_size, int value_size, int taps,
+                          Address filter, Address rate, Address bias, Norm norm) {
+        new (self) DeltaRule{keys, values, key_size, value_size, taps, at(filter), at(rate), at(bias), norm};
+      });
   nb::class_<GroupStep>(m, "GroupStep")
       .def("__init__", [](GroupStep* self, Address tables, Address copies, int count) {
         new (self) GroupStep{at<int32_t>(tables), at<int32_t>(copies), count};
@@ -210,9 +254,12 @@ void bind(nb::module_& m) {
           nb::call_guard<nb::gil_scoped_release>());
 
   m.def("pack", pack_op);
-  m.def("embed", embed_op, nb::arg(), nb::arg().none(), nb::arg());
+  m.def("embed", embed_op, nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
   m.def("linear", linear_op);
   m.def("add_norm", add_norm_op);
+  m.def("gate", gate_op);
+  m.def("experts", experts_op);
+  m.def("delta_rule", delta_rule_op);
   m.def("attention", attention_op);
   m.def("copy_blocks", copy_blocks_op);
   m.def("pick", pick_op);

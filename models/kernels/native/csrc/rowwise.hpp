@@ -45,4 +45,14 @@ inline void activate(Activation kind, const float* x, const float* gain, float* 
   }
 }
 
+inline float logistic(float x) { return 1 / (1 + std::exp(-x)); }
+
+// out = x * sigmoid(gates)
+inline void gate(const float* x, const float* gates, float* out, int width) {
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec f = load(gates + i, width - i);
+    store(out + i, load(x + i, width - i) / (1.0f + exp(-max(f, splat(-88.0f)))), width - i);
+  }
+}
+
 }  // namespace LEVEL

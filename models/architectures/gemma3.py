@@ -1,0 +1,47 @@
+"""Gemma 3's text model: local and global layers, and a norm on both sides of every part."""
+
+from typing import Any
+
+from ..errors import LoadError
+from ..layers import Activation
+from .decoder import activation_named
+from .llama import Qwen3
+from .parts import Layer
+from .rotary import fixed_context
+
+_REFUSED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+
+
+class Gemma3(Qwen3):
+    norm_offset = 1.0
+
+    @staticmethod
+    def longest_context(config: Any) -> int:
+        return min(fixed_context(config, layer_type) for layer_type in config.layer_types or [None])
+
+    def activation(self, config: Any) -> Activation:
+        return activation_named(config.hidden_activation)
+
+    def attention_scale(self, config: Any, head_size: int) -> float:
+        return float(config.query_pre_attn_scalar**-0.5)
+
+    def rotary_type(self, config: Any, layer: int) -> str | None:
+        return str(config.layer_types[layer])
+
+    def declare(self, config: Any, context: int) -> None:
+        for option in _REFUSED:
+            if value := getattr(config, option):
+                raise LoadError(f"{option} is {value!r}; Headrace runs Gemma 3 only without it")
+        super().declare(config, context)
+        self.embedding_scale = config.hidden_size**0.5
+
+    def layer(self, config: Any, index: int) -> Layer:
+        layer = f"layers.{index}"
+        return Layer(
+            mixer_norm=self.norm(config, f"{layer}.input_layernorm"),
+            mixer=self.mixer(config, index),
+            mixer_output_norm=self.norm(config, f"{layer}.post_attention_layernorm"),
+            mlp_norm=self.norm(config, f"{layer}.pre_feedforward_layernorm"),
+            mlp=self.feed_forward(config, index),
+            mlp_output_norm=self.norm(config, f"{layer}.post_feedforward_layernorm"),
+        )

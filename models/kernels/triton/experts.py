@@ -1,0 +1,87 @@
+"""A mixture of experts. Launches depend on the number of tokens alone, never on where they are routed.
+
+A slot is one choice of one token: token * chosen + choice.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...layers import Experts, Matrix
+from ..reference import route
+from .rowwise import activate
+
+_SCAN = 1024
+_TILE = {"ROWS": 32, "SPAN": 64, "STEP": 64}  # Slots, columns and depth.
+
+
+def mix_experts(x: Tensor, layer: Experts, shared: Tensor | None) -> Tensor:
+    chosen, weights = route(x, layer.router)  # [tokens, chosen]
+    members = x.new_empty(len(layer.up), len(x), dtype=torch.int32)  # Each expert's slots.
+    counts = members.new_empty(len(members))
+    _group[len(members),](members, counts, chosen, len(x), layer.router.chosen, _SCAN)
+
+    def multiply(x: Tensor, first: Matrix, slots_per_row: int) -> Tensor:
+        """[slots, columns]. The other experts' matrices follow the first in memory."""
+        out = x.new_empty(chosen.numel(), first.columns)
+        grid = triton.cdiv(first.columns, _TILE["SPAN"]), len(members)
+        sizes = len(chosen), slots_per_row, first.columns, first.depth
+        _multiply[grid](out, x, first.data, members, counts, *sizes, **_TILE, num_stages=2)
+        return out
+
+    inner = activate(multiply(x, layer.up[0], layer.router.chosen), layer.up[0])
+    total = (multiply(inner, layer.down[0], 1).view(*chosen.shape, -1) * weights[..., None]).sum(1)
+    return (total if shared is None else total + shared).to(x.dtype)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _group(
+    members: tl.tensor,
+    counts: tl.tensor,
+    chosen: tl.tensor,
+    tokens: tl.tensor,
+    CHOSEN: tl.constexpr,
+    SCAN: tl.constexpr,
+) -> None:
+    expert = tl.program_id(0)
+    count = tl.zeros((), tl.int32)
+    for first in range(0, tokens * CHOSEN, SCAN):
+        slot = first + tl.arange(0, SCAN)
+        own = tl.load(chosen + slot, slot < tokens * CHOSEN, -1) == expert
+        tl.store(members + expert * tokens + count + tl.cumsum(own.to(tl.int32), 0) - 1, slot, own)
+        count += tl.sum(own.to(tl.int32), 0)
+    tl.store(counts + expert, count)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply(
+    out: tl.tensor,
+    x: tl.tensor,
+    matrices: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.tensor,
+    SLOTS_PER_ROW: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """A program takes some columns of one expert, for all that expert's slots."""
+    expert = tl.program_id(1)
+    columns = tl.program_id(0) * SPAN + tl.arange(0, SPAN)[None, :]
+    matrix = matrices + (expert.to(tl.int64) * COLUMNS + columns) * DEPTH
+    count = tl.load(counts + expert)
+    for first in range(0, count, ROWS):
+        member = first + tl.arange(0, ROWS)[:, None]
+        live = member < count
+        slot = tl.load(members + expert * tokens + member, live, 0).to(tl.int64)
+        total = tl.zeros((ROWS, SPAN), tl.float32)
+        for start in range(0, DEPTH, STEP):
+            k = start + tl.arange(0, STEP)
+            rows = tl.load(x + slot // SLOTS_PER_ROW * DEPTH + k[None, :], live & (k[None, :] < DEPTH), 0.0)
+            weights = tl.load(matrix + k[:, None], (columns < COLUMNS) & (k[:, None] < DEPTH), 0.0)
+            total = tl.dot(rows, weights, total, input_precision="ieee")
+        tl.store(out + slot * COLUMNS + columns, total, live & (columns < COLUMNS))
