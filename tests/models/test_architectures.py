@@ -250,7 +250,7 @@ async def test_experts_load_one_by_one_as_published_or_fused_as_in_memory(checkp
         assert await answer() != before
         await engine.update_weights(fused)
         assert await answer() == before
-        for wrong in (fused[name].mT, fused[name][0], fused[name][1:], fused[name].repeat(2, 1, 1)):
+        for wrong in (fused[name][:, 1:], fused[name][0], fused[name][1:], fused[name].repeat(2, 1, 1)):
             with pytest.raises(LoadError, match=r"layers\.1\.mlp\.experts"):
                 await engine.update_weights(fused | {name: wrong})
 

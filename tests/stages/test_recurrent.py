@@ -12,7 +12,6 @@ from support.stepping import Stepper
 
 PROMPT = random_tokens(3 * SNAPSHOT_TOKENS)
 GREEDY = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
-FEWEST_STATES = 32
 
 
 @pytest.fixture(scope="module")
@@ -72,17 +71,17 @@ async def test_a_snapshot_is_not_read_in_the_step_that_writes_it(hybrid):
 
 
 async def test_requests_take_turns_when_states_run_out(hybrid):
-    long, width = {"max_new_tokens": 6, "ignore_eos": True}, FEWEST_STATES - 1
+    long, width = {"max_new_tokens": 12, "ignore_eos": True}, 47
     calls = [
-        Call(PROMPT[:16], num_beams=width, **long),
         *(Call(PROMPT[:16], seed=seed, num_return_sequences=width, **long) for seed in range(2)),
+        Call(PROMPT[:16], num_beams=width, **long),
     ]
     async with Engine.open(hybrid, kv_cache_tokens=16384) as roomy:
         expected = await one_by_one(roomy, calls)
-    # Keys and values have room for them all.
-    async with Engine.open(hybrid, kv_cache_tokens=100 * 16, dtype="float32") as engine:
-        with pytest.raises(InvalidRequest, match="recurrent states"):
-            await engine.generate(PROMPT[:16], num_return_sequences=60, **long)
+    # Keys and values have room for two requests, and the states only just for one.
+    async with Engine.open(hybrid, kv_cache_tokens=100 * 16) as engine:
+        with pytest.raises(InvalidRequest, match="48 recurrent states"):
+            await engine.generate(PROMPT[:16], num_return_sequences=width + 1, **long)
         found = await all_at_once(engine, calls)
         assert (await until_idle(engine)).preemptions
     assert list(map(Answer.of, found)) == list(map(Answer.of, expected))
