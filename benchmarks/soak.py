@@ -16,13 +16,15 @@ from contextlib import suppress
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from tokenizers.pre_tokenizers import ByteLevel
 
-from support.checkpoints import random_model, save
+from support.checkpoints import byte_tokenizer, random_model, save
 from support.commands import PATIENCE, serving
 
-CACHE_TOKENS = 4096
+CACHE_TOKENS = 2048
 MOST_GROWTH = 0.02  # Of resident memory, over the second half.
 OPENINGS = ["", "You are a terse assistant. " * 3, "Écoute bien 🌊 " * 4]
+WORDS = ["mill", "race", "wheel", "weir", "flour", "stone", "gate", "pond", "oak", "eel"]
 OPTIONS = [
     {},
     {"temperature": 0, "stop": ["e", "\n\n"]},
@@ -45,7 +47,7 @@ SPOILERS = [
 
 
 def mixed_request(draw):
-    text = draw.choice(OPENINGS) + "".join(draw.choices("abcdefgh ", k=draw.randint(1, 150)))
+    text = draw.choice(OPENINGS) + " ".join(draw.choices(WORDS, k=draw.randint(1, 12)))
     body = {"max_tokens": draw.randint(1, 48), "stream": draw.random() < 0.5} | draw.choice(OPTIONS)
     if draw.random() < 0.5:
         return "/v1/completions", body | {"prompt": text}
@@ -126,6 +128,15 @@ async def soak(server, requests, clients):
     return [name for name, holds in checks.items() if not holds]
 
 
+def tiny_checkpoint(folder):
+    # A tokenizer keeps the 10,000 first words that it sees. The tests' one takes a whole prompt for a word,
+    # so it would grow for longer than the soak lasts. This one splits words, as real ones do.
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    tokenizer.save_pretrained(folder)
+    return save(random_model(), folder, tokenizer=False)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?")
@@ -135,7 +146,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         # One compute thread, since the clients need a core.
         flags = "--kv-cache-tokens", CACHE_TOKENS, "--threads", 1
-        with serving(given.model or save(random_model(), folder), *flags) as server:
+        with serving(given.model or tiny_checkpoint(folder), *flags) as server:
             failed = asyncio.run(soak(server, given.requests, given.clients))
     sys.exit(f"It is not so that: {'; '.join(failed)}" if failed else 0)
 
