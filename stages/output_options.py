@@ -23,11 +23,11 @@ class OutputFormat(NamedTuple):
 
 
 def check_output_options(config: "GenerationConfig") -> None:
-    if not (field := _format_field(config.response_format, config.structured_outputs)):
+    if not _has_format(config.response_format, config.structured_outputs):
         return
     for name in ("catalog", "combo_token_size", "ignore_eos", "min_new_tokens"):
         if getattr(config, name):
-            message = f"{name} does not go with {field}, whose grammar decides what is said and where it ends"
+            message = f"{name} does not go with a format or an enforced tool call. Leave it out."
             raise InvalidRequest(message, name)
 
 
@@ -35,25 +35,24 @@ def output_format(
     response_format: Mapping[str, Any] | None, structured_outputs: Mapping[str, Any] | None
 ) -> OutputFormat | None:
     """Takes time in proportion to the schema."""
-    _format_field(response_format, structured_outputs)
+    if not _has_format(response_format, structured_outputs):
+        return None
     if structured_outputs is not None:
         return _structured(_given(structured_outputs, "structured_outputs"))
-    return None if response_format is None else _response(_given(response_format, "response_format"))
+    return _response(_given(response_format, "response_format"))
 
 
-def _format_field(response_format: object, structured_outputs: object) -> str | None:
-    if response_format in (None, {"type": "text"}):
-        return None if structured_outputs is None else "structured_outputs"
+def _has_format(response_format: object, structured_outputs: object) -> bool:
+    if response_format is None or _given(response_format, "response_format") == {"type": "text"}:
+        return structured_outputs is not None
     if structured_outputs is not None:
         raise InvalidRequest("give response_format or structured_outputs, not both", "structured_outputs")
-    return "response_format"
+    return True
 
 
-def _response(given: dict[str, Any]) -> OutputFormat | None:
+def _response(given: dict[str, Any]) -> OutputFormat:
     field = "response_format"
     match given:
-        case {"type": "text", **rest} if not rest:
-            return None
         case {"type": "json_object", **rest} if not rest:
             return _schema(field, {"type": "object"})
         case {"type": "json_schema", "json_schema": Mapping() as inner, **rest} if not rest:
@@ -75,6 +74,8 @@ def _structured(given: dict[str, Any]) -> OutputFormat:
             return _schema(field, {"type": "object"})
         case [("regex" | "grammar" as kind, str(text))] if text:
             return _limited(OutputFormat(field, "regex" if kind == "regex" else "grammar", text))
+        case [("grammar", OutputFormat() as derived)]:  # Its refusals name the field that it came from.
+            return _limited(derived)
         case [("choice", [*choices])] if choices and all(isinstance(each, str) and each for each in choices):
             return _limited(OutputFormat(field, "choice", json.dumps(choices, ensure_ascii=False)))
     shapes = "json (a schema), regex (a string), choice (a list of strings) or grammar (a string)"

@@ -18,9 +18,12 @@ def is_tagged(markup: Markup) -> bool:
 def call_grammar(offer: Offer, markup: Markup, answer: Mapping[str, Any] | None) -> str:
     """`answer` is the schema of a reply that calls nothing. Without one, such a reply is free text."""
     key = "parameters" if markup.call_form == "llama3" else "arguments"
-    heads = [literal(f'{{"name": "{name}", "{key}": ') for name in offer.tools]
     rules = {f"arguments_{index}": _arguments(tool, offer) for index, tool in enumerate(offer.tools.values())}
-    rules["call"] = " | ".join(f'{head} arguments_{index} "}}"' for index, head in enumerate(heads))
+    rules["named"] = " | ".join(
+        _lexemes(f'"{name}"', ", ", f'"{key}"', ": ") + f" arguments_{index}"
+        for index, name in enumerate(offer.tools)
+    )
+    rules["call"] = _lexemes("{", '"name"', ": ") + ' named "}"'
     if is_tagged(markup):
         opens = _tag(CALL_OPENS, markup)
         rules["inside"] = rf'"\n" call "\n" {_tag(CALL_CLOSES, markup)}'
@@ -50,6 +53,11 @@ def _arguments(tool: Tool, offer: Offer) -> str:
     # A schema that lists parameters seldom says that there are no others, and a model would invent some.
     closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
     return json_rule({**closed, **tool.parameters}, lenient=not tool.strict)
+
+
+def _lexemes(*texts: str) -> str:
+    """Cut where JSON's are. The lexer never goes back, so a longer one would shut out an answer in JSON."""
+    return " ".join(map(literal, texts))
 
 
 def _tag(tag: str, markup: Markup) -> str:

@@ -99,8 +99,11 @@ class ReplyReader:
         while (yield from text.until(CALL_OPENS, content)):
             lead = yield from text.space()
             body: list[str] = []
-            if (yield from text.sees("{")):  # Its strings may hold the closing tag.
+            # An argument may hold the closing tag.
+            if (yield from text.sees("{")):
                 yield from text.braces(body.append)
+            elif (yield from text.sees("<function=")):
+                body.append((yield from text.until("</function>", body.append)))
             closes = yield from text.until(CALL_CLOSES, body.append)
             if call := parse_call("".join(body), self._offer.tools):
                 self._call(*call)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...pipeline import Engine, InvalidRequest
 from ...pipeline.markup import CALL_CLOSES, CALL_OPENS, Markup, markup_of
-from ...stages.output_options import output_format
+from ...stages.output_options import OutputFormat, output_format
 from .grammar import call_grammar, is_tagged
 from .offer import Offer
 from .reader import ReplyReader
@@ -60,4 +60,7 @@ def _enforcement(offer: Offer, markup: Markup, options: Mapping[str, Any]) -> di
     if not (own or offer.needs_grammar):
         return {}
     grammar = call_grammar(offer, markup, json.loads(own.text) if own else None)
-    return {"response_format": None, "structured_outputs": {"grammar": grammar}}
+    return {
+        "response_format": None,
+        "structured_outputs": {"grammar": OutputFormat("tools", "grammar", grammar)},
+    }

@@ -84,15 +84,23 @@ async def test_a_format_that_allows_the_free_output_changes_nothing(engine):
 
 async def test_same_answers(tiny):
     river = schema_format(River.model_json_schema()) | {"max_new_tokens": 30}
+    long = structured(regex="[a-f]{55,70}") | {"max_new_tokens": 60, "num_return_sequences": 3}
     calls = [
         Call(random_tokens(40), **river, num_return_sequences=3, seed=1),
         Call(random_tokens(40), **river, num_beams=4, num_return_sequences=2),
-        Call(random_tokens(33, 1), **structured(regex="[a-f]{9,30}"), num_return_sequences=4, seed=2),
         Call(random_tokens(50, 2), **structured(choice=CHOICES), num_beams=2, max_new_tokens=12),
-        Call(random_tokens(20, 3), max_new_tokens=30, seed=3),
+        Call(random_tokens(20, 1), **long, seed=2),
+        Call(random_tokens(20, 3), **long, seed=3, presence_penalty=1.0),
     ]
-    calls[2].options |= {"max_new_tokens": 25, "presence_penalty": 1.0}
     await assert_same_answers(tiny, calls, tight_cache_tokens=288)
+
+
+async def test_drafted_tokens_change_nothing(tiny, engine):
+    """The prompt's n-grams suggest tokens of which some are right, some wrong and some not allowed."""
+    call = Call("ab-ba-aa-b!-ab-ab-", **structured(regex="([ab]{2}-){12}"), seed=0)
+    async with Engine.open(tiny, kv_cache_tokens=1024, speculate="ngram") as drafting:
+        assert (await call.on(drafting)).sequences == (await call.on(engine)).sequences
+        assert 0 < drafting.stats().accepted_tokens < drafting.stats().drafted_tokens
 
 
 def chain(length):

@@ -22,7 +22,7 @@ def thinker(tmp_path_factory):
 
 @pytest.fixture
 async def engine(thinker):
-    async with Engine.open(thinker, kv_cache_tokens=16384) as engine:
+    async with Engine.open(thinker, kv_cache_tokens=16384, threads=1) as engine:
         yield engine
 
 
@@ -69,12 +69,13 @@ async def test_a_catalog_starts_after_the_thinking(engine, search):
 
 async def test_same_answers(thinker):
     options = {"thinking_token_budget": 14, "max_new_tokens": 24, "logit_bias": {UNTHINK: 3}}
+    long = DIGITS | {"thinking_token_budget": 60, "max_new_tokens": 70, "logit_bias": {UNTHINK: -100}}
     calls = [
         Call(OPENED, **DIGITS, **options, num_return_sequences=4, seed=0),
         Call(OPENED, **DIGITS, **options, num_beams=3),
         Call(OPENED[3:], catalog=["mug", "jug"], **options, num_return_sequences=3, seed=1),
-        Call(random_tokens(47, 1), max_new_tokens=60, ignore_eos=True, seed=2),
-        Call(random_tokens(47, 2), **options, num_return_sequences=3, seed=3),
+        Call(OPENED[9:], **long, num_return_sequences=2, seed=2),
+        Call(OPENED[10:], **long, num_return_sequences=2, seed=3),
     ]
     sampled, beams, *_ = await assert_same_answers(thinker, calls, tight_cache_tokens=224)
     assert all(re.fullmatch("[0-9]{3}", answer(each)) for each in sampled.sequences + beams.sequences)
