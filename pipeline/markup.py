@@ -35,10 +35,8 @@ class Markup:
         known = (pair for pair in _THINKING_TAGS if all(tag in added for tag in pair))
         thinking = None
         if tags := next((pair for pair in known if any(tag in template for tag in pair)), None):
-            breaks = re.findall(re.escape(tags[1]) + r"((?:\\n){1,2})", template)
-            gap = tokenizer.backend.encode(
-                max(breaks, default="").replace("\\n", "\n"), add_special_tokens=False
-            )
+            breaks = re.findall(re.escape(tags[1]) + "(\n{1,2})", template.replace("\\n", "\n"))
+            gap = tokenizer.backend.encode(max(breaks, default=""), add_special_tokens=False)
             thinking = ThinkingTokens(added[tags[0]], added[tags[1]], tuple(gap.ids))
         return cls(
             call_form=_call_form(template, added),

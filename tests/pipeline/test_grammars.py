@@ -9,7 +9,7 @@ import pytest
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 
-from headrace.pipeline import Engine, InvalidRequest
+from headrace.pipeline import Engine, InvalidRequest, RequestFailed
 from headrace.pipeline.grammars import compiler
 from headrace.pipeline.grammars.trial import Trial
 from headrace.pipeline.prompts.tokenizer import Tokenizer
@@ -148,6 +148,12 @@ async def test_a_bad_format_is_refused_and_harms_no_other(engine):
             await engine.generate("Hello", **options)
         assert refusal.value.field in options
     assert (await engine.generate("Hello", **structured(regex="ok"))).sequences[0].text == "ok"
+
+
+async def test_a_grammar_that_proves_too_hard_fails_rather_than_ends(engine):
+    grammar = "start: A B rest\nA: /[ab]/\nB: /[cd]/\nrest: " + "|".join(f'"{n}"' for n in range(21_000))
+    with pytest.raises(RequestFailed, match="the grammar cannot go on"):
+        await engine.generate("Hello", **structured(grammar=grammar))
 
 
 async def test_the_child_process_comes_with_the_first_format_and_goes_with_the_engine(tiny):

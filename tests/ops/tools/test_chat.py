@@ -177,7 +177,6 @@ async def test_a_model_of_no_known_form(tiny):
             (tool(parameters={"type": "string"}), "tools"),
             (tool(parameters={"properties": {"a": {"type": "river"}}}), "tools"),
             (tool(parameters=unique, strict=True), "tools"),
-            (tool(parameters={"description": "x" * 2**18}), "tools"),
             (tool() | {"extra_body": {"structured_outputs": {"regex": "a"}}}, "structured_outputs"),
             (tool() | {"extra_body": {"min_tokens": 3}}, "min_tokens"),
             ({"response_format": {"type": "json_schema", "json_schema": {"name": "it"}}}, "response_format"),
