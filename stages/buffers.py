@@ -1,6 +1,7 @@
 """The staging buffers. A step holds its set until it has settled, so two sets allow two steps in flight."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -10,17 +11,17 @@ from ..models.limits import StepLimits
 from ..models.sampling import DRAW_WORDS, SAMPLE_WORDS
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class BufferSet:
     batch: Buffer
     draws: Buffer
     samples: Buffer
 
-    @property
+    @cached_property
     def device_draws(self) -> Tensor:
         return self.draws.device.view(-1, DRAW_WORDS)
 
-    @property
+    @cached_property
     def device_samples(self) -> Tensor:
         return self.samples.device.view(-1, SAMPLE_WORDS)
 

@@ -13,6 +13,8 @@ from ..request import Request
 _LARGEST_INT32 = 2**31 - 1
 _STREAM = struct.Struct("<QII")
 
+Record = tuple[float, ...]  # With the fields of DRAW.
+
 
 def uniform(seed: int, sequence: int, position: int) -> float:
     """A number in [0, 1) that depends on nothing else, with the 24 bits that float32 holds."""
@@ -22,6 +24,7 @@ def uniform(seed: int, sequence: int, position: int) -> float:
 
 def write_draws(plan: Plan, records: NDArray[np.void]) -> None:
     """Fills the DRAW record of each sample."""
+    drawn: list[Record] = [()] * plan.draw_count  # Converted in one go, which is far quicker.
     for sampling in plan.samplings:
         request, config = sampling.request, sampling.request.config
         options = (
@@ -33,20 +36,21 @@ def write_draws(plan: Plan, records: NDArray[np.void]) -> None:
             config.top_p,
             config.min_p,
         )
-        records[sampling.samples] = [
+        drawn[sampling.samples] = [
             (draw.logit_row, -1, *options, uniform(request.seed, draw.sequence, draw.position))
             for draw in sampling.draws
         ]
     for selection in plan.selections:
-        records[selection.samples] = [
+        drawn[selection.samples] = [
             _plain(selection.request, draw.logit_row, -1) for draw in selection.draws
         ]
+    records[: plan.draw_count] = drawn
     for scoring in plan.scorings:
         records[scoring.samples] = [
             _plain(scoring.request, row % SCORING_ROWS, target) for row, target in enumerate(scoring.targets)
         ]
 
 
-def _plain(request: Request, row: int, token: int) -> tuple[float, ...]:
+def _plain(request: Request, row: int, token: int) -> Record:
     """Scores a token or, for -1, the likeliest, by the model's own logits."""
     return row, token, False, False, request.config.top_logprobs, 0, 0, 1, 0, 0
