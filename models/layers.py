@@ -19,6 +19,7 @@ class Matrix:
     bias: Tensor | None
     columns: int
     depth: int
+    scales: Tensor | None = None  # float32 [columns], if the data is int8
     activation: Activation | None = None
     gated: bool = False  # The first half of the columns is activated, and multiplied by the second.
 

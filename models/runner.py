@@ -65,7 +65,7 @@ async def _rehearse(runner: Runner, device: Device, rows: list[Row]) -> None:
     inputs = device.buffer(batch_words(runner.limits))
     draws = device.buffer(len(rows) * DRAW_WORDS)
     samples = device.buffer(len(rows) * SAMPLE_WORDS).device.view(-1, SAMPLE_WORDS)
-    batch, words = write_batch(inputs, rows, range(len(rows)), [()] * len(runner.groups), samples)
+    batch, words = write_batch(inputs, rows, range(len(rows)), [()] * runner.limits.groups, samples)
     draws.host.view(DRAW)[:] = np.array(
         [(row, -1, 0, 0, 1, 50, 1, 0.9, 0, 0.5) for row in range(len(rows))], DRAW
     )

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 import torch
@@ -13,6 +14,7 @@ from .checkpoint import bare_name
 from .errors import LoadError
 from .kernels.interface import Kernels
 from .layers import Activation, Matrix, Norm
+from .quantize import store
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Masks and frequencies that older checkpoints hold. They follow from the configuration.
@@ -86,6 +88,7 @@ class Weights:
         biases = {f"{name}.bias": width for name, width in parts.items()}
         matrix = Matrix(
             data=self._kernels.new_matrix(columns, depth),
+            scales=self._scales(1, columns)[0],
             bias=self._vector(biases, keep=keep) if bias else None,
             columns=columns,
             depth=depth,
@@ -104,8 +107,8 @@ class Weights:
             data=rooms[0], bias=None, columns=columns, depth=depth, activation=gate, gated=bool(gate)
         )
         return tuple(
-            self._declared(replace(first, data=data), parts)
-            for data, parts in zip(rooms, experts, strict=True)
+            self._declared(replace(first, data=data, scales=scales), parts)
+            for data, scales, parts in zip(rooms, self._scales(len(experts), columns), experts, strict=True)
         )
 
     @property
@@ -122,11 +125,23 @@ class Weights:
         self, name: str, columns: int, depth: int, activation: Activation | None = None
     ) -> Matrix:
         """A matrix with a bias that is saved as [depth, columns]."""
-        data, bias = self._kernels.new_matrix(columns, depth), self.tensor(f"{name}.bias", columns)
-        matrix = Matrix(data=data, bias=bias, columns=columns, depth=depth, activation=activation)
+        matrix = replace(
+            self._plain(columns, depth), bias=self.tensor(f"{name}.bias", columns), activation=activation
+        )
         shapes = {f"{name}.weight": (depth, columns)}
-        self._parameters.append(_Parameter(shapes, lambda weight: self._kernels.fill(matrix, weight.T)))
+        self._parameters.append(_Parameter(shapes, lambda weight: store(self._kernels, matrix, weight.T)))
         return matrix
+
+    def halves(self, name: str, columns: int, depth: int) -> tuple[Matrix, Matrix]:
+        """A layer over two joined inputs of `depth` each, as a matrix for each input."""
+        matrices = self._plain(columns, depth), self._plain(columns, depth)
+
+        def fill(weight: Tensor) -> None:
+            for matrix, half in zip(matrices, weight.chunk(2, 1), strict=True):
+                store(self._kernels, matrix, half)
+
+        self._parameters.append(_Parameter({f"{name}.weight": (columns, 2 * depth)}, fill))
+        return matrices
 
     def norm(self, name: str, width: int, epsilon: float, *, bias: bool = False, offset: float = 0) -> Norm:
         """`offset` is added to the saved weight."""
@@ -199,10 +214,20 @@ class Weights:
 
     def _declared(self, matrix: Matrix, parts: Mapping[str, int], keep: Tensor | None = None) -> Matrix:
         shapes = {f"{name}.weight": (columns, matrix.depth) for name, columns in parts.items()}
-        fill = self._kernels.fill
+        fill = partial(store, self._kernels)
         self._parameters.append(_Parameter(shapes, lambda weight: fill(matrix, _kept(weight, keep))))
         self._sources[id(matrix)] = next(iter(shapes))
         return matrix
+
+    def _plain(self, columns: int, depth: int) -> Matrix:
+        data, (scales,) = self._kernels.new_matrix(columns, depth), self._scales(1, columns)
+        return Matrix(data=data, scales=scales, bias=None, columns=columns, depth=depth)
+
+    def _scales(self, count: int, columns: int) -> Sequence[Tensor | None]:
+        """For so many matrices, one after another in memory."""
+        return (
+            self._floats(count, columns).unbind() if self._kernels.storage == torch.int8 else [None] * count
+        )
 
     def _vector(self, parts: Mapping[str, int], keep: Tensor | None) -> Tensor:
         vector = self._floats(sum(parts.values()) if keep is None else len(keep))

@@ -75,6 +75,8 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             speculation = await load_speculation(settings, device, checkpoint, decoder, limits)
             groups = await cache_groups(settings, device, decoder, limits)
             runner = await device.compute(partial(Runner, decoder, kernels, limits, groups)).wait()
+            if speculation:
+                await speculation.attach(device, runner)
             # Importing the tokenizer needs the GIL and warm-up does not, so they go side by side.
             tokenizer, _ = await asyncio.gather(
                 asyncio.to_thread(_load_tokenizer, checkpoint), warm_up(runner, device)
@@ -87,6 +89,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             architecture=checkpoint.whole_config.model_type,
             device=str(device.torch_device),
             dtype=str(kernels.dtype).removeprefix("torch."),
+            quantize=settings.quantize,
             kernels=kernels.name,
             instruction_level=kernels.level,
             threads=placement.threads,

@@ -31,7 +31,7 @@ def place(settings: Settings, saved_dtype: torch.dtype | None) -> Placement:
     where = _choose_device(settings)
     dtype = _choose_dtype(settings, where, saved_dtype)
     threads = settings.threads or usable_cores()
-    name = settings.kernels
+    name, int8 = settings.kernels, settings.quantize == "int8"
     if name == "auto" and where.type == "cuda":
         name = "triton"
     if name in ("reference", "triton") and settings.instruction_level != "auto":
@@ -39,11 +39,14 @@ def place(settings: Settings, saved_dtype: torch.dtype | None) -> Placement:
     if name == "triton":
         kernels = _triton_kernels(where)
     elif name != "reference" and (level := _choose_level(settings, where)):
+        if int8 and settings.dtype == "float32":
+            raise LoadError("the native kernels multiply int8 weights in bfloat16. Leave dtype at 'auto'.")
+        dtype = torch.bfloat16 if int8 else dtype
         # Torch's threads spin as they wait, and would take the cores from the native kernels' own.
-        return Placement(open_device(where, 1), partial(NativeKernels, level, dtype, threads), threads)
+        return Placement(open_device(where, 1), partial(NativeKernels, level, dtype, threads, int8), threads)
     else:
         kernels = ReferenceKernels
-    return Placement(open_device(where, threads), partial(kernels, where, dtype), threads)
+    return Placement(open_device(where, threads), partial(kernels, where, dtype, int8), threads)
 
 
 def open_device(where: torch.device, torch_threads: int) -> Device:
@@ -98,7 +101,7 @@ def _choose_level(settings: Settings, where: torch.device) -> str | None:
     return None
 
 
-def _triton_kernels(where: torch.device) -> Callable[[torch.device, torch.dtype], Kernels]:
+def _triton_kernels(where: torch.device) -> Callable[[torch.device, torch.dtype, bool], Kernels]:
     remedy = "Set kernels to 'reference', or device to 'cpu'."
     if where.type == "cuda" and (capability := torch.cuda.get_device_capability(where)) < (8, 0):
         found = ".".join(map(str, capability))

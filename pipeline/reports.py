@@ -9,6 +9,7 @@ class EngineInfo:
     architecture: str
     device: str
     dtype: str
+    quantize: str | None
     kernels: str
     instruction_level: str | None  # Of the native kernels.
     threads: int

@@ -18,7 +18,8 @@ LevelName = Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"]
 Defaults = Literal["checkpoint", "neutral"]
 Positive = Annotated[Integer, Field(ge=1)]
 if TYPE_CHECKING:
-    File = NameOrFolder = str | os.PathLike[str]
+    File = str | os.PathLike[str]
+    NameOrFolder = File
 else:
     File = Path  # pydantic makes one of either.
     NameOrFolder = str
@@ -29,6 +30,7 @@ class Settings(Validated):
         default="auto", description="auto, cpu, cuda or cuda:N. Auto is CUDA if there is one."
     )
     dtype: DtypeName = Field(default="auto", description="Of weights and cache. Auto follows the checkpoint.")
+    quantize: Literal["int8"] | None = Field(default=None, description="Store the weights in this format.")
     kernels: KernelsName = Field(default="auto", description="The kernel set.")
     instruction_level: LevelName = Field(default="auto", description="Of the native kernels.")
     threads: Annotated[Positive, Field(le=1024)] | None = Field(
@@ -89,6 +91,7 @@ class SettingsKeywords(TypedDict, total=False):
 
     device: str
     dtype: DtypeName
+    quantize: Literal["int8"] | None
     kernels: KernelsName
     instruction_level: LevelName
     threads: int | None

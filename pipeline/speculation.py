@@ -6,11 +6,14 @@ from functools import partial
 
 from ..models.architectures import ARCHITECTURES
 from ..models.architectures.decoder import Decoder
+from ..models.architectures.mixtures import Glm4Moe
+from ..models.architectures.mtp import Predictor
 from ..models.checkpoint import Checkpoint, TensorFiles, open_checkpoint
 from ..models.devices.interface import Device
 from ..models.errors import LoadError
 from ..models.groups import Group, Recurrent
 from ..models.limits import StepLimits, blocks_for
+from ..models.prediction import connect
 from ..models.runner import Runner, warm_up
 from ..stages.scheduler.speculation import Drafter, DraftModel, ModelDrafter, NgramDrafter, Pace
 from .prompts.tokenizer import Tokenizer
@@ -29,6 +32,13 @@ class Speculation:
     runner: Runner | None = None  # Of the draft model.
     cost: float = 0
 
+    async def attach(self, device: Device, model: Runner) -> None:
+        """Once the model has its cache, and before that is warmed up."""
+        if self.runner:
+            if isinstance(self.runner.model, Predictor):
+                await device.compute(partial(connect, model, self.runner)).wait()
+            await warm_up(self.runner, device)
+
     def new_drafter(self, vocab_size: int) -> Drafter:
         if not (runner := self.runner):
             return NgramDrafter(self.pace)
@@ -37,7 +47,7 @@ class Speculation:
             groups=runner.groups,
             vocab_size=min(vocab_size, runner.model.vocab_size),
             cost=self.cost + _ROUND_TRIP,
-            reads_hidden_states=False,
+            reads_hidden_states=isinstance(runner.model, Predictor),
         )
         return ModelDrafter(self.pace, model)
 
@@ -53,10 +63,14 @@ async def load_speculation(
         return Speculation(pace)
     tokens = min(settings.kv_cache_tokens or _DRAFT_CACHE_TOKENS, _DRAFT_CACHE_TOKENS)
     limits = replace(limits, context=min(limits.context, tokens))
+    if settings.speculate == "mtp":
+        runner = await device.compute(
+            partial(_mtp_runner, checkpoint, model, limits, blocks_for(tokens))
+        ).wait()
+        return Speculation(pace, runner, 2 / len(model.layers))  # Its layer, and about as much for the head.
     draft = await asyncio.to_thread(open_checkpoint, str(settings.speculate), ARCHITECTURES)
     await asyncio.to_thread(_check_tokens, str(settings.speculate), draft, checkpoint)
     runner = await device.compute(partial(_draft_runner, draft, model, limits, blocks_for(tokens))).wait()
-    await warm_up(runner, device)
     return Speculation(pace, runner, runner.model.weights.size / model.weights.size)
 
 
@@ -68,6 +82,17 @@ def _draft_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, bl
     draft.weights.load(TensorFiles(checkpoint.folder), lambda share: None)
     limits = replace(limits, context=context, hidden=draft.embedding.depth, groups=len(draft.kinds))
     return Runner(draft, model.kernels, limits, [Group(kind, blocks) for kind in draft.kinds])
+
+
+def _mtp_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, blocks: int) -> Runner:
+    if not (isinstance(model, Glm4Moe) and checkpoint.config.num_mtp_layers):
+        raise LoadError(
+            "speculate is 'mtp', which needs a glm4_moe checkpoint with such a layer. Try 'ngram'."
+        )
+    predictor = Predictor(checkpoint.config, model, limits.context, limits.tokens)
+    predictor.weights.load(TensorFiles(checkpoint.folder), lambda share: None)
+    # Each row has its own table, and the model's for the hidden states.
+    return Runner(predictor, model.kernels, replace(limits, groups=2), [Group(predictor.kinds[0], blocks)])
 
 
 def _refuse_recurrent(model: Decoder, name: str) -> None:

@@ -42,14 +42,16 @@ class Decoder(ABC):
         # One cache group for each kind of state.
         self.kinds: list[Kind] = list(dict.fromkeys(layer.kind for layer in self.layers))
         self.layers = [layer.in_group(self.kinds.index(layer.kind)) for layer in self.layers]
-        if config.tie_word_embeddings:
-            self.head = self.weights.tied("lm_head", self.embedding)
-        else:
-            self.head = self.weights.matrix({"lm_head": config.vocab_size}, config.hidden_size)
+        self.head = self.declare_head(config)
 
     @abstractmethod
     def declare(self, config: Any, context: int) -> None:
         """Sets the embeddings, layers and final norm, for sequences of up to `context` positions."""
+
+    def declare_head(self, config: Any) -> Matrix:
+        if config.tie_word_embeddings:
+            return self.weights.tied("lm_head", self.embedding)
+        return self.weights.matrix({"lm_head": config.vocab_size}, config.hidden_size)
 
     @staticmethod
     def longest_context(config: Any) -> int:
@@ -62,11 +64,14 @@ class Decoder(ABC):
     def layers_of(self, kind: Kind) -> int:
         return sum(layer.kind == kind for layer in self.layers)
 
+    def enter(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """The residual's first value, and anything that is still to be added to it."""
+        return self.kernels.embed(batch, self.embedding, self.position_embedding, self.embedding_scale), None
+
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         """The final hidden states, [tokens, hidden]. Calls kernels only, so that it can be recorded."""
         k = self.kernels
-        residual = k.embed(batch, self.embedding, self.position_embedding, self.embedding_scale)
-        x = None
+        residual, x = self.enter(batch)
         by_layer = [iter(cache) for cache in caches]
         for layer in self.layers:
             x = layer.forward(k, residual, x, next(by_layer[layer.group]), batch)

@@ -27,7 +27,8 @@ class Kernels(Protocol):
     name: str
     level: str | None  # The instruction level, for a set that has several.
     device: torch.device
-    dtype: torch.dtype  # Of the matrices and the cache.
+    dtype: torch.dtype  # Of the cache, and of what is multiplied.
+    storage: torch.dtype  # Of the matrices: `dtype`, or int8 if they have scales.
 
     def new_matrix(self, columns: int, depth: int) -> Tensor:
         """Room for a matrix's data."""

@@ -19,15 +19,16 @@ class ReferenceKernels:
     name = "reference"
     level: str | None = None
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
         self.device = device
         self.dtype = dtype
+        self.storage = torch.int8 if int8 else dtype
 
     def new_matrix(self, columns: int, depth: int) -> Tensor:
-        return torch.empty(columns, depth, dtype=self.dtype, device=self.device)
+        return torch.empty(columns, depth, dtype=self.storage, device=self.device)
 
     def new_matrices(self, count: int, columns: int, depth: int) -> Sequence[Tensor]:
-        return torch.empty(count, columns, depth, dtype=self.dtype, device=self.device).unbind()
+        return torch.empty(count, columns, depth, dtype=self.storage, device=self.device).unbind()
 
     def fill(self, matrix: Matrix, weight: Tensor) -> None:
         matrix.data.copy_(weight)
@@ -53,13 +54,14 @@ class ReferenceKernels:
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
         ids = resolve_token_ids(batch)
         supplied = ids >= SUPPLIED
-        x = tokens.data[ids.masked_fill(supplied, 0)].float() * scale
+        x = _rows(tokens, ids.masked_fill(supplied, 0)) * scale
         x.masked_scatter_(supplied[:, None], batch.vectors.view(torch.float32))
-        return x if positions is None else x + positions.data[batch.positions]
+        return x if positions is None else x + _rows(positions, batch.positions)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         bias = None if matrix.bias is None else matrix.bias.to(self.dtype)
-        x = functional.linear(x, matrix.data, bias)
+        weight = matrix.data if matrix.scales is None else _rows(matrix, slice(None)).to(self.dtype)
+        x = functional.linear(x, weight, bias)
         return _activate(x.float(), matrix).to(self.dtype) if matrix.activation else x
 
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
@@ -166,6 +168,11 @@ def _delta_rule(x: Tensor, layer: DeltaRule, block: Tensor) -> tuple[Tensor, Ten
         reads.append((q * state).sum(1) * heads.key_size**-0.5)
     out = _norm(torch.stack(reads), layer.norm).flatten(1) * functional.silu(gates)
     return out, torch.cat([state.flatten(), inputs[tokens:].flatten()])
+
+
+def _rows(matrix: Matrix, index: Tensor | slice) -> Tensor:
+    rows = matrix.data[index].float()
+    return rows if matrix.scales is None else rows * matrix.scales[index, None]
 
 
 def _activate(x: Tensor, matrix: Matrix) -> Tensor:

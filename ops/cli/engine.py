@@ -4,24 +4,25 @@ import asyncio
 import gc
 import inspect
 import signal
-import types
 import warnings
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
-from typing import Annotated, Any, TypeVar, Union, get_origin
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from ...pipeline import Engine, HeadraceError
-from ...pipeline.settings import Settings
+from ...pipeline.settings import Settings, SettingsKeywords
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 # Standard output is kept for the model's text.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+_PATH_FLAGS = {"trace": Path | None, "speculate": str | None}
 _PHASES = {"files": "Fetching the model", "weights": "Loading weights", "warm-up": "Warming up"}
 
 
@@ -35,9 +36,8 @@ def with_engine_flags(command: Command) -> Command:
     signature = inspect.signature(command)
     parameters = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
     for name, field in Settings.model_fields.items():
-        # Typer cannot read the bounds that pydantic nests in an optional count.
-        is_count = get_origin(field.annotation) in (Union, types.UnionType) and name != "trace"
-        kind = int | None if is_count else field.annotation
+        # The keywords' types, since Typer cannot read the bounds that pydantic nests in the fields'.
+        kind = _PATH_FLAGS.get(name, SettingsKeywords.__annotations__[name])
         option = flag(name, field.description, rich_help_panel="Engine")
         parameters.append(
             inspect.Parameter(

@@ -41,9 +41,7 @@ def write_draws(plan: Plan, records: NDArray[np.void]) -> None:
             for draw in sampling.draws
         ]
     for selection in plan.selections:
-        drawn[selection.samples] = [
-            _plain(selection.request, draw.logit_row, -1) for draw in selection.draws
-        ]
+        drawn[selection.samples] = [_plain(selection.request, draw.logit_row, -1) for draw in selection.draws]
     records[: plan.draw_count] = drawn
     for scoring in plan.scorings:
         records[scoring.samples] = [

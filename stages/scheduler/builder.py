@@ -55,6 +55,10 @@ class PlanBuilder:
         self.token_count += len(token_ids)
         return True
 
+    def add_table(self, blocks: tuple[int, ...]) -> None:
+        """Gives the last row one more table, of a cache that it only reads."""
+        self.rows[-1] = replace(self.rows[-1], tables=(*self.rows[-1].tables, blocks))
+
     @property
     def room_for_drafts(self) -> int:
         return max(0, min(self.room, self._rows_left) - 1)
@@ -106,10 +110,11 @@ class PlanBuilder:
             start = sample * SAMPLE_WORDS
             readouts.append(Readout(request, token, slice(start, start + self._limits.hidden)))
             sample += samples_for(self._limits.hidden)
+        copies = [tuple(self.moves.copies.get(pool, ())) for pool in self._pools]
         return Plan(
             self.number,
             tuple(self.rows),
-            tuple(tuple(self.moves.copies.get(pool, ())) for pool in self._pools),
+            (*copies, *[()] * (self._limits.groups - len(copies))),
             tuple(self._logit_tokens),
             tuple(samplings),
             tuple(selections),

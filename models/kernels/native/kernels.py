@@ -24,9 +24,10 @@ class NativeKernels:
     name = "native"
     device = torch.device("cpu")
 
-    def __init__(self, level: str, dtype: torch.dtype, threads: int) -> None:
+    def __init__(self, level: str, dtype: torch.dtype, threads: int, int8: bool = False) -> None:
         self.level: str | None = level
         self.dtype = dtype
+        self.storage = torch.int8 if int8 else dtype
         self._bfloat16 = dtype == torch.bfloat16
         self._native: Any = import_module(f"._{level}", __package__)
         self._pool = self._native.Pool(threads)
@@ -34,14 +35,15 @@ class NativeKernels:
         self._recording: Recording | None = None
 
     def new_matrix(self, columns: int, depth: int) -> Tensor:
-        return self._arena.zeros(self._native.packed_size(self._bfloat16, columns, depth), dtype=self.dtype)
+        size = self._native.packed_size(self.storage != torch.float32, columns, depth)
+        return self._arena.zeros(size, dtype=self.storage)
 
     def new_matrices(self, count: int, columns: int, depth: int) -> Sequence[Tensor]:
         return [self.new_matrix(columns, depth) for _ in range(count)]
 
     def fill(self, matrix: Matrix, weight: Tensor) -> None:
-        weight = weight.to(self.device, self.dtype).contiguous()
-        self._launch(self._native.pack(self._matrix(matrix), _address(weight, self.dtype)), 0)
+        weight = weight.to(self.device, self.storage).contiguous()
+        self._launch(self._native.pack(self._matrix(matrix), _address(weight, self.storage)), 0)
 
     def block_bytes(self, heads: Heads) -> int:
         padded: int = self._heads(heads).padded()
@@ -186,10 +188,12 @@ class NativeKernels:
         return self._native.Step(len(batch.token_ids), len(batch.logit_tokens), groups, *map(words, tensors))
 
     def _matrix(self, matrix: Matrix) -> Any:
-        data, bias = _address(matrix.data, self.dtype), _address(matrix.bias)
+        data, bias = _address(matrix.data, self.storage), _address(matrix.bias)
         activation = self._native.Activation[matrix.activation or "none"]
         shape = matrix.columns, matrix.depth
-        return self._native.Matrix(self._bfloat16, data, bias, *shape, activation, matrix.gated, 0)
+        return self._native.Matrix(
+            self._bfloat16, data, bias, *shape, activation, matrix.gated, _address(matrix.scales)
+        )
 
     def _norm(self, norm: Norm | None) -> Any:
         if norm is None:

@@ -27,7 +27,7 @@ def mix_experts(x: Tensor, layer: Experts, shared: Tensor | None) -> Tensor:
         out = x.new_empty(chosen.numel(), first.columns)
         grid = triton.cdiv(first.columns, _TILE["SPAN"]), len(members)
         sizes = len(chosen), slots_per_row, first.columns, first.depth
-        _multiply[grid](out, x, first.data, members, counts, *sizes, **_TILE, num_stages=2)
+        _multiply[grid](out, x, first.data, first.scales, members, counts, *sizes, **_TILE, num_stages=2)
         return out
 
     inner = activate(multiply(x, layer.up[0], layer.router.chosen), layer.up[0])
@@ -59,6 +59,7 @@ def _multiply(
     out: tl.tensor,
     x: tl.tensor,
     matrices: tl.tensor,
+    scales: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
     tokens: tl.tensor,
@@ -82,6 +83,8 @@ def _multiply(
         for start in range(0, DEPTH, STEP):
             k = start + tl.arange(0, STEP)
             rows = tl.load(x + slot // SLOTS_PER_ROW * DEPTH + k[None, :], live & (k[None, :] < DEPTH), 0.0)
-            weights = tl.load(matrix + k[:, None], (columns < COLUMNS) & (k[:, None] < DEPTH), 0.0)
-            total = tl.dot(rows, weights, total, input_precision="ieee")
+            weights = tl.load(matrix + k[:, None], (columns < COLUMNS) & (k[:, None] < DEPTH), 0)
+            total = tl.dot(rows, weights.to(rows.dtype), total, input_precision="ieee")
+        if scales is not None:
+            total *= tl.load(scales + expert * COLUMNS + columns, columns < COLUMNS, 0.0)
         tl.store(out + slot * COLUMNS + columns, total, live & (columns < COLUMNS))

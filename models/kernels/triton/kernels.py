@@ -10,7 +10,7 @@ from ...batch import Batch
 from ...layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm
 from ...limits import BLOCK_TOKENS, StepLimits
 from ..interface import Forward
-from . import paging, rowwise, sampling
+from . import int8, paging, rowwise, sampling
 from .attention import attend
 from .capture import CudaCapture
 from .delta import delta_rule
@@ -27,19 +27,20 @@ class TritonKernels:
     name = "triton"
     level: str | None = None
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
         self.device = device
         self.dtype = dtype
+        self.storage = torch.int8 if int8 else dtype
         self._on_gpu = device.type == "cuda"
         self._processors = (
             torch.cuda.get_device_properties(device).multi_processor_count if self._on_gpu else 2
         )
 
     def new_matrix(self, columns: int, depth: int) -> Tensor:
-        return torch.empty(columns, depth, dtype=self.dtype, device=self.device)
+        return torch.empty(columns, depth, dtype=self.storage, device=self.device)
 
     def new_matrices(self, count: int, columns: int, depth: int) -> Sequence[Tensor]:
-        return torch.empty(count, columns, depth, dtype=self.dtype, device=self.device).unbind()
+        return torch.empty(count, columns, depth, dtype=self.storage, device=self.device).unbind()
 
     def fill(self, matrix: Matrix, weight: Tensor) -> None:
         matrix.data.copy_(weight)
@@ -64,8 +65,10 @@ class TritonKernels:
         return rowwise.embed(batch, tokens, positions, scale)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        bias = None if matrix.bias is None else matrix.bias.to(self.dtype)
-        x = functional.linear(x, matrix.data, bias)
+        if matrix.scales is None:
+            x = functional.linear(x, matrix.data, None if matrix.bias is None else matrix.bias.to(self.dtype))
+        else:
+            x = int8.multiply(x, matrix)
         return rowwise.activate(x, matrix) if matrix.activation else x
 
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:

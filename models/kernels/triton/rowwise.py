@@ -39,7 +39,13 @@ def embed(batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float) 
     ids = batch.token_ids, batch.positions, batch.previous, batch.previous.stride(0)
     # An empty tensor has no address, and no token reads it.
     vectors = batch.vectors.view(torch.float32) if len(batch.vectors) else out
-    tables = tokens.data, float(scale), positions and positions.data
+    tables = (
+        tokens.data,
+        tokens.scales,
+        float(scale),
+        positions and positions.data,
+        positions and positions.scales,
+    )
     _embed[grid](out, *tables, vectors, SUPPLIED, *ids, rows, **options)
     return out
 
@@ -80,8 +86,10 @@ def normalised(
 def _embed(
     out: tl.tensor,
     token_table: tl.tensor,
+    token_scales: tl.tensor,
     scale: tl.tensor,
     position_table: tl.tensor,
+    position_scales: tl.tensor,
     vectors: tl.tensor,
     SUPPLIED: tl.constexpr,
     token_ids: tl.tensor,
@@ -101,10 +109,15 @@ def _embed(
     supplied = token >= SUPPLIED
     offsets = (token % SUPPLIED).to(tl.int64) * WIDTH + columns
     x = tl.load(token_table + offsets, inside & (token < SUPPLIED)).to(tl.float32) * scale
+    if token_scales is not None:
+        x *= tl.load(token_scales + token, token < SUPPLIED, 0.0)
     x = tl.where(supplied, tl.load(vectors + offsets, inside & supplied), x)
     if position_table is not None:
         position = tl.load(positions + row, row < rows, 0).to(tl.int64)
-        x += tl.load(position_table + position * WIDTH + columns, inside).to(tl.float32)
+        learned = tl.load(position_table + position * WIDTH + columns, inside).to(tl.float32)
+        if position_scales is not None:
+            learned *= tl.load(position_scales + position)
+        x += learned
     tl.store(out + row * WIDTH + columns, x, inside)
 
 

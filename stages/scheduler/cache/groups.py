@@ -58,6 +58,9 @@ class Tables:
                 return None
         return tuple([table.extend(moves, start, end) for table in self._tables.values()])
 
+    def blocks(self) -> list[tuple[int, ...]]:
+        return [table.blocks() for table in self._tables.values()]
+
     def trim(self, moves: Moves, position: int) -> None:
         for table in self._tables.values():
             table.trim(moves, position)

@@ -28,6 +28,9 @@ class Table(Protocol):
     def extend(self, moves: Moves, start: int, end: int) -> tuple[int, ...]:
         """The table of a row that computes these positions."""
 
+    def blocks(self) -> tuple[int, ...]:
+        """As they are now."""
+
     def trim(self, moves: Moves, position: int) -> None:
         """Gives up what no row from this position on reads."""
 

@@ -83,6 +83,9 @@ class PagedTable:
         self._length = end
         return (*self._head.blocks, *blocks[: blocks_for(end) - first])
 
+    def blocks(self) -> tuple[int, ...]:
+        return *self._head.blocks, *self._blocks
+
     def trim(self, moves: Moves, position: int) -> None:
         pool, blocks, first = self._group.pool, self._blocks, len(self._head.blocks)
         if (passed := self._group.first_seen(position) - first) > 0:

@@ -64,6 +64,9 @@ class RecurrentTable:
         self._length, self._group.written[target] = end, moves.step
         return sources[0] if sources else target, target
 
+    def blocks(self) -> tuple[int, ...]:
+        return tuple(self._blocks)
+
     def trim(self, moves: Moves, position: int) -> None:
         """A state has no past to give up."""
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import repeat
 
 from ....models.groups import Group
-from ....models.limits import BLOCK_TOKENS, StepLimits
+from ....models.limits import BLOCK_TOKENS, StepLimits, blocks_for
 from ...messages import Proposed
 from ...plan import Draw, Plan
 from ..builder import PlanBuilder
@@ -145,6 +145,10 @@ class ModelDrafter:
             shadow.tables, start, tuple(min(each, self._model.vocab_size - 1) for each in tokens)
         ):
             return
+        if self._shift:
+            step.add_table(
+                (-1,) * blocks_for(end) if shadow.drafts else sequence.tables.blocks()[0][: blocks_for(end)]
+            )
         shadow.computed = end
         for index in range(start // BLOCK_TOKENS, min(end // BLOCK_TOKENS, len(keys))):
             shadow.tables.publish(index, keys[index])

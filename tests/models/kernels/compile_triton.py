@@ -82,6 +82,13 @@ def experts_and_delta_rule(bench, lengths):
     kernels.delta_rule(x, rule, torch.empty(1, rule.kind.floats), batch)
 
 
+def int8_step(bench, tokens):
+    kernels = bench.kernels
+    table = matrix(bench, 301, 4096, scales=torch.empty(301))
+    kernels.embed(bench.batch([new_row(0, (0,), (0,))]), table, table)
+    kernels.linear(bench.activations(torch.empty(tokens, 4096)), table)
+
+
 def main(capability):
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
@@ -94,6 +101,10 @@ def main(capability):
         Bench(TritonKernels(torch.device("cpu"), dtype), dtype)
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
     )
+    for tokens in (1, 300):
+        int8_step(
+            Bench(TritonKernels(torch.device("cpu"), torch.bfloat16, int8=True), torch.bfloat16), tokens
+        )
     bfloat16.kernels._processors = 132  # An H100's, among which Llama's contexts are split.
     for lengths in ([40], [1], [1, 1]):
         llama_step(bfloat16, lengths, warming_up=True)

@@ -58,8 +58,9 @@ struct AnyMatrix {
   }
 };
 
-size_t packed_size(bool bfloat16, int columns, int depth) {
-  return AnyMatrix{bfloat16, 0, 0, columns, depth}.visit(
+// In elements. Both bfloat16 and int8 are packed in pairs.
+size_t packed_size(bool pairs, int columns, int depth) {
+  return AnyMatrix{pairs, 0, 0, columns, depth}.visit(
       [](auto matrix) { return matrix.panels() * matrix.panel_size(); });
 }
 

@@ -1,0 +1,45 @@
+"""GLM-4.5's layer for multi-token prediction.
+
+At each position it takes the model's final hidden state and the token after it, and predicts the token after
+that. Its embedding and its head are the model's.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..batch import Batch
+from ..layers import Matrix
+from .llama import Llama
+from .mixtures import Glm4Moe
+
+
+class Predictor(Glm4Moe):
+    def __init__(self, config: Any, model: Llama, context: int, step_tokens: int) -> None:
+        self._model = model
+        # The hidden states of a step's tokens, which the caller fills.
+        self.states = torch.zeros(
+            step_tokens, config.hidden_size, dtype=torch.float32, device=model.kernels.device
+        )
+        super().__init__(config, model.kernels, context)
+
+    def declare(self, config: Any, context: int) -> None:
+        hidden, name = config.hidden_size, f"layers.{config.num_hidden_layers}"
+        self._heads, self._rotary_table = self._model._heads, self._model._rotary_table
+        self.embedding = self._model.embedding
+        self._token_norm = self.norm(config, f"{name}.enorm")
+        self._state_norm = self.norm(config, f"{name}.hnorm")
+        self._from_token, self._from_state = self.weights.halves(f"{name}.eh_proj", hidden, hidden)
+        self.layers = [self.layer(config, config.num_hidden_layers)]
+        self.final_norm = self.norm(config, f"{name}.shared_head.norm")
+        self.weights.allow("")
+
+    def declare_head(self, config: Any) -> Matrix:
+        return self._model.head
+
+    def enter(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        k = self.kernels
+        tokens = k.add_norm(k.embed(batch, self.embedding, None), None, self._token_norm)
+        states = k.add_norm(self.states[: len(tokens)], None, self._state_norm)
+        return k.linear(tokens, self._from_token).float(), k.linear(states, self._from_state)
