@@ -9,8 +9,10 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PACKAGES := ops pipeline stages models
 KERNELS := $(wildcard models/kernels/native/csrc/*)
+PROTOS := $(shell find ops -name '*.proto')
+STUBS ?= .
 
-.PHONY: run test test-gpu lint format install triton
+.PHONY: run test test-gpu lint format proto install triton
 
 run: install
 	@$(BIN)/headrace generate --temperature 0 -- "$$PROMPT"
@@ -38,6 +40,12 @@ lint: install triton
 format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# Protos and their stubs name each other by their installed paths, which begin with headrace/.
+proto: install
+	out=$$(mktemp -d) && ln -s "$(abspath $(STUBS))" $$out/headrace \
+	&& $(BIN)/python -m grpc_tools.protoc -Iheadrace/ops=ops --python_out=$$out --pyi_out=$$out \
+		$(PROTOS:%=headrace/%) && rm -r $$out
 
 triton: install
 	@$(BIN)/pip show --quiet triton 2>/dev/null || $(PIP) --constraint tests/constraints.txt "triton; sys_platform == 'linux'"

@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,6 +18,9 @@ from ..server.lifecycle import Lifecycle
 from ..server.process import loading_log, run_service, serve_to_the_end
 from .engine import flag, report, with_engine_flags
 
+if TYPE_CHECKING:
+    from ..server.front import Front
+
 
 @with_engine_flags
 def serve(
@@ -23,6 +28,9 @@ def serve(
     host: Annotated[str, flag("host", "The address to listen on.")] = "127.0.0.1",
     # Kubernetes sets HEADRACE_PORT itself, beside a service that is called headrace.
     port: Annotated[int, flag("http_port", "0 picks a free one.", min=0, max=65535)] = 8000,
+    grpc_port: Annotated[
+        int | None, flag("grpc_port", "Serve gRPC too, on this port. 0 picks a free one.", min=0, max=65535)
+    ] = None,
     served_model_name: Annotated[
         list[str] | None, flag("served_model_name", "The model's name in the API. May be repeated.")
     ] = None,
@@ -39,7 +47,7 @@ def serve(
     log_format: Annotated[Format, flag("log_format", "Auto is text on a terminal, else JSON.")] = "auto",
     **settings: Any,
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve a model over OpenAI's HTTP API, and over gRPC."""
     # Here, so that --help does not wait for the web framework.
     from ..http.app import create_app
     from ..server.front import Front
@@ -48,6 +56,7 @@ def serve(
     files = _catalog_files(catalog or [])
     if watch_catalogs and not files:
         raise typer.BadParameter("there is no --catalog to watch", param_hint="--watch-catalogs")
+    grpc_listening = _grpc_listening(host, grpc_port)
     _check_key("api", api_key)
     _check_key("admin", admin_key)
     try:
@@ -61,6 +70,7 @@ def serve(
         # The socket is first and last: probes are answered during the load, and errors are sent at the end.
         async with (
             listening(front, host, port),
+            grpc_listening(front),
             Engine.open(model, progress=loading_log(), **settings) as engine,
             catalogs_loaded(engine, files, watch_catalogs),
         ):
@@ -71,6 +81,16 @@ def serve(
         if log_file:
             report(fault)
         raise typer.Exit(1)
+
+
+def _grpc_listening(host: str, port: int | None) -> Callable[["Front"], AbstractAsyncContextManager[object]]:
+    if port is None:
+        return nullcontext
+    try:
+        from ..grpc.server import listening
+    except ModuleNotFoundError as error:
+        raise typer.BadParameter(str(error), param_hint="--grpc-port") from None
+    return lambda front: listening(front, host, port)
 
 
 def _check_key(kind: str, key: str | None) -> None:

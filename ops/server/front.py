@@ -36,10 +36,10 @@ class Front:
         log_content: bool = False,
     ) -> None:
         self.metrics = Metrics(life)
-        self._life = life
+        self.life = life
+        self.log_content = log_content
         # A request has one Authorization header, so the admin key has to pass here too.
         self._keys = [key.encode() for key in (api_key, admin_key) if api_key and key]
-        self._log_content = log_content
         self._probes = {
             "/health": lambda: _verdict(life.why_unhealthy()),
             "/ready": lambda: _verdict(life.why_unready()),
@@ -50,8 +50,7 @@ class Front:
         if scope["type"] != "http":
             return
         headers = Headers(scope=scope)
-        given = headers.get("x-request-id", "")
-        reply = _Reply(send, given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex)
+        reply = _Reply(send, request_id_from(headers.get("x-request-id", "")))
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         if path in self._probes and scope["method"] in ("GET", "HEAD"):
             await self._probes[path]()(scope, receive, reply)
@@ -60,7 +59,7 @@ class Front:
         state["request_id"] = reply.request_id
         try:
             self._check(headers)
-            with self._life.request():
+            with self.life.request():
                 await self.app(scope, receive, reply)
         except Exception as error:
             state["error"] = error
@@ -70,16 +69,16 @@ class Front:
         self._log(f"{scope['method']} {path}", reply, state.pop("error", None))
 
     def _check(self, headers: Headers) -> None:
-        if self._keys and not self._has_key(headers.get("authorization", "")):
+        if not self.admits(headers.get("authorization", "")):
             message = "this route needs the header 'Authorization: Bearer KEY', with the server's --api-key"
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-        if reason := self._life.why_closed():
+        if reason := self.life.why_closed():
             raise HTTPException(503, reason, {"Retry-After": "1"})
 
-    def _has_key(self, authorization: str) -> bool:
+    def admits(self, authorization: str) -> bool:
         scheme, _, given = authorization.partition(" ")
         matches = [secrets.compare_digest(given.strip().encode(), key) for key in self._keys]
-        return scheme.lower() == "bearer" and any(matches)
+        return not self._keys or (scheme.lower() == "bearer" and any(matches))
 
     def _log(self, route: str, reply: "_Reply", error: Exception | None) -> None:
         if error is None and reply.status and reply.status >= 400:
@@ -93,7 +92,7 @@ class Front:
         else:
             self.metrics.rejected[str(status)] += 1
             message, param = body["error"]["message"], body["error"]["param"]
-            log_refusal(reply.request_id, status, route, message, param, self._log_content)
+            log_refusal(reply.request_id, status, route, message, param, self.log_content)
 
 
 class _Reply:
@@ -110,6 +109,11 @@ class _Reply:
             headers = [*message.get("headers", ()), (b"x-request-id", self.request_id.encode())]
             message = {**message, "headers": headers}
         return self._send(message)
+
+
+def request_id_from(given: str) -> str:
+    """The client's, if it is fit for a header."""
+    return given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
 
 
 def _verdict(trouble: str | None) -> Response:

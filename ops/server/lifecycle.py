@@ -25,6 +25,12 @@ class Lifecycle:
         return self._engine is None
 
     @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise EngineClosed("the model is still loading")
+        return self._engine
+
+    @property
     def draining(self) -> bool:
         return self._drain_ends is not None
 

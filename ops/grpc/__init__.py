@@ -1,0 +1,13 @@
+"""The engine over gRPC. Needs the extra `grpc`."""
+
+try:
+    import google.protobuf  # noqa: F401
+    import grpc  # noqa: F401
+    import grpc_health  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"gRPC needs {error.name}. Install headrace[grpc].", name=error.name) from None
+
+from .client import Client, RemoteStream
+from .errors import Unauthenticated
+
+__all__ = ["Client", "RemoteStream", "Unauthenticated"]

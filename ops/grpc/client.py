@@ -1,0 +1,211 @@
+"""A server's engine, with the methods, results and errors of an embedded one."""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Unpack
+
+import grpc
+
+from ...pipeline import (
+    EngineClosed,
+    GenerationConfig,
+    GenerationOptions,
+    HeadraceError,
+    InvalidRequest,
+    RequestFailed,
+    Result,
+    Update,
+)
+from ...pipeline.prompts.reader import Prompt
+from .errors import decode_error
+from .options import encode_options
+from .prompts import encode_prompt
+from .results import decode_origin, decode_result, decode_scores, decode_update
+from .v1 import generation_pb2 as pb
+from .values import MAX_REQUEST_BYTES
+
+_Call = grpc.aio.UnaryStreamCall[pb.GenerateRequest, pb.GenerateResponse]
+
+# A call's deadline is this far behind the request's `timeout`: it is for a server that says nothing.
+_SLACK_SECONDS = 1
+_LONGEST_SECONDS = 10**8  # gRPC takes a deadline that overflows its clock for one that has passed.
+_OPTIONS = {
+    "grpc.max_receive_message_length": -1,
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.max_reconnect_backoff_ms": 2000,
+}
+
+
+class Client:
+    """Get one from `Client.open`, and use it on that event loop."""
+
+    def __init__(self, channel: grpc.aio.Channel, api_key: str | None = None) -> None:
+        if api_key is not None and not re.fullmatch("[!-~]+", api_key):
+            raise InvalidRequest("api_key has to be ASCII, not empty and without spaces", "api_key")
+        self._generate = channel.unary_stream(
+            "/headrace.v1.Generation/Generate",
+            pb.GenerateRequest.SerializeToString,
+            pb.GenerateResponse.FromString,
+        )
+        self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls, address: str, *, api_key: str | None = None, credentials: grpc.ChannelCredentials | None = None
+    ) -> AsyncIterator["Client"]:
+        """Connects to `host:port` on the first call, with TLS if there are `credentials`."""
+        options = list(_OPTIONS.items())
+        async with (
+            grpc.aio.secure_channel(address, credentials, options)
+            if credentials
+            else grpc.aio.insecure_channel(address, options)
+        ) as channel:
+            yield cls(channel, api_key)
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        config: GenerationConfig | None = None,
+        *,
+        request_id: str | None = None,
+        wait: bool = True,
+        **options: Unpack[GenerationOptions],
+    ) -> Result:
+        """As `Engine.generate`. Cancelling the call aborts the request."""
+        request = _request(prompt, config, options, wait)
+        request.result_only = True
+        async with self._call(request, request_id) as stream:
+            return await stream.result()
+
+    @asynccontextmanager
+    async def stream(
+        self,
+        prompt: Prompt,
+        config: GenerationConfig | None = None,
+        *,
+        request_id: str | None = None,
+        wait: bool = True,
+        **options: Unpack[GenerationOptions],
+    ) -> AsyncIterator["RemoteStream"]:
+        """As `Engine.stream`. Leaving the block aborts the request."""
+        async with self._call(_request(prompt, config, options, wait), request_id) as stream:
+            await stream._admission()
+            yield stream
+
+    @asynccontextmanager
+    async def _call(self, request: pb.GenerateRequest, request_id: object) -> AsyncIterator["RemoteStream"]:
+        metadata = list(self._metadata)
+        if request_id is not None:
+            if not (isinstance(request_id, str) and re.fullmatch("[ -~]{1,200}", request_id)):
+                raise InvalidRequest("request_id has to be 1 to 200 printable ASCII characters", "request_id")
+            metadata.append(("x-request-id", request_id))
+        timeout = request.options.timeout
+        deadline = min(timeout + _SLACK_SECONDS, _LONGEST_SECONDS) if timeout else None
+        try:
+            call = self._generate(request, metadata=metadata, timeout=deadline)
+        except grpc.aio.UsageError:
+            raise EngineClosed("the client is closed") from None
+        stream = RemoteStream()
+        # A task reads, since gRPC cancels the whole call when a caller gives up on one read.
+        reader = asyncio.create_task(stream._read(call))
+        try:
+            yield stream
+        finally:
+            stream._end(RequestFailed("the request was aborted when its stream was left"))
+            reader.cancel()
+            call.cancel()
+
+
+class RemoteStream:
+    """A running request, with the attributes of the engine's `Stream`."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    catalog_version: str | None
+    weights_version: str | int
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
+
+    def __init__(self) -> None:
+        self._updates: deque[Update] = deque()
+        self._started = False
+        self._ending: Result | HeadraceError | None = None
+        self._changed = asyncio.Event()
+
+    def __aiter__(self) -> "RemoteStream":
+        return self
+
+    async def __anext__(self) -> Update:
+        while not (self._updates or self._ending):
+            await self._change()
+        if self._updates:
+            return self._updates.popleft()
+        await self.result()
+        raise StopAsyncIteration
+
+    async def result(self) -> Result:
+        """Waits for the end and gives the whole result, however many updates were read."""
+        while not self._ending:
+            await self._change()
+        if isinstance(self._ending, HeadraceError):
+            raise self._ending
+        return self._ending
+
+    async def _admission(self) -> None:
+        while not (self._started or self._ending):
+            await self._change()
+        if not self._started:
+            await self.result()
+
+    async def _read(self, call: _Call) -> None:
+        try:
+            async for response in call:
+                self._take(response)
+        except grpc.aio.AioRpcError as error:
+            self._end(decode_error(error))
+        except asyncio.CancelledError:  # What a read raises once its channel has been closed.
+            self._end(EngineClosed("the client is closed"))
+            raise
+        finally:
+            self._end(RequestFailed("the server's reply ended without a result"))
+
+    def _take(self, response: pb.GenerateResponse) -> None:
+        match response.WhichOneof("event"):
+            case "started":
+                vars(self).update(decode_origin(response.started))
+                self._started = True
+            case "prompt_scores":
+                vars(self).update(decode_scores(response.prompt_scores))
+            case "update":
+                self._updates.append(decode_update(response.update))
+            case "result":
+                self._end(decode_result(response.result))
+        self._changed.set()
+
+    def _end(self, ending: Result | HeadraceError) -> None:
+        self._ending = self._ending or ending
+        self._changed.set()
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+
+def _request(prompt: Prompt, config: object, options: GenerationOptions, wait: bool) -> pb.GenerateRequest:
+    if not isinstance(config, GenerationConfig | None):
+        raise InvalidRequest(f"config is a {type(config).__name__}, not a GenerationConfig", "config")
+    base = config.given() if config else {}
+    keywords = {name: value for name, value in options.items() if value is not None or name not in base}
+    encoded = encode_options(GenerationConfig(**base | keywords))
+    request = encode_prompt(prompt)
+    request.options.CopyFrom(encoded)
+    request.wait = bool(wait)
+    # gRPC's own refusal has the status of a full engine, which would tell the caller to try again.
+    if (size := request.ByteSize()) >= MAX_REQUEST_BYTES - 1:
+        raise InvalidRequest(f"the request has {size:,} bytes; it has to be under {MAX_REQUEST_BYTES:,}")
+    return request

@@ -1,0 +1,1 @@
+"""The protocol, and what `make proto` generates from it."""

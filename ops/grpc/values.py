@@ -1,0 +1,110 @@
+"""What requests and replies are made of: labels, JSON and tensors."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+from numpy.typing import NDArray
+
+from ...pipeline import InvalidRequest
+from ..openai.wire import MAX_BODY_BYTES, Json, decode
+from .v1 import generation_pb2 as pb
+
+T = TypeVar("T")
+
+MAX_REQUEST_BYTES = MAX_BODY_BYTES
+# An empty entry takes two bytes on the wire, and microseconds of the event loop to read.
+MAX_ENTRIES = 2**16
+
+# numpy has no bfloat16, which is the upper half of a float32.
+_STORED_AS = {pb.DTYPE_FLOAT32: "<f4", pb.DTYPE_FLOAT16: "<f2", pb.DTYPE_BFLOAT16: "<u2"}
+
+
+def encode_label(label: str | int) -> pb.Label:
+    if isinstance(label, str):
+        return pb.Label(text=label)
+    return pb.Label(number=label) if -(2**63) <= label < 2**63 else pb.Label(digits=str(label))
+
+
+def decode_label(label: pb.Label) -> str | int:
+    match label.WhichOneof("label"):
+        case "text":
+            return label.text
+        case "number":
+            return label.number
+        case "digits":
+            return int(label.digits)
+    raise ValueError("a label has neither text nor a number")
+
+
+def encode_json(value: Mapping[str, Any], otherwise: Callable[[Any], Any] | None = None) -> str:
+    """`otherwise` stands in for the values that JSON has no form of."""
+
+    def plain(value: object) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        if otherwise and (stand_in := otherwise(value)):
+            return stand_in
+        raise TypeError(f"a {type(value).__name__} is not JSON")
+
+    return json.dumps(value, default=plain, allow_nan=False)
+
+
+def decode_json(text: str) -> Json:
+    return decode(text.encode(), "the value")
+
+
+def encode_tensor(values: NDArray[np.float32]) -> pb.Tensor:
+    data = values.astype(_STORED_AS[pb.DTYPE_FLOAT32], copy=False).tobytes()
+    return pb.Tensor(dtype=pb.DTYPE_FLOAT32, shape=values.shape, data=data)
+
+
+def decode_tensor(tensor: pb.Tensor) -> NDArray[np.float32]:
+    if tensor.dtype not in _STORED_AS:
+        raise ValueError("the tensor's dtype has to be DTYPE_FLOAT32, DTYPE_FLOAT16 or DTYPE_BFLOAT16")
+    if not 1 <= len(tensor.shape) <= 2 or min(tensor.shape) < 1:
+        raise ValueError("the tensor's shape has to be [rows, hidden] or [hidden], with sizes from 1")
+    shape, data, stored = list(tensor.shape), tensor.data, np.dtype(_STORED_AS[tensor.dtype])
+    if len(data) != (size := math.prod(shape) * stored.itemsize):
+        dtype = pb.DType.Name(tensor.dtype)
+        raise ValueError(f"the tensor has {len(data):,} bytes; shape {shape} in {dtype} takes {size:,}")
+    values = np.frombuffer(data, stored).reshape(shape)
+    if tensor.dtype == pb.DTYPE_BFLOAT16:
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32)
+
+
+def each(convert: Callable[[Any], T]) -> Callable[[Sequence[Any]], list[T]]:
+    """Makes a converter of lists, whose errors name the entry."""
+
+    def convert_all(entries: Sequence[Any]) -> list[T]:
+        if len(entries) > MAX_ENTRIES:
+            raise ValueError(f"there are {len(entries):,} entries; the limit is {MAX_ENTRIES:,}")
+        converted: list[T] = []
+        try:
+            for entry in entries:
+                converted.append(convert(entry))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"in entry {len(converted):,}, {error}") from None
+        return converted
+
+    return convert_all
+
+
+def converted(field: str, convert: Callable[[Any], T], value: object) -> T:
+    """Blames the request's `field` for a value that does not convert."""
+    try:
+        return convert(value)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InvalidRequest(f"{field}: {error}", field) from None
+
+
+def refuse_unknown_fields(message: Message) -> None:
+    """Protobuf would pass over them, and a newer client's option would have no effect."""
+    if len(unknown := UnknownFieldSet(message)):
+        name, number = message.DESCRIPTOR.name, unknown[0].field_number
+        raise InvalidRequest(f"this server knows no field {number} of {name}. Leave it out, or upgrade.")
