@@ -1,6 +1,5 @@
 """Turns a caller's prompt and options into a request, or refuses them. Nothing later has to check."""
 
-import reprlib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any
 from ..models.checkpoint import Checkpoint
 from ..models.errors import LoadError
 from ..stages.catalogs.catalog import Catalog
-from ..stages.config import GenerationConfig
+from ..stages.config import GenerationConfig, with_keywords
 from ..stages.errors import InvalidRequest, RequestFailed
 from ..stages.keys import PromptKeys
 from ..stages.output_options import output_format
@@ -51,11 +50,7 @@ class Admission:
 
     def configure(self, config: GenerationConfig | None, options: Mapping[str, Any]) -> GenerationConfig:
         """Keywords go over `config`, and that over the checkpoint's defaults."""
-        if not isinstance(config, GenerationConfig | None):
-            raise InvalidRequest(f"config is {reprlib.repr(config)}, not a GenerationConfig", "config")
-        base = config.given() if config else {}
-        keywords = {name: value for name, value in options.items() if value is not None or name not in base}
-        own = GenerationConfig(**base | keywords)
+        own = with_keywords(config, options)
         return (
             own if own.beam_search or not self._defaults else GenerationConfig(**self._defaults | own.given())
         )

@@ -1,5 +1,6 @@
 """A request's options."""
 
+import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack
 
@@ -141,6 +142,15 @@ class GenerationConfig(Validated):
         check_item_options(self)
         check_output_options(self)
         return self
+
+
+def with_keywords(config: GenerationConfig | None, options: Mapping[str, Any]) -> GenerationConfig:
+    """Keywords go over `config`."""
+    if not isinstance(config, GenerationConfig | None):
+        raise InvalidRequest(f"config is {reprlib.repr(config)}, not a GenerationConfig", "config")
+    base = config.given() if config else {}
+    keywords = {name: value for name, value in options.items() if value is not None or name not in base}
+    return GenerationConfig(**base | keywords)
 
 
 class GenerationOptions(TypedDict, total=False):

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Unpack
 
@@ -20,14 +20,13 @@ from ...pipeline import (
     Update,
 )
 from ...pipeline.prompts.reader import Prompt
+from ...stages.config import with_keywords
 from .errors import decode_error
 from .options import encode_options
 from .prompts import encode_prompt
 from .results import decode_origin, decode_result, decode_scores, decode_update
 from .v1 import generation_pb2 as pb
 from .values import MAX_REQUEST_BYTES
-
-_Call = grpc.aio.UnaryStreamCall[pb.GenerateRequest, pb.GenerateResponse]
 
 # A call's deadline is this far behind the request's `timeout`: it is for a server that says nothing.
 _SLACK_SECONDS = 1
@@ -77,7 +76,7 @@ class Client:
         **options: Unpack[GenerationOptions],
     ) -> Result:
         """As `Engine.generate`. Cancelling the call aborts the request."""
-        request = _request(prompt, config, options, wait)
+        request = _request(prompt, with_keywords(config, options), wait)
         request.result_only = True
         async with self._call(request, request_id) as stream:
             return await stream.result()
@@ -93,7 +92,8 @@ class Client:
         **options: Unpack[GenerationOptions],
     ) -> AsyncIterator["RemoteStream"]:
         """As `Engine.stream`. Leaving the block aborts the request."""
-        async with self._call(_request(prompt, config, options, wait), request_id) as stream:
+        request = _request(prompt, with_keywords(config, options), wait)
+        async with self._call(request, request_id) as stream:
             await stream._admission()
             yield stream
 
@@ -162,7 +162,7 @@ class RemoteStream:
         if not self._started:
             await self.result()
 
-    async def _read(self, call: _Call) -> None:
+    async def _read(self, call: AsyncIterable[pb.GenerateResponse]) -> None:
         try:
             async for response in call:
                 self._take(response)
@@ -196,14 +196,9 @@ class RemoteStream:
         await self._changed.wait()
 
 
-def _request(prompt: Prompt, config: object, options: GenerationOptions, wait: bool) -> pb.GenerateRequest:
-    if not isinstance(config, GenerationConfig | None):
-        raise InvalidRequest(f"config is a {type(config).__name__}, not a GenerationConfig", "config")
-    base = config.given() if config else {}
-    keywords = {name: value for name, value in options.items() if value is not None or name not in base}
-    encoded = encode_options(GenerationConfig(**base | keywords))
+def _request(prompt: Prompt, config: GenerationConfig, wait: bool) -> pb.GenerateRequest:
     request = encode_prompt(prompt)
-    request.options.CopyFrom(encoded)
+    request.options.CopyFrom(encode_options(config))
     request.wait = bool(wait)
     # gRPC's own refusal has the status of a full engine, which would tell the caller to try again.
     if (size := request.ByteSize()) >= MAX_REQUEST_BYTES - 1:

@@ -19,7 +19,7 @@ class Status(NamedTuple):
     trailing_metadata: tuple[tuple[str, str], ...] = ()
 
 
-_CODES = {
+_CODES: dict[type[HeadraceError], grpc.StatusCode] = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
     Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,

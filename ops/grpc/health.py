@@ -4,7 +4,12 @@ import asyncio
 from collections.abc import Iterable
 
 import grpc
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2 import (
+    HealthCheckRequest,
+    HealthCheckResponse,
+    HealthListRequest,
+    HealthListResponse,
+)
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from ..server.lifecycle import Lifecycle
@@ -26,6 +31,9 @@ class Health:
         if request.service not in self._troubles:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"the services are {list(self._troubles)}")
         return self._verdict(request.service)
+
+    async def List(self, request: HealthListRequest, context: Context) -> HealthListResponse:
+        return HealthListResponse(statuses={service: self._verdict(service) for service in self._troubles})
 
     async def Watch(self, request: HealthCheckRequest, context: Context) -> None:
         sent = None
