@@ -182,8 +182,10 @@ std::vector<std::string> supported_levels() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) levels.push_back("avx512_bf16");
   if (avx512) levels.push_back("avx512");
+  // Intel's bfloat16 dot product has half the rate of its float32 multiply-add. AMD's has twice.
+  if (avx512 && __builtin_cpu_supports("avx512bf16"))
+    levels.insert(__builtin_cpu_is("intel") ? levels.end() : levels.begin(), "avx512_bf16");
   if (avx2) levels.push_back("avx2");
 #endif
   levels.push_back("portable");
