@@ -13,6 +13,7 @@ _MODULES = {
     "batch": ".batch",
     "serve": ".serve",
     "logs": ".logs",
+    "bench": ".bench",
 }
 
 

@@ -1,0 +1,1 @@
+"""Measuring an engine or a server under a load."""

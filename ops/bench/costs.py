@@ -1,0 +1,75 @@
+"""The operations and the bytes that a model cannot do without."""
+
+from collections import Counter
+from dataclasses import dataclass, fields
+
+import torch
+
+from ...models.architectures import ARCHITECTURES, COMPOSITES
+from ...models.architectures.parts import FeedForward, Mixer, Mixture
+from ...models.checkpoint import open_checkpoint
+from ...models.groups import Kind, Paged
+from ...models.kernels.reference import ReferenceKernels
+from ...models.layers import Matrix
+from ...pipeline import EngineInfo
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Costs:
+    """Counts matrix products and attention. Norms, activations, recurrences and sampling are free."""
+
+    body: int  # The weights that a token passes through. Of experts, only as many as it chooses.
+    head: int
+    weight_size: int  # In bytes.
+    cache_size: int
+    layers: Counter[Kind]
+
+    @classmethod
+    def of(cls, info: EngineInfo) -> "Costs":
+        config = open_checkpoint(info.model, ARCHITECTURES, COMPOSITES).config
+        kernels = ReferenceKernels(torch.device("meta"), getattr(torch, info.dtype), info.quantize == "int8")
+        model = ARCHITECTURES[config.model_type](config, kernels, 1)
+        return cls(
+            body=sum(_weights(layer.mixer) + _weights(layer.mlp) for layer in model.layers),
+            head=model.head.data.numel(),
+            weight_size=kernels.storage.itemsize,
+            cache_size=kernels.dtype.itemsize,
+            layers=Counter(layer.kind for layer in model.layers),
+        )
+
+    @property
+    def weight_bytes(self) -> int:
+        return (self.body + self.head) * self.weight_size
+
+    def operations(self, start: int, end: int) -> int:
+        """To compute these positions of one sequence, and the logits of the last."""
+        total = 2 * self.body * (end - start) + 2 * self.head
+        for kind, count in self.layers.items():
+            if isinstance(kind, Paged):
+                pairs = _pairs(end, kind.window) - _pairs(start, kind.window)
+                total += count * pairs * 4 * kind.heads.queries * kind.heads.size
+        return total
+
+    def cache_bytes(self, start: int, end: int, length: int) -> int:
+        """The keys and values of these positions that the last token of a sequence of `length` sees."""
+        total = 0
+        for kind, count in self.layers.items():
+            if isinstance(kind, Paged):
+                seen = max(0, end - max(start, length - (kind.window or length)))
+                total += count * seen * 2 * kind.heads.keys * kind.heads.size * self.cache_size
+        return total
+
+
+def _weights(part: Mixer | FeedForward) -> int:
+    if isinstance(part, Mixture):
+        experts = part.experts
+        one = experts.up[0].data.numel() + experts.down[0].data.numel()
+        return experts.router.chosen * one + (_weights(part.shared) if part.shared else 0)
+    values = (getattr(part, each.name) for each in fields(part))
+    return sum(value.data.numel() for value in values if isinstance(value, Matrix))
+
+
+def _pairs(length: int, window: int | None) -> int:
+    """Of a query and a key that it sees, in a sequence of this length."""
+    growing = min(length, window or length)
+    return growing * (growing + 1) // 2 + (length - growing) * growing

@@ -1,0 +1,95 @@
+"""The most that this machine was seen to multiply, and to read, in a second."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+
+import torch
+
+from ...models.devices.host import usable_cores
+from ...models.kernels.interface import Kernels
+from ...models.kernels.native import NativeKernels, supported_levels
+from ...models.kernels.reference import ReferenceKernels
+from ...models.layers import Matrix
+
+Shape = tuple[int, int, int]  # Rows, columns, depth.
+
+# On the CPU the operands stay in a core's own cache. A GPU needs large ones to fill it.
+_PRODUCTS: dict[str, Shape] = {"cpu": (192, 512, 256), "cuda": (8192, 8192, 8192)}
+_READ_DEPTH = 1024
+_MOST_READ_BYTES = 1 << 30  # Past any cache.
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    operations_per_second: float
+    bytes_per_second: float
+
+
+def measure(device: torch.device, threads: int, weight_bytes: int, seconds: float = 0.25) -> Machine:
+    """The best of every way to multiply that is at hand, each tried for `seconds`.
+
+    It reads as many bytes as the weights have, so a cache that holds them counts for the limit too.
+    """
+    workers = min(threads, usable_cores()) if device.type == "cpu" else 1
+    product = _PRODUCTS[device.type]
+    operations, reads = [], []
+    for new_kernels, dtype in _ways(device):
+        operations.append(
+            2 * math.prod(product) * _products_per_second(new_kernels, product, workers, seconds)
+        )
+        column_bytes = _READ_DEPTH * dtype.itemsize
+        columns = math.ceil(min(weight_bytes, _MOST_READ_BYTES) / workers / column_bytes)
+        passes = _products_per_second(new_kernels, (1, columns, _READ_DEPTH), workers, seconds)
+        reads.append(columns * column_bytes * passes)
+    return Machine(max(operations), max(reads))
+
+
+def _ways(device: torch.device) -> Iterator[tuple[Callable[[], Kernels], torch.dtype]]:
+    """Which dtype is faster differs by processor: float32 on many of Intel's, bfloat16 on AMD's."""
+    levels = supported_levels() if device.type == "cpu" else []
+    for dtype in (torch.bfloat16, torch.float32):
+        yield partial(ReferenceKernels, device, dtype), dtype
+        if levels:
+            yield partial(NativeKernels, levels[0], dtype, 1), dtype
+
+
+def _products_per_second(
+    new_kernels: Callable[[], Kernels], shape: Shape, workers: int, seconds: float
+) -> float:
+    """Each worker has operands of its own and waits for no other. Its fastest product counts."""
+    ready = threading.Barrier(workers)
+
+    def work(_: int) -> float:
+        try:
+            multiply = _product(new_kernels(), shape)
+            multiply()
+        finally:
+            ready.wait()
+        fastest, end = math.inf, perf_counter() + seconds
+        while (started := perf_counter()) < end or fastest == math.inf:
+            multiply()
+            fastest = min(fastest, perf_counter() - started)
+        return 1 / fastest
+
+    with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        return sum(pool.map(work, range(workers)))
+
+
+def _product(kernels: Kernels, shape: Shape) -> Callable[[], None]:
+    rows, columns, depth = shape
+    # Written, since pages that never were all map to one.
+    matrix = Matrix(data=kernels.new_matrix(columns, depth).fill_(1), bias=None, columns=columns, depth=depth)
+    dtype = torch.float32 if isinstance(kernels, NativeKernels) else kernels.dtype
+    x = torch.ones(rows, depth, dtype=dtype, device=kernels.device)
+
+    def multiply() -> None:
+        kernels.linear(x, matrix)
+        if kernels.device.type == "cuda":
+            torch.cuda.synchronize(kernels.device)
+
+    return multiply
