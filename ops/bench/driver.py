@@ -66,7 +66,8 @@ class Driver:
         """One small request of the load's kind. If that fails, so would all the others."""
         few = Lengths(_WARM_UP_TOKENS, _WARM_UP_TOKENS)
         small = replace(load, requests=1, prompt_tokens=few, output_tokens=few, shared_tokens=0)
-        if error := (await self._ask(small, *small.draw(self.target.vocabulary), perf_counter())).error:
+        (request,) = small.draw(self.target.vocabulary)
+        if error := (await self._ask(small, request, perf_counter())).error:
             raise BenchError(f"the warm-up request failed: {error}")
 
     async def run(self, load: Load) -> Round:
