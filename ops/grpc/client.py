@@ -19,6 +19,7 @@ from ...pipeline import (
     Result,
     Update,
 )
+from ...pipeline.prompts.content import image_parts
 from ...pipeline.prompts.reader import Prompt
 from ...stages.config import with_keywords
 from .errors import decode_error
@@ -58,6 +59,8 @@ class Client:
         cls, address: str, *, api_key: str | None = None, credentials: grpc.ChannelCredentials | None = None
     ) -> AsyncIterator["Client"]:
         """Connects to `host:port` on the first call, with TLS if there are `credentials`."""
+        if re.match("https?://", address):
+            raise InvalidRequest(f"the address {address!r} is a URL. Give host:port, with the --grpc-port.")
         options = list(_OPTIONS.items())
         async with (
             grpc.aio.secure_channel(address, credentials, options)
@@ -76,8 +79,7 @@ class Client:
         **options: Unpack[GenerationOptions],
     ) -> Result:
         """As `Engine.generate`. Cancelling the call aborts the request."""
-        request = _request(prompt, with_keywords(config, options), wait)
-        request.result_only = True
+        request = await _request(prompt, with_keywords(config, options), wait, result_only=True)
         async with self._call(request, request_id) as stream:
             return await stream.result()
 
@@ -92,7 +94,7 @@ class Client:
         **options: Unpack[GenerationOptions],
     ) -> AsyncIterator["RemoteStream"]:
         """As `Engine.stream`. Leaving the block aborts the request."""
-        request = _request(prompt, with_keywords(config, options), wait)
+        request = await _request(prompt, with_keywords(config, options), wait, result_only=False)
         async with self._call(request, request_id) as stream:
             await stream._admission()
             yield stream
@@ -196,11 +198,14 @@ class RemoteStream:
         await self._changed.wait()
 
 
-def _request(prompt: Prompt, config: GenerationConfig, wait: bool) -> pb.GenerateRequest:
-    request = encode_prompt(prompt)
+async def _request(
+    prompt: Prompt, config: GenerationConfig, wait: bool, result_only: bool
+) -> pb.GenerateRequest:
+    # Writing a PNG can take a second.
+    request = await asyncio.to_thread(encode_prompt, prompt) if image_parts(prompt) else encode_prompt(prompt)
     request.options.CopyFrom(encode_options(config))
-    request.wait = bool(wait)
+    request.wait, request.result_only = bool(wait), result_only
     # gRPC's own refusal has the status of a full engine, which would tell the caller to try again.
-    if (size := request.ByteSize()) >= MAX_REQUEST_BYTES - 1:
-        raise InvalidRequest(f"the request has {size:,} bytes; it has to be under {MAX_REQUEST_BYTES:,}")
+    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
+        raise InvalidRequest(f"the request has {size:,} bytes; the limit is {MAX_REQUEST_BYTES:,}")
     return request

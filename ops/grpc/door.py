@@ -38,21 +38,23 @@ class Door:
 
     @asynccontextmanager
     async def call(self, context: Context, route: str) -> AsyncIterator[str]:
-        """Stands around a method's body, and gives the request's id. An error becomes the call's status."""
+        """Stands around a method's whole body, and gives the request's id. Errors become the status."""
         metadata = {
             key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)
         }
         request_id = request_id_from(metadata.get("x-request-id", ""))
         try:
             self._check(metadata.get("authorization", ""))
+        except HeadraceError as refusal:
+            self._fail(context, route, request_id, refusal)
+            await context.abort(context.code(), context.details())
+        try:
             with self.life.request():
                 yield request_id
         except Exception as error:
-            if context.done():  # A write found the client gone.
-                return
-            self._log(route, request_id, error)
-            code, details, trailing = encode_error(error)
-            await context.abort(code, details, (*trailing, ("x-request-id", request_id)))
+            # No `abort` here: the call would keep that exception, and through it the request, in a cycle.
+            if not context.done():  # Or a write has found the client gone.
+                self._fail(context, route, request_id, error)
 
     def _check(self, authorization: str) -> None:
         if not self._front.admits(authorization):
@@ -61,6 +63,13 @@ class Door:
             )
         if reason := self.life.why_closed():
             raise _NotServing(reason)
+
+    def _fail(self, context: Context, route: str, request_id: str, error: Exception) -> None:
+        self._log(route, request_id, error)
+        status = encode_error(error)
+        context.set_code(status.code)
+        context.set_details(status.details)
+        context.set_trailing_metadata((*status.trailing_metadata, ("x-request-id", request_id)))
 
     def _log(self, route: str, request_id: str, error: Exception) -> None:
         """The engine logs the end of every request that it has taken."""

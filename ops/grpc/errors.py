@@ -12,8 +12,6 @@ class Unauthenticated(HeadraceError):
 
 
 class Status(NamedTuple):
-    """The arguments of a call's `abort`."""
-
     code: grpc.StatusCode
     details: str
     trailing_metadata: tuple[tuple[str, str], ...] = ()

@@ -7,6 +7,7 @@ from ...pipeline import GenerationConfig, InputEmbedding, InvalidRequest
 from .v1 import generation_pb2 as pb
 from .values import (
     converted,
+    decode_ids,
     decode_json,
     decode_label,
     decode_tensor,
@@ -14,7 +15,7 @@ from .values import (
     encode_json,
     encode_label,
     encode_tensor,
-    refuse_unknown_fields,
+    narrowest_dtype,
 )
 
 _EARLY_STOPPING = {
@@ -36,7 +37,6 @@ def encode_options(config: GenerationConfig) -> pb.Options:
 
 
 def decode_options(options: pb.Options) -> GenerationConfig:
-    refuse_unknown_fields(options)
     given = {field.name: value for field, value in options.ListFields()}
     return GenerationConfig(**{name: converted(name, _codec(name).decode, given[name]) for name in given})
 
@@ -83,11 +83,11 @@ def _encode_item(item: str | tuple[int, ...]) -> pb.CatalogItem:
 
 
 def _decode_item(item: pb.CatalogItem) -> str | list[int]:
-    return item.token_ids.ids[:] if item.HasField("token_ids") else item.text
+    return decode_ids(item.token_ids) if item.HasField("token_ids") else item.text
 
 
 def _encode_embedding(span: InputEmbedding) -> pb.InputEmbedding:
-    vectors = encode_tensor(span.vectors)
+    vectors = encode_tensor(span.vectors, narrowest_dtype(span.vectors))
     return pb.InputEmbedding(position=span.position, placeholder=span.placeholder, vectors=vectors)
 
 
@@ -111,7 +111,7 @@ _CODECS = {
     "variable_num_beams": _LIST,
     "early_stopping": _Codec(_EARLY_STOPPING.get, _decode_early_stopping),
     "catalog": _Codec(_encode_catalog, _decode_catalog),
-    "banned_combo_token_ids": _Codec(each(lambda ids: pb.TokenIds(ids=ids)), each(lambda ban: ban.ids[:])),
+    "banned_combo_token_ids": _Codec(each(lambda ids: pb.TokenIds(ids=ids)), each(decode_ids)),
     "exclude_items": _Codec(each(encode_label), each(decode_label)),
     "response_format": _JSON,
     "structured_outputs": _JSON,

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ T = TypeVar("T")
 MAX_REQUEST_BYTES = MAX_BODY_BYTES
 # An empty entry takes two bytes on the wire, and microseconds of the event loop to read.
 MAX_ENTRIES = 2**16
+MAX_TOKEN_IDS = 2**22
 
 # numpy has no bfloat16, which is the upper half of a float32.
 _STORED_AS = {pb.DTYPE_FLOAT32: "<f4", pb.DTYPE_FLOAT16: "<f2", pb.DTYPE_BFLOAT16: "<u2"}
@@ -41,14 +42,16 @@ def decode_label(label: pb.Label) -> str | int:
     raise ValueError("a label has neither text nor a number")
 
 
-def encode_json(value: Mapping[str, Any], otherwise: Callable[[Any], Any] | None = None) -> str:
-    """`otherwise` stands in for the values that JSON has no form of."""
+def decode_ids(tokens: pb.TokenIds) -> list[int]:
+    if len(tokens.ids) > MAX_TOKEN_IDS:
+        raise ValueError(f"there are {len(tokens.ids):,} token ids; the limit is {MAX_TOKEN_IDS:,}")
+    return tokens.ids[:]
 
+
+def encode_json(value: Mapping[str, Any]) -> str:
     def plain(value: object) -> Any:
         if isinstance(value, Mapping):
             return dict(value)
-        if otherwise and (stand_in := otherwise(value)):
-            return stand_in
         raise TypeError(f"a {type(value).__name__} is not JSON")
 
     return json.dumps(value, default=plain, allow_nan=False)
@@ -58,9 +61,18 @@ def decode_json(text: str) -> Json:
     return decode(text.encode(), "the value")
 
 
-def encode_tensor(values: NDArray[np.float32]) -> pb.Tensor:
-    data = values.astype(_STORED_AS[pb.DTYPE_FLOAT32], copy=False).tobytes()
-    return pb.Tensor(dtype=pb.DTYPE_FLOAT32, shape=values.shape, data=data)
+def narrowest_dtype(values: NDArray[np.float32]) -> pb.DType:
+    """The one that takes the fewest bytes and changes no value."""
+    if not (values.view(np.uint32) & 0xFFFF).any():
+        return pb.DTYPE_BFLOAT16
+    with np.errstate(over="ignore"):
+        return pb.DTYPE_FLOAT16 if (values.astype(np.float16) == values).all() else pb.DTYPE_FLOAT32
+
+
+def encode_tensor(values: NDArray[np.float32], dtype: pb.DType = pb.DTYPE_FLOAT32) -> pb.Tensor:
+    stored = values.view(np.uint32) >> 16 if dtype == pb.DTYPE_BFLOAT16 else values
+    data = stored.astype(_STORED_AS[dtype], copy=False).tobytes()
+    return pb.Tensor(dtype=dtype, shape=values.shape, data=data)
 
 
 def decode_tensor(tensor: pb.Tensor) -> NDArray[np.float32]:
@@ -99,12 +111,26 @@ def converted(field: str, convert: Callable[[Any], T], value: object) -> T:
     """Blames the request's `field` for a value that does not convert."""
     try:
         return convert(value)
+    except InvalidRequest as error:
+        raise (error if error.field else InvalidRequest(f"{field}: {error}", field)) from None
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"{field}: {error}", field) from None
 
 
 def refuse_unknown_fields(message: Message) -> None:
-    """Protobuf would pass over them, and a newer client's option would have no effect."""
+    """At any depth. Protobuf would pass over them, and a newer client's option would have no effect."""
+    known = type(message)()
+    known.CopyFrom(message)
+    known.DiscardUnknownFields()
+    if known != message:
+        place = next(_unknown_fields(message), "a field of a map's entry")
+        raise InvalidRequest(f"this server does not know {place}. Leave it out, or upgrade the server.")
+
+
+def _unknown_fields(message: Message) -> Iterator[str]:
     if len(unknown := UnknownFieldSet(message)):
-        name, number = message.DESCRIPTOR.name, unknown[0].field_number
-        raise InvalidRequest(f"this server knows no field {number} of {name}. Leave it out, or upgrade.")
+        yield f"field {unknown[0].field_number} of {message.DESCRIPTOR.name}"
+    for field, value in message.ListFields():
+        if field.message_type and not field.message_type.GetOptions().map_entry:
+            for inner in value if field.is_repeated else [value]:
+                yield from _unknown_fields(inner)

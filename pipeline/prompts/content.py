@@ -20,7 +20,7 @@ class ImagePart:
 def for_template(messages: Sequence[Message], takes_images: bool) -> list[dict[str, Any]]:
     """The templates of image models are written for lists of parts, and the others for strings."""
     content = _as_parts if takes_images else _as_text
-    contents = [content(_parts(index, message)) for index, message in enumerate(messages)]
+    contents = [content(parts_of(index, message)) for index, message in enumerate(messages)]
     return [{**message, "content": each} for message, each in zip(messages, contents, strict=True)]
 
 
@@ -28,7 +28,7 @@ def image_parts(prompt: Any) -> list[ImagePart]:
     """In order. Only a prompt of messages has any."""
     if not (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
         return []
-    parts = (part for index, message in enumerate(prompt) for part in _parts(index, message))
+    parts = (part for index, message in enumerate(prompt) for part in parts_of(index, message))
     return [part for part in parts if isinstance(part, ImagePart)]
 
 
@@ -44,7 +44,7 @@ def _as_text(parts: Sequence[str | ImagePart]) -> str:
     return "".join(map(str, parts))
 
 
-def _parts(index: int, message: object) -> list[str | ImagePart]:
+def parts_of(index: int, message: object) -> list[str | ImagePart]:
     match message:
         case {"role": str(), "content": str() as text}:
             return [text]

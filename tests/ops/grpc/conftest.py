@@ -1,4 +1,4 @@
-"""One server for all: a tiny model that reads images, with a key, a catalog and a long context."""
+"""One process for all: a tiny model that reads images, behind a key and with a catalog."""
 
 import pytest
 
@@ -7,23 +7,29 @@ from support.commands import serving
 from support.pictures import save_image_model
 
 
-@pytest.fixture(scope="package")
-def model(tmp_path_factory):
+@pytest.fixture(autouse=True)
+def no_proxy(monkeypatch):
+    monkeypatch.setenv("no_grpc_proxy", "127.0.0.1")
+
+
+@pytest.fixture(scope="session")
+def grpc_model(tmp_path_factory):
     save_image_model(folder := tmp_path_factory.mktemp("grpc"))
-    (folder / "shop.csv").write_text("id,text\nm-1,mug\nm-2,mug\nk,kettle\nt,teapot\n")
+    items = [('"m-1"', "mug"), (2, "mug"), (2**70, "kettle"), ('"t"', "teapot"), (-5, "tray")]
+    (folder / "shop.jsonl").write_text("".join(f'{{"id": {id}, "text": "{text}"}}\n' for id, text in items))
     return folder
 
 
-@pytest.fixture(scope="package")
-def server(model):
-    flags = "--grpc-port", 0, "--api-key", "sesame", "--catalog", f"shop={model / 'shop.csv'}"
-    with serving(model, "--kv-cache-tokens", 16384, *flags) as server:
+@pytest.fixture(scope="session")
+def grpc_server(grpc_model):
+    flags = "--grpc-port", 0, "--api-key", "sesame", "--catalog", f"shop={grpc_model / 'shop.jsonl'}"
+    with serving(grpc_model, "--kv-cache-tokens", 16384, "--threads", 1, *flags) as server:
         yield server
 
 
 @pytest.fixture
-def address(server):
-    return server.wait_for("grpc.listening")["address"]
+def address(grpc_server):
+    return grpc_server.wait_for("grpc.listening")["address"]
 
 
 @pytest.fixture
