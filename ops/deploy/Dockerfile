@@ -4,7 +4,7 @@
 FROM python:3.11-bookworm AS build
 COPY . /source
 RUN python -m venv /opt/headrace \
-    && /opt/headrace/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[vision]"
+    && /opt/headrace/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[grpc,vision]"
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/headrace /opt/headrace
