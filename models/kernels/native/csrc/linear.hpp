@@ -160,6 +160,7 @@ void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int
   const int slice = round_up(ceil_div(matrix.depth, ceil_div(matrix.depth, kSliceDepth)), 32);
   const int band_limit = kBandBytes / (slice * sizeof(Operand<W>));
   const int band = round_up(ceil_div(rows, ceil_div(rows, band_limit)), kLinearRows);
+  const int tiles = band / kLinearRows;
   const int panels = matrix.panels(), width = matrix.width(), outputs = matrix.panel_outputs();
   const bool activated = matrix.activation != Activation::none, sliced = slice < matrix.depth;
   thread_local Scratch operand_memory, shared_sums, own_sums;
@@ -172,8 +173,10 @@ void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int
     pool.run_rows(rows, depth, [&](size_t row) {
       convert(operands + row * kOperandStride, x + row * matrix.depth + k, depth);
     });
-    pool.run(ceil_div(rows, band) * panels, [&](int task) {
-      const int first = task / panels * band, count = std::min(band, rows - first), panel = task % panels;
+    pool.run_evenly(ceil_div(rows, band) * panels, tiles, [&](int task, int begin, int end) {
+      const int panel = task % panels, top = task / panels * band, height = std::min(band, rows - top);
+      const int first = top + height * begin / tiles, count = top + height * end / tiles - first;
+      if (count == 0) return;
       const int columns = std::min(outputs, width - panel * outputs);
       float* corner = out + size_t(first) * width + panel * outputs;
       // Sums that await their activation stay in this core's cache, unless a later slice needs them.

@@ -46,6 +46,20 @@ class Pool {
     for (int spins = 1; unfinished_.load(std::memory_order_acquire) > 0; ++spins) pause(spins);
   }
 
+  // Calls task(item, begin, end) for the `parts` parts of each item. Every thread starts with an equal
+  // share, so an item on the border between two is split; the others come whole.
+  template <class Task>
+  void run_evenly(int items, int parts, const Task& task) {
+    if (parts == 1 || items % threads() == 0) return run(items, [&](int item) { task(item, 0, parts); });
+    const int most = ceil_div(items, threads()) + 1;  // Items that a share reaches into.
+    run(threads() * most, [&](int index) {
+      const auto edge = [&](int64_t share) { return static_cast<int>(share * items * parts / threads()); };
+      const int from = edge(index / most), to = edge(index / most + 1), item = from / parts + index % most;
+      const int begin = std::max(from - item * parts, 0), end = std::min(to - item * parts, parts);
+      if (begin < end) task(item, begin, end);
+    });
+  }
+
   // Calls task(row) for every row, in groups large enough to be worth handing to another thread.
   template <class Task>
   void run_rows(int rows, int width, const Task& task) {
