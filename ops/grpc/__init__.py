@@ -5,7 +5,7 @@ try:
     import grpc  # noqa: F401
     import grpc_health  # noqa: F401
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"gRPC needs {error.name}. Install headrace[grpc].", name=error.name) from None
+    raise ModuleNotFoundError(f"{error}. For gRPC, install headrace[grpc].", name=error.name) from None
 
 from .client import Client, RemoteStream
 from .errors import Unauthenticated
