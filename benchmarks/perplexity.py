@@ -22,15 +22,13 @@ async def perplexity(model, pieces, **settings):
     return math.exp(-sum(scores) / len(scores)), len(scores)
 
 
-async def main(model, *files):
+def main(model, *files):
     texts = [" ".join(Path(file).read_text().split()) for file in files]
     pieces = [text[start : start + PIECE] for text in texts for start in range(0, len(text), PIECE)]
-    (plain, tokens), (int8, _) = (
-        await perplexity(model, pieces),
-        await perplexity(model, pieces, quantize="int8"),
-    )
+    plain, tokens = asyncio.run(perplexity(model, pieces))
+    int8, _ = asyncio.run(perplexity(model, pieces, quantize="int8"))
     print(f"{tokens:,} tokens: bfloat16 {plain:.3f}, int8 {int8:.3f} ({int8 / plain - 1:+.2%})")
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    main(*sys.argv[1:])
