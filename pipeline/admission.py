@@ -23,6 +23,7 @@ from .detokenizer import Detokenizer, NoText
 from .grammars.compiler import Compiler
 from .grammars.prelude import Prelude
 from .markup import Markup
+from .prompts.expansion import Expanded
 from .prompts.pictures import Picture
 from .prompts.reader import Prompt, PromptReader
 from .prompts.tokenizer import Tokenizer
@@ -63,10 +64,22 @@ class Admission:
         A request with pictures still needs `with_keys`, once their features are written.
         """
         expanded = self.prompts.expand(self.prompts.token_ids(prompt, config), config, pictures)
-        token_ids = expanded.token_ids
         catalog = None if config.catalog is None else self.catalogs.find(config.catalog)
+        request = self.build(expanded, isinstance(prompt[0], Mapping), catalog, config, recipient)
+        return request if pictures else self.with_keys(request)
+
+    def build(
+        self,
+        expanded: Expanded,
+        chat: bool,
+        catalog: Catalog | None,
+        config: GenerationConfig,
+        recipient: Recipient,
+    ) -> Request:
+        """The part of admission that follows the reading of the prompt. The request has no keys yet."""
+        token_ids = expanded.token_ids
         max_new_tokens = item_output_limit(self._room, len(token_ids), config, catalog)
-        if prelude := Prelude.of(self.markup, prompt, token_ids, config, self._eos_token_ids):
+        if prelude := Prelude.of(self.markup, chat, token_ids, config, self._eos_token_ids):
             # Thinking comes on top of the items, whose length otherwise bounds the output.
             max_new_tokens = self._room.output_limit(len(token_ids), config, config.max_new_tokens)
         self.prompts.check_ids("stop_token_ids", config.stop_token_ids)
@@ -85,7 +98,7 @@ class Admission:
             states = tuple(processor.start(token_ids) for processor in processors)
         except BaseException as error:  # On this thread even an exit is the processor's own.
             raise RequestFailed(f"a logits processor raised {error!r}") from error
-        request = Request(
+        return Request(
             prompt=token_ids,
             config=config,
             max_new_tokens=max_new_tokens,
@@ -99,12 +112,12 @@ class Admission:
             length_penalty=(0.0 if catalog else 1.0)
             if config.length_penalty is None
             else config.length_penalty,
-            catalog_version=catalog.version if catalog else None,
+            catalog=catalog,
+            chat=chat,
             spans=expanded.spans,
             keys=None,
             recipient=recipient,
         )
-        return request if pictures else self.with_keys(request)
 
     def with_keys(self, request: Request) -> Request:
         if not (self._prefix_cache and request.config.reuse_cache):

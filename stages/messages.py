@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .beam import Beam
+from .parcel import Parcel
 from .plan import Plan
 from .request import Request
 
@@ -24,6 +25,26 @@ Faults = dict[int, BaseException]  # What processors raised, by sample.
 @dataclass(frozen=True, slots=True)
 class Submit:
     request: Request
+    parcel: Parcel | None = None  # With its prompt's blocks, which are written. The scheduler takes it back.
+
+
+@dataclass(frozen=True, slots=True)
+class Fill:
+    """Compute the parcel's prompt, and hold its blocks."""
+
+    parcel: Parcel
+
+
+@dataclass(frozen=True, slots=True)
+class Reserve:
+    """Hold blocks for the parcel's prompt: those that are cached, and blank ones for the rest."""
+
+    parcel: Parcel
+
+
+@dataclass(frozen=True, slots=True)
+class Discard:
+    parcel: Parcel
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,4 +115,5 @@ class Settled:
     outcomes: tuple[Outcome | Proposed, ...]
 
 
-ToScheduler = Submit | Abort | Drain | Settled
+Order = Submit | Abort | Drain | Fill | Reserve | Discard
+ToScheduler = Order | Settled

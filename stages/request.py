@@ -1,8 +1,8 @@
 """An admitted request, and the caller's side of it as the stages see that."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,9 @@ from ..models.row import Span
 from .config import GenerationConfig
 from .keys import PromptKeys
 from .processors.interface import Constraint, Item, LogitsProcessor
+
+if TYPE_CHECKING:
+    from .catalogs.catalog import Catalog
 
 FinishReason = Literal["stop", "length"]
 
@@ -78,6 +81,16 @@ class Recipient(Protocol):
         """The scheduler has let go of the request, finished or aborted. Nothing follows."""
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Past:
+    """What a request has behind it when it comes to a scheduler. The caller has been given all of it."""
+
+    started: bool = False  # In this engine, whose totals count its prompt already.
+    outputs: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # By sequence.
+    ended: frozenset[int] = frozenset()
+    states: Mapping[int, tuple[Any, ...]] = field(default_factory=dict)  # Of processors, after the outputs.
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Request:
     """Checked, and with every default filled in."""
@@ -93,7 +106,18 @@ class Request:
     constraint_state: Any = None  # What its `start` gave.
     in_turn: bool = False  # Processors advance after each single draw, since sequences affect each other.
     length_penalty: float = 1.0
-    catalog_version: str | None = None
+    catalog: "Catalog | None" = None
+    chat: bool = False  # The prompt was made from messages.
     spans: tuple[Span, ...] = ()  # In order and apart.
     keys: PromptKeys | None  # None keeps it out of the prefix cache.
     recipient: Recipient
+    past: Past = Past()
+
+    @property
+    def catalog_version(self) -> str | None:
+        return self.catalog.version if self.catalog else None
+
+    def unfinished(self) -> dict[int, tuple[int, ...]]:
+        """The sequences that it comes with, and the output of each."""
+        indices = range(self.config.num_return_sequences)
+        return {index: self.past.outputs.get(index, ()) for index in indices if index not in self.past.ended}

@@ -1,6 +1,6 @@
 """Where a request's thinking comes before the rules of its answer."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,6 @@ from ...stages.errors import InvalidRequest
 from ...stages.processors.interface import Constraint, LogitsProcessor
 from ...stages.processors.thinking import Thinking, ThinkingFirst, ThinkingTokens
 from ..markup import Markup
-from ..prompts.reader import Prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +24,7 @@ class Prelude:
     def of(
         cls,
         markup: Markup,
-        prompt: Prompt,
+        chat: bool,
         token_ids: Sequence[int],
         config: GenerationConfig,
         eos_token_ids: Collection[int],
@@ -36,7 +35,7 @@ class Prelude:
                 message = "thinking_token_budget needs a model with thinking tags, and this one has none"
                 raise InvalidRequest(message, "thinking_token_budget")
             return None
-        state, chat = markup.thinking_after(token_ids), isinstance(prompt[0], Mapping)
+        state = markup.thinking_after(token_ids)
         # Text that is merely continued, such as a history of items, invites no thinking.
         if state == "open" or (state is None and (chat or budget is not None)):
             return cls(markup.thinking, state == "open", budget, eos_token_ids)

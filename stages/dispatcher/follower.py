@@ -18,6 +18,13 @@ class Follower:
     def fork(self) -> "Follower":
         return Follower(self._reader and self._reader.fork(), self._state, self._length)
 
+    def after(self, request: Request, output: tuple[int, ...]) -> "Follower":
+        """A fork that has followed output which the caller has already. It holds back the same text."""
+        follower = self.fork()
+        for token in output:
+            follower.add(request, Token(token, 0.0, {}))
+        return follower
+
     def add(self, request: Request, token: Token) -> Delivery:
         self._length += 1
         item, ending = None, None

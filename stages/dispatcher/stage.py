@@ -43,8 +43,8 @@ class Dispatcher:
     def _deliver(self, sampling: Sampling, samples: NDArray[np.void], faults: Faults) -> Iterator[Outcome]:
         request = sampling.request
         if request not in self._followers:
-            start = Follower.start(request)
-            self._followers[request] = {draw.sequence: start.fork() for draw in sampling.draws}
+            start, outputs = Follower.start(request), request.unfinished()
+            self._followers[request] = {index: start.after(request, outputs[index]) for index in outputs}
         followers = self._followers[request]
         tokens = read_tokens(request, samples[sampling.samples])
         for index, draw in sampling.accepted([token.id for token in tokens]):

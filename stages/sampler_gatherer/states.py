@@ -26,7 +26,7 @@ class ProcessorStates:
     def advance(self, sampling: Sampling, tokens: list[int]) -> None:
         """Moves each draw's sequence on by its token. What is raised becomes its state."""
         request = sampling.request
-        states = self._states.setdefault(request, {})
+        states = self._of(request)
         for index, draw in sampling.accepted(tokens):
             token, before = tokens[index], states.get(draw.sequence, request.processor_states)
             ends = token in request.stop_token_ids or draw.position + 1 >= request.max_new_tokens
@@ -37,7 +37,7 @@ class ProcessorStates:
     def apply(self, sampling: Sampling, logits: Tensor, processed: Tensor) -> dict[int, BaseException]:
         """Fills the sampling's rows of `processed`. Returns the faults, by sample."""
         request, rows = sampling.request, sampling.logit_rows
-        states = self._states.get(request, {})
+        states = self._of(request)
         by_row: dict[int, States | BaseException] = {}
         for draw in sampling.draws:
             by_row[draw.logit_row] = (
@@ -56,6 +56,11 @@ class ProcessorStates:
             faults = dict.fromkeys(by_row, fault)
         samples = enumerate(sampling.draws, sampling.first_sample)
         return {sample: error for sample, draw in samples if (error := faults[draw.logit_row]) is not None}
+
+    def _of(self, request: Request) -> dict[int, States | BaseException]:
+        if request not in self._states:
+            self._states[request] = dict(request.past.states)
+        return self._states[request]
 
 
 def advanced(request: Request, states: States, token: int) -> States:

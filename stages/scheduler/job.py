@@ -36,9 +36,11 @@ class Sequence:
 class Job:
     def __init__(self, request: Request, cache: Cache) -> None:
         self.request = request
-        self.sequences = {index: Sequence(index) for index in range(request.config.num_return_sequences)}
+        self.sequences = {index: Sequence(index, [*output]) for index, output in request.unfinished().items()}
         self.last_step = -1  # The newest step that has a row of this job.
-        self.cached_tokens: int | None = None  # What the prefix cache gave when the job first started.
+        # What the prefix cache gave when the job first started.
+        self.cached_tokens = 0 if request.past.started else None
+        self.received: tuple[bytes, ...] = ()  # The keys under which a parcel has left its prompt.
         self._cache = cache
         self._computed = 0  # Prompt positions that are planned or reused.
         self._tables = Tables()  # The prompt's, until its sequences fork from them.
@@ -57,7 +59,7 @@ class Job:
 
     def start(self, running: int, number: int) -> bool:
         """Takes the prompt's blocks, if all known tokens fit beside so many running jobs."""
-        keys = self._keys[: self._scored // BLOCK_TOKENS]
+        keys = self.received or self._keys[: self._scored // BLOCK_TOKENS]
         lengths = [min(each.planned + 1, self.request.max_new_tokens) for each in self.sequences.values()]
         if not (started := self._cache.start(keys, len(self.request.prompt), lengths, running, number)):
             return False
@@ -102,12 +104,14 @@ class Job:
         most = self.request.max_new_tokens
         return [each for each in self.sequences.values() if each.computed < each.planned < most]
 
+    def _cut(self, start: int, end: int) -> int:
+        """Where a chunk of the prompt ends."""
+        return self._tables.cut(start, end) if self._keys else end
+
     def _plan_prompt(self, step: PlanBuilder) -> None:
         prompt, start = self.request.prompt, self._computed
         unborn = [sequence for sequence in self.sequences.values() if not sequence.planned]
-        end = min(start + step.room, len(prompt) - (len(unborn) > step.draws_left))
-        if self._keys:
-            end = self._tables.cut(start, end)
+        end = self._cut(start, min(start + step.room, len(prompt) - (len(unborn) > step.draws_left)))
         spans = spans_within(self.request.spans, start, end) if end > start else ()
         if end <= start or not step.add_row(self._tables, start, prompt[start:end], spans):
             return

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from ...models.groups import Group
 from ...models.limits import StepLimits
 from ..messages import Drawn, Proposed, Settled
+from ..parcel import Parcel
 from ..plan import Plan
 from ..request import Request
 from .beams import BeamJob
 from .builder import PlanBuilder
 from .cache import Cache, Returned, release
 from .job import Job
+from .parcels import Parcels
 from .speculation import Drafter, SpeculativeJob
 from .turns import TurnJob
 
@@ -38,6 +40,7 @@ class Scheduler:
     ) -> None:
         self.drafter = drafter
         self.cache = Cache(groups, limits.tokens)
+        self.parcels = Parcels(self.cache)
         self.waiting: OrderedDict[Request, Job] = OrderedDict()
         self.running: dict[Request, Job] = {}
         self.totals = Totals()
@@ -51,15 +54,26 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self.running or self.waiting or self._unsettled)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, parcel: Parcel | None = None) -> None:
         plain = SpeculativeJob if self.drafter else Job
         kind = BeamJob if request.config.beam_search else TurnJob if request.in_turn else plain
         self.waiting[request] = kind(request, self.cache)
+        if parcel:
+            self.parcels.publish(parcel, request)
+            self.waiting[request].received = parcel.keys
+
+    def fill(self, parcel: Parcel) -> None:
+        self.waiting[parcel.request] = self.parcels.fill(parcel)
+
+    def discard(self, parcel: Parcel) -> None:
+        if self.parcels.filling.pop(parcel, None):
+            self._remove(parcel.request)
+        self.parcels.release(parcel)
 
     def drop(self, request: Request) -> None:
         """Lets go of a request, finished or not. Does nothing if that has happened already."""
-        if job := self.running.pop(request, None) or self.waiting.pop(request, None):
-            self._retire(job, job.stop())
+        if self._remove(request):
+            self.parcels.started_or_gone(request)
             request.recipient.released()
 
     def preempt(self) -> None:
@@ -82,6 +96,7 @@ class Scheduler:
                 self.totals.accepted_tokens += isinstance(outcome, Drawn) and outcome.after_draft
                 if not job.sequences:
                     self.drop(outcome.request)
+        self._hand_out_parcels()
 
     def plan(self) -> Plan | None:
         """The next step, if there is work for one and room for it in flight."""
@@ -108,6 +123,8 @@ class Scheduler:
                 self._launch(step.moves.returned)
                 self.totals.computed_tokens += step.token_count
                 self.totals.drafted_tokens += step.drafted
+            elif self._hand_out_parcels() or (not self._unsettled and self.parcels.give_way()):
+                continue
             # Blocks that are on their way back may be enough. The oldest request always fits alone.
             preempting = step.starved and not any(self._unsettled.values()) and len(self.running) > 1
             if preempting:
@@ -131,10 +148,25 @@ class Scheduler:
             if job.last_step in self._unsettled or not job.start(len(self.running), step.number):
                 return
             self.running[request] = self.waiting.pop(request)
+            self.parcels.started_or_gone(request)
             if new:
                 self.totals.prompt_tokens += len(request.prompt)
                 self.totals.cached_tokens += job.cached_tokens or 0
             job.plan(step, 1)
+
+    def _hand_out_parcels(self) -> bool:
+        """Those whose blocks no step in flight still writes."""
+        oldest = min(self._unsettled, default=self.planned_steps + 1)
+        jobs = [job for job in self.parcels.filling.values() if job.held and not job.prompt_left]
+        for job in (done := [job for job in jobs if job.last_step < oldest]):
+            self.parcels.filled(job)
+            self._remove(job.request)
+        return bool(done)
+
+    def _remove(self, request: Request) -> bool:
+        if job := self.running.pop(request, None) or self.waiting.pop(request, None):
+            self._retire(job, job.stop())
+        return job is not None
 
     def _retire(self, job: Job, blocks: Returned) -> None:
         """Releases blocks once no step in flight can touch them."""

@@ -2,7 +2,7 @@
 
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from ..messages import Abort, Drain, Settled, Submit, ToScheduler
+from ..messages import Abort, Discard, Drain, Fill, Reserve, Settled, Submit, ToScheduler
 from ..meter import Meter
 from ..plan import Plan
 from .policy import Scheduler
@@ -21,12 +21,18 @@ async def run_scheduler(
             queued = [inbox.receive_nowait() for _ in range(inbox.statistics().current_buffer_used)]
             for each in (message, *queued):
                 match each:
-                    case Submit(request):
-                        scheduler.submit(request)
+                    case Submit(request, parcel):
+                        scheduler.submit(request, parcel)
                     case Abort(request):
                         scheduler.drop(request)
                     case Settled():
                         scheduler.settle(each)
+                    case Fill(parcel):
+                        scheduler.fill(parcel)
+                    case Reserve(parcel):
+                        scheduler.parcels.reserve(parcel, len(scheduler.running))
+                    case Discard(parcel):
+                        scheduler.discard(parcel)
                     case Drain():
                         drain = each
             if drain and scheduler.idle:

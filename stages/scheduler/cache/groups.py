@@ -25,6 +25,17 @@ class Cache:
         for pool in self.pools:
             pool.forget()
 
+    def reserve(self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int) -> Returned:
+        """Holds a block, cached or blank, for each key that `start` needs. Nothing, if it has no room."""
+        if not all(group.admits(keys, prompt, outputs, running) for group in self._groups):
+            return []
+        held: Returned = []
+        for group in self._groups:
+            found = [group.pool.find([key]) for key in group.needed(keys)]
+            group.pool.hold(block for blocks in found for block in blocks)  # Or the blank ones may evict them.
+            held.append((group.pool, [(blocks or group.pool.allocate(1))[0] for blocks in found]))
+        return held
+
     def start(
         self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int, step: int
     ) -> "tuple[Tables, int] | None":
@@ -68,6 +79,13 @@ class Tables:
     def publish(self, index: int, key: bytes) -> None:
         for table in self._tables.values():
             table.publish(index, key)
+
+    def hold(self) -> Returned:
+        """Holds each table's `state` once more, for somebody else."""
+        held = [(pool, table.state()) for pool, table in self._tables.items()]
+        for pool, blocks in held:
+            pool.hold(blocks)
+        return held
 
     def fork(self) -> "Tables":
         return Tables({pool: table.fork() for pool, table in self._tables.items()})

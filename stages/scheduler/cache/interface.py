@@ -37,6 +37,9 @@ class Table(Protocol):
     def publish(self, index: int, key: bytes) -> None:
         """Offers the state up to the end of this block of positions to the prefix cache."""
 
+    def state(self) -> list[int]:
+        """At the end of a block of positions: the blocks that a row from here reads, in order."""
+
     def fork(self) -> "Table": ...
 
     def leave(self) -> list[int]:
@@ -48,6 +51,9 @@ class GroupCache(Protocol):
 
     def restorable(self, keys: Sequence[bytes], step: int) -> int:
         """After how many of these blocks of positions, at most, a row of this step can go on."""
+
+    def needed(self, keys: Sequence[bytes]) -> Sequence[bytes]:
+        """The last of these keys, whose blocks restore the position after them."""
 
     def admits(self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int) -> bool:
         """Whether a request that restores `keys` has room, beside so many running ones."""

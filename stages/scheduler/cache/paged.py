@@ -31,6 +31,9 @@ class PagedCache:
                 best = count
         return best
 
+    def needed(self, keys: Sequence[bytes]) -> Sequence[bytes]:
+        return keys[self.first_seen(len(keys) * BLOCK_TOKENS) :]
+
     def admits(self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int) -> bool:
         wanted = self._kind.demand(prompt, outputs, self._step_tokens)
         if not self.window:
@@ -95,6 +98,10 @@ class PagedTable:
     def publish(self, index: int, key: bytes) -> None:
         if index >= len(self._head.blocks):
             self._group.pool.publish(self._blocks[index - len(self._head.blocks)], key)
+
+    def state(self) -> list[int]:
+        first = self._group.first_seen(self._length)
+        return [*self._head.blocks, *self._blocks][first : self._length // BLOCK_TOKENS]
 
     def fork(self) -> "PagedTable":
         if not self._group.window and not self._head.held:

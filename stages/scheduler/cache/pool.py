@@ -59,6 +59,11 @@ class BlockPool:
             self._block_of[key] = block
             self._key_of[block] = key
 
+    def withdraw(self, blocks: Iterable[int]) -> None:
+        """Takes held blocks out of the prefix cache."""
+        for block in filter(self.is_published, blocks):
+            del self._block_of[self._key_of.pop(block)]
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the leading keys that are cached."""
         return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]

@@ -26,6 +26,9 @@ class RecurrentCache:
                 return count
         return 0
 
+    def needed(self, keys: Sequence[bytes]) -> Sequence[bytes]:
+        return keys[-1:]
+
     def admits(self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int) -> bool:
         return len(outputs) < self.pool.free
 
@@ -73,6 +76,9 @@ class RecurrentTable:
     def publish(self, index: int, key: bytes) -> None:
         if self._length == (index + 1) * BLOCK_TOKENS and not self._length % SNAPSHOT_TOKENS:
             self._group.pool.publish(self._blocks[0], key)
+
+    def state(self) -> list[int]:
+        return self._blocks.copy()
 
     def fork(self) -> "RecurrentTable":
         self._group.pool.hold(self._blocks)
