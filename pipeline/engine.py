@@ -152,3 +152,8 @@ class Engine:
         if self._service is None:
             raise EngineClosed("the engine is closed")
         return self._service
+
+
+def service_of(engine: Engine) -> Service:
+    """For the parts of Headrace that work below the public API."""
+    return engine._open_service()

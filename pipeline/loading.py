@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anyio
 import torch
@@ -44,8 +44,8 @@ class Loaded:
     runner: Runner
     admission: Admission
     info: EngineInfo
-    config: Any  # The decoder's.
-    composite: bool
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer | None
     images: "Images | None"
     speculation: Speculation | None
 
@@ -106,16 +106,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
         if encoder:
             images = await asyncio.to_thread(_start_images, encoder, device, info)
         admission = Admission(checkpoint, tokenizer, Room(info, groups, limits.tokens), settings)
-        yield Loaded(
-            device,
-            runner,
-            admission,
-            info,
-            checkpoint.config,
-            checkpoint.composite is not None,
-            images,
-            speculation,
-        )
+        yield Loaded(device, runner, admission, info, checkpoint, tokenizer, images, speculation)
     finally:
         with anyio.CancelScope(shield=True):
             await asyncio.to_thread(_close, device, trace, images)

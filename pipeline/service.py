@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import anyio
 
@@ -15,7 +15,8 @@ from ..models.errors import LoadError
 from ..models.update import NewWeights
 from ..stages.config import GenerationConfig
 from ..stages.errors import EngineClosed, InvalidRequest, Overloaded, RequestTimeout
-from ..stages.messages import Abort, Drain, Submit
+from ..stages.messages import Abort, Drain, Order, Submit
+from ..stages.parcel import Parcel
 from ..stages.request import Request, TextReader
 from .events import emit, failure
 from .journal import StatsLog, log_ending
@@ -30,8 +31,18 @@ from .wiring import Pipeline
 T = TypeVar("T")
 
 
+class Arrival(Protocol):
+    """A request that another engine has admitted, and hands over."""
+
+    def admit(self, mailbox: Mailbox) -> Request:
+        """Called on the admission thread."""
+
+    def route(self, request: Request, mailbox: Mailbox) -> None: ...
+
+
 class Service:
     def __init__(self, loaded: Loaded, settings: Settings) -> None:
+        self.loaded = loaded
         self.admission = loaded.admission
         self._pipeline = Pipeline(loaded.device, loaded.runner, settings, loaded.speculation)
         self._loop = asyncio.get_running_loop()
@@ -43,7 +54,9 @@ class Service:
         self._weights = WeightsGate(loaded, self._drain)
         self._drained = anyio.Event()
         self._images = loaded.images
-        self._composite = loaded.composite
+        # Where an admitted request goes. It sets the mailbox's `abort`, and sees to its release.
+        self.route: Callable[[Request, Mailbox], None] = self.submit
+        self.fixed_weights = "a model with an image encoder" if loaded.checkpoint.composite else None
         # Of admissions that may take seconds. Stopping ends them.
         self._encoding: set[anyio.CancelScope] = set()
         self._stopped = False
@@ -63,7 +76,7 @@ class Service:
             await self._weights.close()
             await asyncio.to_thread(self._admitter.shutdown)
         # Streams, and the tracebacks of errors, refer to the service for as long as callers keep them.
-        del self._pipeline, self._task, self._images, self.admission
+        del self._pipeline, self._task, self._images, self.admission, self.loaded, self.route
 
     def stats(self) -> Stats:
         self._check_running()
@@ -72,8 +85,8 @@ class Service:
     async def update_weights(self, source: NewWeights, version: str | int | None) -> str | int:
         check_loop(self._loop)
         self._check_running()
-        if self._composite:
-            raise LoadError("update_weights cannot replace a model with an image encoder. Open a new engine.")
+        if self.fixed_weights:
+            raise LoadError(f"update_weights cannot replace {self.fixed_weights}. Open a new engine.")
         return await self._weights.update(source, version)
 
     async def off_loop(self, work: Callable[[], T]) -> T:
@@ -89,7 +102,12 @@ class Service:
 
     @asynccontextmanager
     async def request(
-        self, prompt: Prompt, config: GenerationConfig, request_id: str, wait: bool
+        self,
+        prompt: Prompt,
+        config: GenerationConfig,
+        request_id: str,
+        wait: bool,
+        arrival: Arrival | None = None,
     ) -> AsyncIterator[Mailbox]:
         check_loop(self._loop)
         self._check_running()
@@ -100,7 +118,7 @@ class Service:
         deadline = None if config.timeout is None else self._loop.time() + config.timeout
         timer = None
         try:
-            await self._submit_by(deadline, late, prompt, config, mailbox)
+            await self._enter_by(deadline, late, mailbox, self._enter(prompt, config, mailbox, arrival))
             timer = None if deadline is None else self._loop.call_at(deadline, mailbox.fail, late)
             yield mailbox
         finally:
@@ -108,21 +126,27 @@ class Service:
                 timer.cancel()
             mailbox.fail(Aborted("the request was aborted when its stream was left"))
             # A refusal is for the caller to log, who knows what else of its own request it spoils.
-            if not isinstance(mailbox.error, InvalidRequest):
+            if not isinstance(mailbox.error, InvalidRequest | Overloaded):
                 content = {"prompt": prompt, "outputs": mailbox.texts()} if self._log_content else {}
                 log_ending(mailbox, self._timings, content)
 
-    async def _submit_by(
-        self,
-        deadline: float | None,
-        late: Exception,
-        prompt: Prompt,
-        config: GenerationConfig,
-        mailbox: Mailbox,
+    def submit(self, request: Request, mailbox: Mailbox, parcel: Parcel | None = None) -> None:
+        """Runs the request in this engine."""
+        mailbox.abort = partial(self.send, Abort(request))
+        self.send(Submit(request, parcel))
+
+    def send(self, order: Order) -> None:
+        # After a fault the queues close a moment before `_stop`, which then answers this caller too.
+        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            if not self._stopped:
+                self._pipeline.send(order)
+
+    async def _enter_by(
+        self, deadline: float | None, late: Exception, mailbox: Mailbox, entering: Awaitable[None]
     ) -> None:
         try:
             async with asyncio.timeout_at(deadline):
-                await self._submit(prompt, config, mailbox)
+                await entering
         except TimeoutError:
             mailbox.fail(late)
             raise late from None
@@ -130,11 +154,17 @@ class Service:
             mailbox.fail(error)
             raise
 
-    async def _submit(self, prompt: Prompt, config: GenerationConfig, mailbox: Mailbox) -> None:
+    async def _enter(
+        self, prompt: Prompt, config: GenerationConfig, mailbox: Mailbox, arrival: Arrival | None
+    ) -> None:
         await self._places.acquire()
         self._admitted.add(mailbox)
         try:
-            request = await self._admit(prompt, config, mailbox)
+            request = await (
+                self.off_loop(partial(arrival.admit, mailbox))
+                if arrival
+                else self._admit(prompt, config, mailbox)
+            )
             mailbox.weights_version = await self._weights.enter()
             self._check_running()
         except BaseException:
@@ -143,8 +173,7 @@ class Service:
         mailbox.prompt = request.prompt
         mailbox.catalog_version = request.catalog_version
         mailbox.new_reader = partial(self._new_reader, request.prompt, config)
-        mailbox.abort = partial(self._send, Abort(request))
-        self._send(Submit(request))
+        (arrival or self).route(request, mailbox)
 
     async def _admit(self, prompt: Prompt, config: GenerationConfig, mailbox: Mailbox) -> Request:
         self._check_running()
@@ -170,14 +199,9 @@ class Service:
     async def _drain(self) -> None:
         self._check_running()
         self._drained = anyio.Event()
-        self._send(Drain(self._drained))
+        self.send(Drain(self._drained))
         await self._drained.wait()
         self._check_running()
-
-    def _send(self, message: Submit | Abort | Drain) -> None:
-        # After a fault the queues close a moment before `_stop`, which then answers this caller too.
-        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-            self._pipeline.send(message)
 
     def _release(self, mailbox: Mailbox) -> None:
         if mailbox in self._admitted:

@@ -56,13 +56,13 @@ class Mailbox:
         self.abort: Callable[[], None] | None = None  # Set while the scheduler has the request.
         self.error: Exception | None = None
         self.stopwatch = Stopwatch(timings, config.beam_search)
+        self.hidden_states: torch.Tensor | None = None
         self._config = config
         self._on_release = on_release
         self._outputs = [_Output() for _ in range(config.num_return_sequences)]
         self._unfinished = len(self._outputs)
         self._unread: dict[int, None] = {}  # An ordered set of sequence indices.
         self._scores: list[Token] = []
-        self._hidden_states: torch.Tensor | None = None
         self._cached_tokens = 0
         self._changed = asyncio.Event()
         self._ended = asyncio.Event()
@@ -79,7 +79,7 @@ class Mailbox:
         self._scores += tokens
 
     def read_out(self, hidden_state: NDArray[np.float32]) -> None:
-        self._hidden_states = torch.from_numpy(hidden_state)
+        self.hidden_states = torch.from_numpy(hidden_state)
 
     def expect(self, sequences: int) -> None:
         del self._outputs[sequences:]
@@ -114,7 +114,12 @@ class Mailbox:
                 return None
             self._changed.clear()
             await self._changed.wait()
-        index = next(iter(self._unread))
+        return self._take(next(iter(self._unread)))
+
+    def unread_updates(self) -> list[Update]:
+        return [self._take(index) for index in list(self._unread)]
+
+    def _take(self, index: int) -> Update:
         del self._unread[index]
         output = self._outputs[index]
         start, output.read = output.read, len(output.deliveries)
@@ -129,7 +134,7 @@ class Mailbox:
             sequences=sequences,
             usage=self.usage(),
             catalog_version=self.catalog_version,
-            hidden_states=self._hidden_states,
+            hidden_states=self.hidden_states,
             weights_version=self.weights_version,
             prompt_token_ids=list(self.prompt),
             prompt_logprobs=self.prompt_logprobs(),

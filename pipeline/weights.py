@@ -22,7 +22,7 @@ class WeightsGate:
         """`drain` returns once the stages are idle and the prefix cache is empty."""
         self._device = loaded.device
         self._weights = loaded.runner.model.weights
-        self._config = loaded.config
+        self._config = loaded.checkpoint.config
         self._drain = drain
         # First come, first served, so that requests get through between one update and the next.
         self._turn = asyncio.Lock()

@@ -13,7 +13,7 @@ from ..models.runner import Runner
 from ..stages.buffers import StagingBuffers
 from ..stages.dispatcher import Dispatcher
 from ..stages.forward import Forward
-from ..stages.messages import Abort, Drain, Submit
+from ..stages.messages import Order
 from ..stages.meter import Meter
 from ..stages.model_input_gatherer import ModelInputGatherer
 from ..stages.sampler_gatherer import SamplerGatherer
@@ -67,10 +67,10 @@ class Pipeline:
         self.scheduler, self.stages = new_stages(device, runner, settings, speculation)
         self.stages["dispatcher"] = self._step_log = StepLog(self.stages["dispatcher"])
         self.timings = Timings()
-        # Every queue holds the steps in flight. The scheduler's also holds a submit and an abort for each
-        # admitted request: only the scheduler makes room for another, and it empties its inbox as it does.
+        # Every queue holds the steps in flight. The scheduler empties its own at each turn, and between two
+        # turns an admitted request sends it at most a submit, an abort, and two orders about its parcel.
         # One more is for a drain.
-        capacities = {"scheduler": settings.steps_in_flight + 2 * settings.max_requests + 1}
+        capacities = {"scheduler": settings.steps_in_flight + 4 * settings.max_requests + 1}
         capacities |= dict.fromkeys(self.stages, settings.steps_in_flight)
         self._queues = {
             name: anyio.create_memory_object_stream[Any](size) for name, size in capacities.items()
@@ -80,7 +80,7 @@ class Pipeline:
             for name in capacities
         }
 
-    def send(self, message: Submit | Abort | Drain) -> None:
+    def send(self, message: Order) -> None:
         self._queues["scheduler"][0].send_nowait(message)
 
     async def run(self) -> None:

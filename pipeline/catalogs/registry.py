@@ -27,7 +27,7 @@ class Registry:
     """Changed on the event loop, and read by admission. A request holds on to the catalog that it found."""
 
     def __init__(self, builder: Builder) -> None:
-        self._builder = builder
+        self.builder = builder
         self._catalogs: dict[str, Catalog] = {}
         self._building = asyncio.Lock()  # Bounds the memory, and makes the last call the one that stays.
 
@@ -36,7 +36,7 @@ class Registry:
             rule = "up to 128 ASCII letters, digits and underscores, with dots and hyphens after the first"
             raise InvalidRequest(f"name is {reprlib.repr(name)}; a catalog's name has {rule}", "name")
         async with self._building:
-            catalog = await asyncio.to_thread(lambda: self._builder.build(read_source(items, ids)))
+            catalog = await asyncio.to_thread(lambda: self.builder.build(read_source(items, ids)))
             self._catalogs[name] = catalog
         return _info(name, catalog)
 
@@ -47,12 +47,15 @@ class Registry:
     def infos(self) -> list[CatalogInfo]:
         return [_info(name, catalog) for name, catalog in sorted(self._catalogs.items())]
 
+    def of_version(self, version: str) -> Catalog | None:
+        return next((catalog for catalog in self._catalogs.values() if catalog.version == version), None)
+
     def find(self, catalog: str | Sequence[str | Sequence[int]]) -> Catalog:
         """What a request's option stands for. An inline list is built on the spot."""
         if isinstance(catalog, str):
             return self._named(catalog, "catalog")
         try:
-            return self._builder.build(
+            return self.builder.build(
                 read_source([each if isinstance(each, str) else list(each) for each in catalog])
             )
         except InvalidRequest as error:

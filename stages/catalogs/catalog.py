@@ -20,11 +20,11 @@ class Catalog:
         self.tree = tree
         self.version = version
         self.child, self.is_leaf = tree.child, tree.is_leaf
-        self._ids = ids
+        self.ids = ids
         self._tokens = np.asarray(tree.tokens)
         # If an item starts with the end token, that token cannot also end a run of items.
         self._end_of_run = None if end_token is None or tree.child(0, end_token) else end_token
-        self._end_token = end_token
+        self.end_token = end_token
 
     def size(self, node: int) -> int:
         return self.tree.sizes[node]
@@ -35,13 +35,13 @@ class Catalog:
     def item(self, trail: Sequence[int]) -> Item:
         tokens, leaf = self.tree.tokens, trail[-1]
         return Item(
-            ids=list(dict.fromkeys(self._ids[row] for row in self.tree.rows_at(leaf))),
+            ids=list(dict.fromkeys(self.ids[row] for row in self.tree.rows_at(leaf))),
             token_ids=[tokens[node] for node in trail[1 : len(trail) - self.is_closing(leaf)]],
         )
 
     def excluded(self, ids: Iterable[Id]) -> list[tuple[int, ...]]:
         """The trails of the items that have no other ids than these."""
-        rows = {row for each in set(ids) for row in self._ids.rows_of(each)}
+        rows = {row for each in set(ids) for row in self.ids.rows_of(each)}
         leaves = {self.tree.leaves[row] for row in rows}
         return [self.tree.trail(leaf) for leaf in leaves if rows.issuperset(self.tree.rows_at(leaf))]
 
@@ -49,7 +49,7 @@ class Catalog:
         """The leaf of the item whose last token leads to this node, if there is such an item."""
         if self.is_leaf(node):
             return None if self.is_closing(node) else node
-        leaf = None if self._end_token is None else self.child(node, self._end_token)
+        leaf = None if self.end_token is None else self.child(node, self.end_token)
         return leaf if leaf and self.is_closing(leaf) else None
 
     def allowed(self, choices: Sequence[Choice[int]]) -> Allowed:

@@ -13,7 +13,7 @@ class Ids:
     """Finds rows by binary search, since a dictionary of millions of ids would take gigabytes."""
 
     def __init__(self, ids: NDArray[np.int64] | Sequence[Id]) -> None:
-        self._ids: Sequence[Id] = ids.data if isinstance(ids, np.ndarray) else ids
+        self.values: Sequence[Id] = ids.data if isinstance(ids, np.ndarray) else ids
         self._rows: Sequence[int] = range(len(ids))  # In the order of their keys.
         self._keys: Sequence[int] = self._rows
         self._hashed = not isinstance(ids, np.ndarray | range)
@@ -24,10 +24,10 @@ class Ids:
             self._rows, self._keys = order.astype(np.int32).data, keys[order].data
 
     def __getitem__(self, row: int) -> Id:
-        return self._ids[row]
+        return self.values[row]
 
     def rows_of(self, wanted: Id) -> list[int]:
         if isinstance(key := hash(wanted) if self._hashed else wanted, str):
             return []
         rows = self._rows[bisect_left(self._keys, key) : bisect_right(self._keys, key)]
-        return [row for row in rows if self._ids[row] == wanted]
+        return [row for row in rows if self.values[row] == wanted]

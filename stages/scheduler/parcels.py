@@ -46,6 +46,8 @@ class PrefillJob(Job):
 
 
 class Parcels:
+    """Each holds its blocks from when it is ready until it is discarded, or its request has started."""
+
     def __init__(self, cache: Cache) -> None:
         self.filling: dict[Parcel, PrefillJob] = {}
         self._cache = cache
@@ -56,10 +58,15 @@ class Parcels:
         self.filling[parcel] = PrefillJob(parcel, self._cache)
         return self.filling[parcel]
 
-    def filled(self, job: PrefillJob) -> None:
-        held, job.held = job.held, []
-        del self.filling[job.parcel]
-        self._hand_out(job.parcel, held)
+    def hand_out(self, unsettled: int) -> list[PrefillJob]:
+        """Takes the parcels from the jobs that were done before this step, and gives those jobs."""
+        jobs = self.filling.values()
+        done = [job for job in jobs if job.held and not job.prompt_left and job.last_step < unsettled]
+        for job in done:
+            held, job.held = job.held, []
+            del self.filling[job.parcel]
+            self._hold(job.parcel, held)
+        return done
 
     def reserve(self, parcel: Parcel, running: int) -> None:
         request = parcel.request
@@ -70,7 +77,7 @@ class Parcels:
             [place for place, block in enumerate(blocks) if not pool.is_published(block)]
             for pool, blocks in held
         ]
-        self._hand_out(parcel, held)
+        self._hold(parcel, held)
 
     def publish(self, parcel: Parcel, request: Request) -> None:
         """Its blocks are written. They stay held until the request has started."""
@@ -95,7 +102,7 @@ class Parcels:
                 pool.withdraw(blocks)
             pool.release(blocks)
 
-    def _hand_out(self, parcel: Parcel, held: Returned) -> None:
+    def _hold(self, parcel: Parcel, held: Returned) -> None:
         self._held[parcel] = held
         parcel.blocks = [blocks for _, blocks in held]
         parcel.ready.set()

@@ -65,6 +65,13 @@ class Scheduler:
     def fill(self, parcel: Parcel) -> None:
         self.waiting[parcel.request] = self.parcels.fill(parcel)
 
+    def reserve(self, parcel: Parcel) -> None:
+        """A preempted request comes first, so while one waits there is no room."""
+        if self.waiting and next(iter(self.waiting.values())).last_step >= 0:
+            parcel.ready.set()
+        else:
+            self.parcels.reserve(parcel, len(self.running))
+
     def discard(self, parcel: Parcel) -> None:
         if self.parcels.filling.pop(parcel, None):
             self._remove(parcel.request)
@@ -156,10 +163,9 @@ class Scheduler:
 
     def _hand_out_parcels(self) -> bool:
         """Those whose blocks no step in flight still writes."""
-        oldest = min(self._unsettled, default=self.planned_steps + 1)
-        jobs = [job for job in self.parcels.filling.values() if job.held and not job.prompt_left]
-        for job in (done := [job for job in jobs if job.last_step < oldest]):
-            self.parcels.filled(job)
+        if not self.parcels.filling:
+            return False
+        for job in (done := self.parcels.hand_out(min(self._unsettled, default=self.planned_steps + 1))):
             self._remove(job.request)
         return bool(done)
 

@@ -30,7 +30,7 @@ async def run_scheduler(
                     case Fill(parcel):
                         scheduler.fill(parcel)
                     case Reserve(parcel):
-                        scheduler.parcels.reserve(parcel, len(scheduler.running))
+                        scheduler.reserve(parcel)
                     case Discard(parcel):
                         scheduler.discard(parcel)
                     case Drain():

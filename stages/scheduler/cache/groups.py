@@ -32,7 +32,7 @@ class Cache:
         held: Returned = []
         for group in self._groups:
             found = [group.pool.find([key]) for key in group.needed(keys)]
-            group.pool.hold(block for blocks in found for block in blocks)  # Or the blank ones may evict them.
+            group.pool.hold(block for blocks in found for block in blocks)  # Or a blank one may evict them.
             held.append((group.pool, [(blocks or group.pool.allocate(1))[0] for blocks in found]))
         return held
 

@@ -1,0 +1,53 @@
+"""A parcel's missing blocks as pieces: whole slabs, group by group and layer by layer.
+
+A piece is copied on the event loop, in one go. No copy is then under way when its parcel is discarded.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from ...models.blocks import Indices, Slabs
+from ...models.runner import Runner
+from ...stages.errors import InvalidRequest
+from ...stages.parcel import Parcel
+from .messages import PIECE_BYTES, PeerError
+
+
+class Blocks:
+    def __init__(self, runner: Runner) -> None:
+        pairs = zip(runner.caches, runner.groups, strict=True)
+        self._groups = [Slabs(memory, group.kind, runner.kernels) for memory, group in pairs]
+
+    def read(self, parcel: Parcel, missing: Sequence[Sequence[int]]) -> Iterator[bytes]:
+        if len(missing) != len(parcel.blocks) or not all(map(_ascending_within, missing, parcel.blocks)):
+            raise PeerError("it asked for blocks that the prompt does not have")
+        for slabs, layers, blocks in self._slabs(parcel, missing):
+            count = max(1, PIECE_BYTES // slabs.size())
+            for start in range(0, len(blocks), count):
+                yield slabs.read(layers[start : start + count], blocks[start : start + count])
+
+    async def write(self, parcel: Parcel, receive: Callable[[], Awaitable[bytes]], kernels: str) -> None:
+        """`kernels` names the sender's set."""
+        for slabs, layers, blocks in self._slabs(parcel, parcel.missing):
+            size = slabs.size(kernels)
+            while len(blocks):
+                count, rest = divmod(len(piece := await receive()), size)
+                if rest or not 1 <= count <= len(blocks):
+                    due = f"1 to {len(blocks):,} slabs of {size:,} bytes"
+                    raise InvalidRequest(f"a piece of the cache has {len(piece):,} bytes; {due} are due")
+                slabs.write(layers[:count], blocks[:count], piece, kernels)
+                layers, blocks = layers[count:], blocks[count:]
+
+    def _slabs(
+        self, parcel: Parcel, missing: Sequence[Sequence[int]]
+    ) -> Iterator[tuple[Slabs, Indices, Indices]]:
+        """For each group, the layer and the block of each slab."""
+        for slabs, held, places in zip(self._groups, parcel.blocks, missing, strict=True):
+            blocks = np.array([held[place] for place in places], np.int64)
+            yield slabs, np.arange(slabs.layers).repeat(len(blocks)), np.tile(blocks, slabs.layers)
+
+
+def _ascending_within(places: Sequence[int], blocks: Sequence[int]) -> bool:
+    return all(one < later for one, later in pairwise([-1, *places, len(blocks)]))

@@ -1,0 +1,99 @@
+"""What two engines have to share for one to go on from the other's cache."""
+
+import asyncio
+import hashlib
+import json
+import sys
+from dataclasses import dataclass, fields
+
+import torch
+
+from ...models.blocks import LAYOUTS
+from ...models.checkpoint import Checkpoint, TensorFiles, bare_name
+from ...models.groups import Kind, Paged
+from ...models.limits import BLOCK_TOKENS
+from ..engine import Engine, service_of
+from ..prompts.tokenizer import Tokenizer
+
+# Raise it whenever a message, a slab's layout or the meaning of an option changes.
+PROTOCOL = 1
+
+# They say where a configuration came from, and not what it computes.
+_INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "use_cache")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fingerprint:
+    protocol_version: str
+    weights: str
+    configuration: str
+    tokenizer: str
+    dtype: str
+    quantize: str
+    cache_layout: str
+    # These two may differ, and then so may the last bits of an answer.
+    kernels: str
+    instruction_level: str
+
+    def mismatch(self, other: "Fingerprint") -> str | None:
+        """Names all that keeps the two from working together."""
+        names = [field.name for field in fields(self) if field.name not in ("kernels", "instruction_level")]
+        return self._differences(other, names + ([] if other.kernels in LAYOUTS else ["kernels"]))
+
+    def difference(self, other: "Fingerprint") -> str | None:
+        return self._differences(other, ["kernels", "instruction_level"])
+
+    def _differences(self, other: "Fingerprint", names: list[str]) -> str | None:
+        pairs = ((name, getattr(self, name), getattr(other, name)) for name in names)
+        found = [
+            f"{name} ({own!r} here, {theirs[:200]!r} there)" for name, own, theirs in pairs if own != theirs
+        ]
+        return f"the peers differ in {', '.join(found)}" if found else None
+
+
+async def fingerprint_of(engine: Engine) -> Fingerprint:
+    """Reads the whole checkpoint again, off the event loop. From here on the weights cannot be updated."""
+    service = service_of(engine)
+    service.fixed_weights = "weights that peers have compared"
+    loaded, model = service.loaded, service.loaded.runner.model
+    groups = (f"{model.layers_of(kind)} layers of {_describe(kind)}" for kind in model.kinds)
+    return Fingerprint(
+        protocol_version=str(PROTOCOL),
+        weights=await asyncio.to_thread(_of_weights, loaded.checkpoint),
+        configuration=_of_configuration(loaded.checkpoint),
+        tokenizer=await service.off_loop(lambda: _of_tokenizer(loaded.tokenizer)),
+        dtype=engine.info.dtype,
+        quantize=engine.info.quantize or "none",
+        cache_layout="; ".join([f"{sys.byteorder}-endian blocks of {BLOCK_TOKENS}", *groups]),
+        kernels=engine.info.kernels,
+        instruction_level=engine.info.instruction_level or "none",
+    )
+
+
+def _describe(kind: Kind) -> str:
+    if isinstance(kind, Paged):
+        return f"{kind.heads.keys} x {kind.heads.size}" + (f" within {kind.window}" if kind.window else "")
+    return f"{kind.floats} floats"
+
+
+def _of_weights(checkpoint: Checkpoint) -> str:
+    """By tensor, so that it does not matter how they are spread over files."""
+    digest, tensors = hashlib.sha256(), TensorFiles(checkpoint.folder)
+    for name in sorted(tensors, key=bare_name):
+        tensor = tensors[name]
+        digest.update(f"{bare_name(name)} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def _of_configuration(checkpoint: Checkpoint) -> str:
+    values = {name: value for name, value in checkpoint.config.to_dict().items() if name not in _INCIDENTAL}
+    return _digest([values, sorted(checkpoint.eos_token_ids)])
+
+
+def _of_tokenizer(tokenizer: Tokenizer | None) -> str:
+    return _digest(tokenizer.backend.get_vocab()) if tokenizer else "none"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

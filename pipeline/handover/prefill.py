@@ -1,0 +1,206 @@
+"""The side that callers talk to: it computes each prompt, hands the request over, and relays its output."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ...models.errors import HeadraceError
+from ...stages.config import GenerationConfig
+from ...stages.errors import RequestFailed
+from ...stages.messages import Discard, Fill
+from ...stages.output_options import output_format
+from ...stages.parcel import Parcel
+from ...stages.request import Past, Request
+from ..engine import Engine, service_of
+from ..events import emit
+from ..stream import Mailbox
+from .blocks import Blocks
+from .catalogs import pack
+from .fingerprint import Fingerprint
+from .messages import BlocksWanted, CatalogWanted, Offer, Peer, PeerError, Progress, Uplink
+from .past import Relay, restored
+from .pieces import send_whole
+
+# Admission has done all that these ask for, or this side sees to them.
+_NOT_SENT = (
+    "input_embeddings",
+    "add_special_tokens",
+    "continue_final_message",
+    "chat_template_kwargs",
+    "tools",
+    "timeout",
+)
+
+
+@dataclass(slots=True)
+class Totals:
+    handovers: int = 0
+    failovers: int = 0
+    local_decodes: int = 0
+    sent_blocks: int = 0
+    spared_blocks: int = 0
+    sent_bytes: int = 0
+    handover_seconds: float = 0
+
+
+class PrefillSide:
+    def __init__(self, engine: Engine, fingerprint: Fingerprint, peers: Sequence[Peer]) -> None:
+        """From here on the engine's requests go to the peers."""
+        self.totals = Totals()
+        self.info = engine.info
+        self.fingerprint = fingerprint
+        self.service = service_of(engine)
+        self.blocks = Blocks(self.service.loaded.runner)
+        self._peers = peers
+        self.service.route = self._route
+
+    def least_loaded(self, tried: Sequence[Peer] = ()) -> Peer | None:
+        open_peers = (peer for peer in self._peers if peer.load is not None and peer not in tried)
+        return min(open_peers, key=lambda peer: peer.load or 0, default=None)
+
+    def _route(self, request: Request, mailbox: Mailbox) -> None:
+        # The prompt's last step gives one token anyway, and a caller's processors are code.
+        if request.max_new_tokens <= 1 or request.config.logits_processors:
+            self.service.submit(request, mailbox)
+        else:
+            _Journey(self, request, mailbox).begin()
+
+
+class _Journey:
+    """One request, from peer to peer. It tries each at most once, and ends in this engine if none will do."""
+
+    def __init__(self, side: PrefillSide, request: Request, mailbox: Mailbox) -> None:
+        self._side = side
+        self._service = side.service
+        self._request = request
+        self._mailbox = mailbox
+        self._relay = Relay(request, side.info)
+        self._parcel: Parcel | None = None
+        self._here = False  # The scheduler has the request, and will release it.
+
+    def begin(self) -> None:
+        task = asyncio.create_task(self._travel(), name="headrace hand-over")
+        task.add_done_callback(self._end)  # Unlike a `finally`, it also follows a task that never began.
+
+        def abort() -> None:
+            task.cancel()
+
+        self._mailbox.abort = abort
+
+    async def _travel(self) -> None:
+        tried: list[Peer] = []
+        while self._side.least_loaded(tried):
+            parcel = self._parcel or await self._fill()
+            if not (peer := self._side.least_loaded(tried)):  # Much may have changed during the prefill.
+                break
+            tried.append(peer)
+            try:
+                await self._decode_on(peer, parcel)
+                return
+            except PeerError as error:
+                self._side.totals.failovers += 1
+                given = sum(map(len, self._relay.outputs.values()))
+                self._log(logging.WARNING, "request.failover", peer, error=str(error), output_tokens=given)
+        await self._decode_here()
+
+    async def _fill(self) -> Parcel:
+        parcel = self._parcel = Parcel.of(self._request)
+        self._service.send(Fill(parcel))
+        await parcel.ready.wait()
+        # The caller has the prompt's scores now, and the totals have its tokens.
+        config = self._request.config.model_copy(update={"prompt_logprobs": False})
+        self._request = replace(self._request, config=config, past=Past(started=True))
+        return parcel
+
+    async def _decode_on(self, peer: Peer, parcel: Parcel) -> None:
+        began = time.perf_counter()
+        async with peer.offer(self._offer()) as link:
+            if spans := self._request.spans:
+                await send_whole(link, b"".join(span.vectors.tobytes() for span in spans))
+            answer = await link.receive()
+            if isinstance(answer, CatalogWanted) and self._request.catalog:
+                await send_whole(link, await asyncio.to_thread(pack, self._request.catalog))
+                answer = await link.receive()
+            if not isinstance(answer, BlocksWanted):
+                raise PeerError(f"it sent {type(answer).__name__} in place of BlocksWanted")
+            size = await self._send_blocks(link, parcel, answer)
+            self._count(peer, parcel, answer, size, time.perf_counter() - began)
+            while self._mailbox.listening:
+                if not isinstance(answer := await link.receive(), Progress):
+                    raise PeerError(f"it sent {type(answer).__name__} in place of Progress")
+                self._relay.add(answer)
+
+    async def _send_blocks(self, link: Uplink, parcel: Parcel, wanted: BlocksWanted) -> int:
+        size = 0
+        for piece in self._side.blocks.read(parcel, wanted.missing):
+            await link.send(piece)
+            size += len(piece)
+        self._discard()
+        return size
+
+    async def _decode_here(self) -> None:
+        request, relay = self._request, self._relay
+        if relay.outputs:
+            request = await self._service.off_loop(
+                lambda: restored(self._request, relay.outputs, relay.ended)
+            )
+        self._side.totals.local_decodes += 1
+        self._service.submit(request, self._mailbox, self._parcel)
+        self._parcel, self._here = None, True
+
+    def _offer(self) -> Offer:
+        request = self._request
+        return Offer(
+            sender=self._side.fingerprint,
+            request_id=self._mailbox.request_id,
+            prompt=request.prompt,
+            spans=[(span.start, len(span.vectors)) for span in request.spans],
+            chat=request.chat,
+            config=_admitted_config(request),
+            catalog_version=request.catalog_version if isinstance(request.config.catalog, str) else None,
+            outputs={index: tuple(output) for index, output in self._relay.outputs.items()},
+            ended=frozenset(self._relay.ended),
+        )
+
+    def _discard(self) -> None:
+        if self._parcel:
+            self._service.send(Discard(self._parcel))
+            self._parcel = None
+
+    def _end(self, task: asyncio.Task[None]) -> None:
+        self._discard()
+        if self._here:
+            return
+        if not task.cancelled() and (cause := task.exception()):
+            error = RequestFailed(f"it could not be handed over: {cause!r}")
+            error.__cause__ = cause
+            self._mailbox.fail(cause if isinstance(cause, HeadraceError) else error)
+        self._mailbox.released()
+
+    def _count(self, peer: Peer, parcel: Parcel, wanted: BlocksWanted, size: int, seconds: float) -> None:
+        sent = sum(map(len, wanted.missing))
+        spared = sum(map(len, parcel.blocks)) - sent
+        totals = self._side.totals
+        totals.handovers += 1
+        totals.sent_blocks += sent
+        totals.spared_blocks += spared
+        totals.sent_bytes += size
+        totals.handover_seconds += seconds
+        sizes = {"sent_blocks": sent, "spared_blocks": spared, "sent_bytes": size}
+        self._log(logging.INFO, "request.handed_over", peer, **sizes, handover_ms=round(seconds * 1000, 3))
+
+    def _log(self, level: int, event: str, peer: Peer, **fields: object) -> None:
+        emit(level, event, request_id=self._mailbox.request_id, peer=peer.name, **fields)
+
+
+def _admitted_config(request: Request) -> GenerationConfig:
+    """Leaves nothing for the peer to decide by its own defaults, its own room or chance."""
+    config = request.config
+    options = {name: value for name, value in config.given().items() if name not in _NOT_SENT}
+    output = output_format(None, config.structured_outputs)
+    if output and output.kind == "grammar":  # One that was derived from tools is no plain text yet.
+        options["structured_outputs"] = {"grammar": output.text}
+    options |= {"seed": request.seed, "max_new_tokens": request.max_new_tokens}
+    return GenerationConfig.model_construct(**options)

@@ -1,0 +1,19 @@
+import asyncio
+
+import pytest
+
+from headrace.pipeline import Engine
+from support.handover import SETTINGS, calls_of_each_kind, stock
+from support.sameness import Answer
+
+
+@pytest.fixture(scope="session")
+def answers(tiny):
+    """What one engine answers to the call of each kind."""
+
+    async def ask():
+        async with Engine.open(tiny, **SETTINGS) as engine:
+            await stock(engine)
+            return {kind: Answer.of(await call.on(engine)) for kind, call in calls_of_each_kind().items()}
+
+    return asyncio.run(ask())
