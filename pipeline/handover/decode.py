@@ -1,4 +1,4 @@
-"""The side that takes requests over: it fills its prefix cache from the sender's, and runs them as its own."""
+"""The side that takes requests over: it fills its prefix cache from the sender, and runs them as its own."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

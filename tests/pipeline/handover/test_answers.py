@@ -138,7 +138,9 @@ async def test_another_kernel_set_gets_the_same_keys_and_values(tiny, kernels, d
 
 
 def test_tritons_layout_is_the_shape_of_its_cache():
-    cache = TritonKernels(torch.device("cpu"), torch.float32).new_cache(1, 1, Heads(queries=6, keys=3, size=12))
+    cache = TritonKernels(torch.device("cpu"), torch.float32).new_cache(
+        1, 1, Heads(queries=6, keys=3, size=12)
+    )
     assert np.array_equal(LAYOUTS["triton"](3, 12, 4), np.arange(cache.numel()).reshape(cache.shape[2:]))
 
 
