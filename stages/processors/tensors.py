@@ -8,7 +8,9 @@ from torch import Tensor
 
 def beside(logits: Tensor, values: ArrayLike) -> Tensor:
     """The values on the device of the logits."""
-    return torch.from_numpy(np.asarray(values)).to(logits.device, non_blocking=True)
+    host = torch.from_numpy(np.asarray(values))
+    # A copy from pageable memory may wait for the stream. Torch keeps a pinned block until it has been read.
+    return (host.pin_memory() if logits.is_cuda else host).to(logits.device, non_blocking=True)
 
 
 def keep_only(rows: NDArray[np.int64], tokens: NDArray[np.int64], logits: Tensor, *, out: Tensor) -> None:
