@@ -1,14 +1,18 @@
 """What a request's catalog, bans and item options come to: its constraint, and how long its output is."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from ...stages.catalogs.catalog import Catalog
 from ...stages.catalogs.combos import Combos
 from ...stages.catalogs.constraint import WholeItems
 from ...stages.catalogs.distinct import DistinctItems
+from ...stages.catalogs.remainder import Remainder
 from ...stages.catalogs.space import Node, Space
 from ...stages.catalogs.tally import Tally
+from ...stages.catalogs.tree import Numbers
 from ...stages.config import GenerationConfig
 from ...stages.errors import InvalidRequest
 from ...stages.processors.interface import LogitsProcessor
@@ -23,15 +27,16 @@ def item_constraint(
     may_end_after = max(1, -(-config.min_new_tokens // size)) if size else None
     if catalog:
         _check_item_size(catalog, size)
-        bans = _tally(catalog, {*catalog.excluded(config.exclude_items), *_banned_in(catalog, config)})
+        unbanned = Remainder(catalog.tree, _banned_leaves(catalog, config))
         open_ended = not (config.max_items or config.ignore_eos)
         return WholeItems(
-            catalog, bans, config.max_items if size else 1, may_end_after if open_ended else None
+            catalog, unbanned, config.max_items if size else 1, may_end_after if open_ended else None
         )
     if size:
-        combos = Combos(size, vocab_size, stop_token_ids)
-        trails = {trail for tokens in config.banned_combo_token_ids if (trail := _walk(combos, tokens))}
-        return WholeItems(combos, _tally(combos, trails), config.max_items, may_end_after)
+        tally = Tally(combos := Combos(size, vocab_size, stop_token_ids))
+        for trail in _trails(combos, config.banned_combo_token_ids):
+            tally.take(trail)
+        return WholeItems(combos, tally, config.max_items, may_end_after)
     return None
 
 
@@ -78,23 +83,18 @@ def _check_item_size(catalog: Catalog, size: int | None) -> None:
         raise InvalidRequest(message, "combo_token_size")
 
 
-def _banned_in(catalog: Catalog, config: GenerationConfig) -> Iterable[tuple[int, ...]]:
-    for tokens in config.banned_combo_token_ids:
-        if (trail := _walk(catalog, tokens)) and (leaf := catalog.leaf_below(trail[-1])):
-            yield trail if leaf == trail[-1] else (*trail, leaf)
+def _banned_leaves(catalog: Catalog, config: GenerationConfig) -> Numbers:
+    leaves = (catalog.leaf_below(trail[-1]) for trail in _trails(catalog, config.banned_combo_token_ids))
+    return np.append(catalog.excluded(config.exclude_items), np.fromiter(filter(None, leaves), np.int32))
 
 
-def _walk(space: Space[Node], tokens: Sequence[int]) -> tuple[Node, ...] | None:
-    trail = [space.root]
-    for token in tokens:
-        if (child := space.child(trail[-1], token)) is None:
-            return None
-        trail.append(child)
-    return tuple(trail)
-
-
-def _tally(space: Space[Node], trails: Iterable[Sequence[Node]]) -> Tally[Node]:
-    tally = Tally(space)
-    for trail in trails:
-        tally.take(trail)
-    return tally
+def _trails(space: Space[Node], paths: Iterable[tuple[int, ...]]) -> Iterator[list[Node]]:
+    """The nodes from the root on, once for each path that the space has."""
+    for tokens in set(paths):
+        trail = [space.root]
+        for token in tokens:
+            if (child := space.child(trail[-1], token)) is None:
+                break
+            trail.append(child)
+        else:
+            yield trail

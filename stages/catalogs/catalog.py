@@ -1,6 +1,6 @@
 """The items of a catalog. It never changes, so any number of requests and threads share it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -10,7 +10,7 @@ from ..processors.interface import Item
 from ..processors.tensors import keep_only
 from .ids import Id, Ids
 from .space import Allowed, Choice
-from .tree import Tree
+from .tree import Numbers, Tree
 
 
 class Catalog:
@@ -39,11 +39,12 @@ class Catalog:
             token_ids=[tokens[node] for node in trail[1 : len(trail) - self.is_closing(leaf)]],
         )
 
-    def excluded(self, ids: Iterable[Id]) -> list[tuple[int, ...]]:
-        """The trails of the items that have no other ids than these."""
-        rows = {row for each in set(ids) for row in self.ids.rows_of(each)}
-        leaves = {self.tree.leaves[row] for row in rows}
-        return [self.tree.trail(leaf) for leaf in leaves if rows.issuperset(self.tree.rows_at(leaf))]
+    def excluded(self, ids: Collection[Id]) -> Numbers:
+        """The leaves of the items that have no other ids than these."""
+        leaves, rows = np.unique(np.take(self.tree.leaves, self.ids.rows_of(ids)), return_counts=True)
+        first_row = np.asarray(self.tree.first_row)
+        whole: Numbers = leaves[rows == first_row[leaves + 1] - first_row[leaves]]
+        return whole
 
     def leaf_below(self, node: int) -> int | None:
         """The leaf of the item whose last token leads to this node, if there is such an item."""

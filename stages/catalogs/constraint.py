@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..processors.interface import Item, NothingLeft
 from .space import Allowed, Choice, Node, Space
-from .tally import Tally
+from .tally import Stock, Tally
 
 
 class Cursor(NamedTuple, Generic[Node]):
@@ -25,13 +25,13 @@ class Cursor(NamedTuple, Generic[Node]):
 @dataclass(frozen=True, slots=True, eq=False)
 class WholeItems(Generic[Node]):
     space: Space[Node]
-    bans: Tally[Node]
+    unbanned: Stock[Node]
     max_items: int | None
     may_end_after: int | None  # From this many items on, an end token competes with the next one.
 
     def start(self, prompt: Sequence[int]) -> Cursor[Node]:
         root = self.space.root
-        return Cursor((root,), Tally(self.space, self.bans), ended=not self.bans.left(root))
+        return Cursor((root,), Tally(self.space, self.unbanned), ended=not self.unbanned.left(root))
 
     def apply(self, states: Sequence[Cursor[Node]], logits: Tensor) -> None:
         self.space.mask(self._choices(states), logits)
@@ -67,6 +67,6 @@ class WholeItems(Generic[Node]):
         return state.closed
 
     def _choices(self, states: Sequence[Cursor[Node]]) -> list[Choice[Node]]:
-        if not self.bans.left(self.space.root):
+        if not self.unbanned.left(self.space.root):
             raise NothingLeft
         return [self.choice(state, state.tally) for state in states]

@@ -21,7 +21,7 @@ class DistinctItems(Generic[Node]):
     def __init__(self, constraint: WholeItems[Node]) -> None:
         self._constraint = constraint
         self._space = constraint.space
-        self._claims = Tally(constraint.space, constraint.bans)
+        self._claims = Tally(constraint.space, constraint.unbanned)
 
     def start(self, prompt: Sequence[int]) -> Cursor[Node]:
         return self._constraint.start(prompt)

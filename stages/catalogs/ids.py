@@ -1,12 +1,14 @@
-"""The caller's own ids of a catalog's rows, and the way back from an id to its rows."""
+"""The caller's own ids of a catalog's rows, and the way back from ids to their rows."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 Id = str | int
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 class Ids:
@@ -14,20 +16,39 @@ class Ids:
 
     def __init__(self, ids: NDArray[np.int64] | Sequence[Id]) -> None:
         self.values: Sequence[Id] = ids.data if isinstance(ids, np.ndarray) else ids
-        self._rows: Sequence[int] = range(len(ids))  # In the order of their keys.
-        self._keys: Sequence[int] = self._rows
         self._hashed = not isinstance(ids, np.ndarray | range)
         if not isinstance(ids, range):
-            # A generator, unlike `map`, lets other threads run.
-            keys = np.fromiter((hash(each) for each in ids), np.int64) if self._hashed else np.asarray(ids)
-            order = keys.argsort()
-            self._rows, self._keys = order.astype(np.int32).data, keys[order].data
+            keys = _hashes(ids) if self._hashed else np.asarray(ids)
+            self._rows = keys.argsort().astype(np.int32)
+            self._keys = keys[self._rows]
 
     def __getitem__(self, row: int) -> Id:
         return self.values[row]
 
-    def rows_of(self, wanted: Id) -> list[int]:
-        if isinstance(key := hash(wanted) if self._hashed else wanted, str):
-            return []
-        rows = self._rows[bisect_left(self._keys, key) : bisect_right(self._keys, key)]
-        return [row for row in rows if self.values[row] == wanted]
+    def rows_of(self, ids: Collection[Id]) -> NDArray[np.int64]:
+        """Each row once. 7 is "7": a table's ids are text, whatever they are in its owner's database."""
+        keys: NDArray[np.int64] = np.unique(_hashes(ids) if self._hashed else _integers(ids))
+        if isinstance(self.values, range):
+            return keys[keys.searchsorted(0) : keys.searchsorted(len(self.values))]
+        starts, ends = self._keys.searchsorted(keys), self._keys.searchsorted(keys, "right")
+        counts = ends - starts
+        rows = self._rows[np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)]
+        if self._hashed:  # Another id may have the same hash.
+            wanted = set(map(_spelled, ids))
+            rows = rows[[_spelled(self.values[row]) in wanted for row in rows.tolist()]]
+        return rows.astype(np.int64)
+
+
+def _spelled(each: Id) -> Id:
+    """Python refuses to spell an integer of thousands of digits."""
+    return str(each) if isinstance(each, int) and each.bit_length() <= 1024 else each
+
+
+def _hashes(ids: Iterable[Id]) -> NDArray[np.int64]:
+    # A generator, unlike `map`, lets other threads run.
+    return np.fromiter((hash(_spelled(each)) for each in ids), np.int64)
+
+
+def _integers(ids: Iterable[Id]) -> NDArray[np.int64]:
+    numbers = (int(each) for each in ids if isinstance(each, int) or _INTEGER.fullmatch(each))
+    return np.fromiter((each for each in numbers if -(2**63) <= each < 2**63), np.int64)

@@ -2,9 +2,19 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Generic
+from typing import Generic, Protocol
 
 from .space import Node, Space
+
+
+class Stock(Protocol[Node]):
+    """What is left of a space."""
+
+    def left(self, node: Node, /) -> int:
+        """How many items, at or below it."""
+
+    def full(self, node: Node, /) -> Sequence[Node]:
+        """The children below which nothing is left."""
 
 
 class Tally(Generic[Node]):
@@ -12,7 +22,7 @@ class Tally(Generic[Node]):
 
     __slots__ = ("_base", "_full", "_space", "_taken")
 
-    def __init__(self, space: Space[Node], base: "Tally[Node] | None" = None) -> None:
+    def __init__(self, space: Space[Node], base: Stock[Node] | None = None) -> None:
         self._space = space
         self._base = base
         self._taken: dict[Node, int] = {}
@@ -23,7 +33,6 @@ class Tally(Generic[Node]):
         return before - self._taken.get(node, 0)
 
     def full(self, node: Node) -> Sequence[Node]:
-        """The children below which nothing is left."""
         own = self._full.get(node, ())
         before = self._base.full(node) if self._base else ()
         return [*before, *own] if own else before

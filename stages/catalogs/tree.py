@@ -4,7 +4,7 @@ Nodes are numbered level by level from the root, 0, so a node's children are con
 Every item is a leaf: one that is the start of another gets the end token as a last step.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,12 +44,9 @@ class Tree:
     def is_leaf(self, node: int) -> bool:
         return self.first_child[node] == self.first_child[node + 1]
 
-    def trail(self, node: int) -> tuple[int, ...]:
-        """The nodes from the root to this one."""
-        trail = [node]
-        while node:
-            trail.append(node := bisect_right(self.first_child, node) - 1)
-        return tuple(reversed(trail))
+    def parents(self, nodes: Numbers) -> Numbers:
+        # With nodes of a wider type, numpy would first convert the whole tree.
+        return np.searchsorted(self.first_child, nodes, "right").astype(np.int32) - 1
 
     def rows_at(self, leaf: int) -> Sequence[int]:
         return self.rows[self.first_row[leaf] : self.first_row[leaf + 1]]

@@ -66,7 +66,7 @@ async def test_text_items_come_back_as_text_with_all_their_ids(engine):
     assert (info.items, info.distinct_items, info.longest_item) == (5, 4, 7)
     assert (result.catalog_version, engine.catalogs()) == (info.version, [info])
 
-    for excluded, left in [(["m", "t", "?"], {"tea pot", "mug", "é"}), (["m", 7, "p"], {"tea", "é"})]:
+    for excluded, left in [(["m", "t", "?"], {"tea pot", "mug", "é"}), (["m", "7", "p"], {"tea", "é"})]:
         result = await engine.generate("Buy ", catalog="shop", exclude_items=excluded, **wide(9))
         assert {each.text for each in result.sequences} == left
 

@@ -43,14 +43,15 @@ def below(items, prefix):
 @given(
     items_of(1, 4).filter(bool),
     items_of(1, 4),
-    st.sampled_from([range(5), "abcde", [0, "0", 2**70]]),
+    st.sampled_from([range(5), "abcde", [0, "0", 2**70], ["2", "99"], None]),
     st.data(),
 )
 def test_a_catalog_allows_exactly_the_items_that_are_not_banned(items, bans, names, data):
-    ids = [data.draw(st.sampled_from(names)) for _ in items]
-    excluded = data.draw(st.lists(st.sampled_from([*names, "unknown", 99])))
+    given_ids = names and [data.draw(st.sampled_from(names)) for _ in items]
+    ids = given_ids or range(len(items))
+    excluded = data.draw(st.lists(st.sampled_from([*ids, "unknown", 99, -1, "1", "02", 2**63])))
     config = GenerationConfig(catalog="any", banned_combo_token_ids=bans, exclude_items=excluded)
-    constraint = item_constraint(config, catalog_of(items, ids), VOCAB, frozenset())
+    constraint = item_constraint(config, catalog_of(items, given_ids), VOCAB, frozenset())
 
     found, level = {}, [((), constraint.start(()))]
     while level := [(path, state) for path, state in level if not constraint.ended(state)]:
@@ -63,7 +64,7 @@ def test_a_catalog_allows_exactly_the_items_that_are_not_banned(items, bans, nam
     expected = {}
     for item in items:
         own = list(dict.fromkeys(name for name, other in zip(ids, items, strict=True) if other == item))
-        if item not in bans and not set(own) <= set(excluded):
+        if item not in bans and not set(map(str, own)) <= set(map(str, excluded)):
             starts_another = any(other != item for other in below(items, item))
             expected[(*item, END) if starts_another else tuple(item)] = (item, own)
     assert {path: (item.token_ids, item.ids) for path, item in found.items()} == expected
