@@ -9,16 +9,18 @@ from ..models.limits import BLOCK_TOKENS
 from ..models.row import Span, spans_within
 
 
-def block_key(previous: bytes, token_ids: Sequence[int], vectors: bytes = b"") -> bytes:
+def _block_key(previous: bytes, token_ids: Sequence[int], vectors: bytes = b"") -> bytes:
     """Stands for everything up to the end of its block."""
     return hashlib.sha256(previous + array("i", token_ids).tobytes() + vectors).digest()
 
 
 @dataclass(frozen=True, slots=True)
 class PromptKeys:
-    root: bytes  # What the first block's key is chained from.
     blocks: tuple[bytes, ...]  # Of the prompt's full blocks.
-    rest: bytes  # Stands for the vectors in its partial block, which the output fills.
+    last: bytes  # What the next block's key is chained from.
+    # The partial block, which the output fills.
+    rest_token_ids: tuple[int, ...]
+    rest_vectors: bytes
 
     @classmethod
     def of(cls, token_ids: Sequence[int], spans: Sequence[Span], salt: str) -> "PromptKeys":
@@ -26,12 +28,15 @@ class PromptKeys:
         keys = [hashlib.blake2s(salt.encode()).digest()]
         full = len(token_ids) - len(token_ids) % BLOCK_TOKENS
         for start in range(0, full, BLOCK_TOKENS):
-            keys.append(block_key(keys[-1], token_ids[start : start + BLOCK_TOKENS], _vectors(spans, start)))
-        return cls(keys[0], tuple(keys[1:]), _vectors(spans, full))
+            keys.append(_block_key(keys[-1], token_ids[start : start + BLOCK_TOKENS], _vectors(spans, start)))
+        return cls(tuple(keys[1:]), keys[-1], tuple(token_ids[full:]), _vectors(spans, full))
 
-    @property
-    def last(self) -> bytes:
-        return self.blocks[-1] if self.blocks else self.root
+    def next_key(self, earlier: Sequence[bytes], output: Sequence[int]) -> bytes:
+        """Of a block that an output has filled. `earlier` has the keys of those that it filled before."""
+        end = (len(earlier) + 1) * BLOCK_TOKENS - len(self.rest_token_ids)
+        if earlier:
+            return _block_key(earlier[-1], output[end - BLOCK_TOKENS : end])
+        return _block_key(self.last, (*self.rest_token_ids, *output[:end]), self.rest_vectors)
 
 
 def _vectors(spans: Sequence[Span], start: int) -> bytes:

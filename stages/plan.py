@@ -1,7 +1,7 @@
 """A step's plan. It maps model rows to logit rows to samples once, so that no stage counts again."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..models.row import Row
 from .beam import Beam
@@ -25,6 +25,7 @@ class Sampling:
     request: Request
     draws: tuple[Draw, ...]
     first_sample: int
+    processed: bool = field(default=False, kw_only=True)  # It draws from what its processors leave.
 
     @property
     def logit_rows(self) -> slice:

@@ -28,7 +28,7 @@ def write_draws(plan: Plan, records: NDArray[np.void]) -> None:
     for sampling in plan.samplings:
         request, config = sampling.request, sampling.request.config
         options = (
-            bool(request.processors) and not plan.drafting,
+            sampling.processed,
             config.logprobs_mode == "processed",
             config.top_logprobs,
             min(max(config.top_k, 0), _LARGEST_INT32),

@@ -1,7 +1,6 @@
 """Gathers a step's draws on the event loop, and queues their sampling behind its forward."""
 
 import torch
-from torch import Tensor
 
 from ...models.devices.interface import Device
 from ...models.kernels.interface import Outputs
@@ -13,6 +12,7 @@ from ..plan import Plan, Sampling
 from .beams import BeamSelector
 from .draws import write_draws
 from .states import ProcessorStates
+from .turns import sample_in_turn
 
 
 class SamplerGatherer:
@@ -56,7 +56,7 @@ class SamplerGatherer:
         self._runner.kernels.sample(logits, self._runner.processed, draws[drawn], samples[drawn])
         for sampling in plan.samplings:
             if sampling.request.in_turn:
-                faults |= self._sample_in_turn(sampling, logits, buffers)
+                faults |= sample_in_turn(sampling, self._states, self._runner, logits, buffers)
         for selection in plan.selections:
             try:
                 self._selector.select(selection, logits, self._runner.processed, samples)
@@ -70,22 +70,6 @@ class SamplerGatherer:
             samples.view(-1)[readout.words].view(torch.float32).copy_(outputs.hidden[readout.token])
         return faults
 
-    def _sample_in_turn(self, sampling: Sampling, logits: Tensor, buffers: BufferSet) -> Faults:
-        """Draws again, one at a time. Reading each token synchronises the device."""
-        faults: Faults = {}
-        for sample, draw in enumerate(sampling.draws, sampling.first_sample):
-            turn = Sampling(sampling.request, (draw,), sample)
-            faults |= self._states.apply(turn, logits, self._runner.processed)
-            if sample not in faults:
-                result = buffers.device_samples[turn.samples]
-                self._runner.kernels.sample(
-                    logits, self._runner.processed, buffers.device_draws[turn.samples], result
-                )
-                self._states.advance(turn, result[:, 0].tolist())
-        return faults
-
 
 def _processed_together(plan: Plan) -> list[Sampling]:
-    if plan.drafting:
-        return []
-    return [each for each in plan.samplings if each.request.processors and not each.request.in_turn]
+    return [each for each in plan.samplings if each.processed and not each.request.in_turn]

@@ -101,7 +101,8 @@ class PlanBuilder:
                 selections.append(Selection(request, tuple(draws), first, beams, candidates, sample))
                 sample += candidate_samples(candidates)
             else:
-                samplings.append(Sampling(request, tuple(draws), first))
+                processed = bool(request.processors) and not drafting
+                samplings.append(Sampling(request, tuple(draws), first, processed=processed))
             first += len(draws)
         for scoring in self._scorings:
             scorings.append(replace(scoring, first_sample=sample))

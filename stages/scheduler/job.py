@@ -6,11 +6,11 @@ Blocks enter the prefix cache when the step that fills them is planned. A plan i
 run in order, and a step writes before it attends, so whoever finds such a block reads it complete.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ...models.limits import BLOCK_TOKENS
 from ...models.row import spans_within
-from ..keys import block_key
 from ..messages import Drawn, Outcome
 from ..plan import Draw
 from ..request import Request
@@ -140,14 +140,20 @@ class Job:
         token_ids = sequence.output[start:end]
         if end > len(sequence.output):
             token_ids.append(~sequence.last_sample)
-        prompt = len(self.request.prompt)
-        if end == start or not step.add_row(sequence.tables, prompt + start, tuple(token_ids)):
-            return
-        sequence.computed = end
-        self._publish_output(sequence)
-        sequence.tables.trim(step.moves, prompt + end)
-        if end == sequence.planned:
+        if end > start and self._add_output_row(step, sequence, token_ids) and end == sequence.planned:
             self._plan_draws(step, [sequence])
+
+    def _add_output_row(
+        self, step: PlanBuilder, sequence: Sequence, token_ids: list[int], drafts: Iterable[int] = ()
+    ) -> bool:
+        """False if the cache has no blocks for it. Drafts do not count as computed."""
+        start = len(self.request.prompt) + sequence.computed
+        if not step.add_row(sequence.tables, start, (*token_ids, *drafts)):
+            return False
+        sequence.computed += len(token_ids)
+        self._publish_output(sequence)
+        sequence.tables.trim(step.moves, start + len(token_ids))
+        return True
 
     def _plan_draws(self, step: PlanBuilder, sequences: list[Sequence]) -> None:
         logit_row = step.add_logit_row()
@@ -161,12 +167,7 @@ class Job:
         """Offers the sequence's full blocks to the prefix cache, once their tokens are known."""
         if not (keys := self.request.keys):
             return
-        offset = len(self.request.prompt) % BLOCK_TOKENS
-        full = (offset + min(sequence.computed, len(sequence.output))) // BLOCK_TOKENS
-        for index in range(len(sequence.keys), full):
-            end = (index + 1) * BLOCK_TOKENS - offset
-            from_prompt = self.request.prompt[-offset:] if offset and not index else ()
-            token_ids = (*from_prompt, *sequence.output[max(0, end - BLOCK_TOKENS) : end])
-            previous, vectors = (sequence.keys[-1], b"") if index else (keys.last, keys.rest)
-            sequence.keys.append(block_key(previous, token_ids, vectors))
-            sequence.tables.publish(len(keys.blocks) + index, sequence.keys[-1])
+        known = len(self.request.prompt) + min(sequence.computed, len(sequence.output))
+        for index in range(len(keys.blocks) + len(sequence.keys), known // BLOCK_TOKENS):
+            sequence.keys.append(keys.next_key(sequence.keys, sequence.output))
+            sequence.tables.publish(index, sequence.keys[-1])

@@ -15,7 +15,7 @@ class Cache:
         self._groups: list[GroupCache] = [
             PagedCache(group.kind, group.blocks, step_tokens)
             if isinstance(group.kind, Paged)
-            else RecurrentCache(group.kind, group.blocks, step_tokens)
+            else RecurrentCache(group.blocks)
             for group in groups
         ]
         self.pools = [group.pool for group in self._groups]

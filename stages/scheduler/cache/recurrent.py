@@ -6,7 +6,6 @@ a new one.
 
 from collections.abc import Sequence
 
-from ....models.groups import Recurrent
 from ....models.limits import BLOCK_TOKENS
 from .interface import Moves
 from .pool import BlockPool
@@ -15,7 +14,7 @@ SNAPSHOT_TOKENS = 128  # A row that ends at a multiple of this leaves a snapshot
 
 
 class RecurrentCache:
-    def __init__(self, kind: Recurrent, blocks: int, step_tokens: int) -> None:
+    def __init__(self, blocks: int) -> None:
         self.pool = BlockPool(blocks)
         self.written = [-1] * blocks  # The step that last wrote each block.
 

@@ -41,15 +41,10 @@ class SpeculativeJob(Job):
     def _plan_output(self, step: PlanBuilder, sequence: Sequence) -> None:
         drafts = self.drafts.get(sequence, [])[: step.room_for_drafts]
         if not drafts:
-            return super()._plan_output(step, sequence)
-        start = len(self.request.prompt) + sequence.computed
-        if not step.add_row(sequence.tables, start, (sequence.output[-1], *drafts)):
-            return None
-        sequence.computed += 1
-        self._publish_output(sequence)
-        sequence.tables.trim(step.moves, start + 1)
-        for depth, draft in enumerate((None, *drafts)):
-            logit_row = step.add_logit_row(before_last=len(drafts) - depth)
-            step.add_draw(self.request, Draw(sequence.index, sequence.planned + depth, logit_row, draft))
-        sequence.in_flight = 1
-        return self._checking.add(sequence)
+            super()._plan_output(step, sequence)
+        elif self._add_output_row(step, sequence, sequence.output[-1:], drafts):
+            for depth, draft in enumerate((None, *drafts)):
+                logit_row = step.add_logit_row(before_last=len(drafts) - depth)
+                step.add_draw(self.request, Draw(sequence.index, sequence.planned + depth, logit_row, draft))
+            sequence.in_flight = 1
+            self._checking.add(sequence)
