@@ -4,11 +4,11 @@ import asyncio
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..models.architectures import ARCHITECTURES
+from ..models.architectures import ARCHITECTURES, COMPOSITES
 from ..models.architectures.decoder import Decoder
 from ..models.architectures.mixtures import Glm4Moe
 from ..models.architectures.mtp import Predictor
-from ..models.checkpoint import Checkpoint, TensorFiles, open_checkpoint
+from ..models.checkpoint import Checkpoint, open_checkpoint
 from ..models.devices.interface import Device
 from ..models.errors import LoadError
 from ..models.groups import Group, Recurrent
@@ -68,8 +68,7 @@ async def load_speculation(
             partial(_mtp_runner, checkpoint, model, limits, blocks_for(tokens))
         ).wait()
         return Speculation(pace, runner, 2 / len(model.layers))  # Its layer, and about as much for the head.
-    draft = await asyncio.to_thread(open_checkpoint, str(settings.speculate), ARCHITECTURES)
-    await asyncio.to_thread(_check_tokens, str(settings.speculate), draft, checkpoint)
+    draft = await asyncio.to_thread(_open_draft, str(settings.speculate), checkpoint)
     runner = await device.compute(partial(_draft_runner, draft, model, limits, blocks_for(tokens))).wait()
     return Speculation(pace, runner, runner.model.weights.size / model.weights.size)
 
@@ -79,7 +78,7 @@ def _draft_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, bl
     context = min(limits.context, architecture.longest_context(checkpoint.config))
     draft = architecture(checkpoint.config, model.kernels, context)
     _refuse_recurrent(draft, "the draft model")
-    draft.weights.load(TensorFiles(checkpoint.folder), lambda share: None)
+    draft.weights.load(checkpoint.decoder_tensors(), lambda share: None)
     limits = replace(limits, context=context, hidden=draft.embedding.depth, groups=len(draft.kinds))
     return Runner(draft, model.kernels, limits, [Group(kind, blocks) for kind in draft.kinds])
 
@@ -90,7 +89,7 @@ def _mtp_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, bloc
             "speculate is 'mtp', which needs a glm4_moe checkpoint with such a layer. Try 'ngram'."
         )
     predictor = Predictor(checkpoint.config, model, limits.context, limits.tokens)
-    predictor.weights.load(TensorFiles(checkpoint.folder), lambda share: None)
+    predictor.weights.load(checkpoint.decoder_tensors(), lambda share: None)
     # Each row has its own table, and the model's for the hidden states.
     return Runner(predictor, model.kernels, replace(limits, groups=2), [Group(predictor.kinds[0], blocks)])
 
@@ -103,13 +102,19 @@ def _refuse_recurrent(model: Decoder, name: str) -> None:
         )
 
 
-def _check_tokens(name: str, draft: Checkpoint, target: Checkpoint) -> None:
-    def vocabulary(checkpoint: Checkpoint) -> object:
-        if not Tokenizer.exists_in(checkpoint.folder):
-            return checkpoint.config.vocab_size
-        return Tokenizer(checkpoint.folder).backend.get_vocab()
-
-    if vocabulary(draft) != vocabulary(target):
+def _open_draft(name: str, target: Checkpoint) -> Checkpoint:
+    try:
+        draft = open_checkpoint(name, ARCHITECTURES, COMPOSITES)
+    except LoadError as error:
+        raise LoadError(f"speculate takes ngram, mtp or a draft model: {error}") from error
+    if _vocabulary(draft) != _vocabulary(target):
         raise LoadError(
             f"the draft model {name} has another tokenizer than the model. Choose one of its family."
         )
+    return draft
+
+
+def _vocabulary(checkpoint: Checkpoint) -> object:
+    if not Tokenizer.exists_in(checkpoint.folder):
+        return checkpoint.config.vocab_size
+    return Tokenizer(checkpoint.folder).backend.get_vocab()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.pipeline import Engine, LoadError
+from headrace.pipeline import Engine, InputEmbedding, LoadError
 from headrace.pipeline.speculation import Speculation
 from headrace.stages.scheduler.speculation import Pace
 from headrace.stages.scheduler.speculation.drafter import draftable
@@ -141,3 +141,25 @@ async def test_a_draft_model_with_another_tokenizer_is_refused(tiny, tmp_path):
     with pytest.raises(LoadError, match="another tokenizer"):
         async with Engine.open(tiny, speculate=tmp_path):
             pass
+
+
+async def test_a_folder_without_a_model_is_blamed_on_the_setting(tiny, tmp_path):
+    with pytest.raises(LoadError, match=r"speculate takes ngram, mtp or a draft model: .*config\.json"):
+        async with Engine.open(tiny, speculate=tmp_path):
+            pass
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+async def test_a_next_turn_reuses_blocks_that_held_wrong_drafts(tiny, engine, oracle, steps_in_flight):
+    """The prompt's vectors lie in the partial block that the output fills."""
+    span = InputEmbedding(len(PROMPT) - 2, torch.ones(engine.info.hidden_size))
+    first = Call(PROMPT, seed=1, input_embeddings=[span], **LONG)
+    (sequence,) = (await first.on(engine)).sequences
+    oracle.expected, oracle.wrong = [sequence.token_ids], range(0, 40, 3)
+    async with Engine.open(tiny, speculate="ngram", steps_in_flight=steps_in_flight) as speculating:
+        await first.on(speculating)
+        for spans, cached in [([span], 64), ([], 16)]:
+            prompt, options = PROMPT + sequence.token_ids, {"input_embeddings": spans, "max_new_tokens": 1}
+            found = await speculating.generate(prompt, seed=2, **options)
+            cold = await engine.generate(prompt, seed=2, reuse_cache=False, **options)
+            assert (Answer.of(found), found.usage.cached_tokens) == (Answer.of(cold), cached)
