@@ -91,13 +91,12 @@ class Checkpoint:
     generation: Mapping[str, Any]  # generation_config.json
     eos_token_ids: frozenset[int]
 
+    def decoder_name(self, saved: str) -> str | None:
+        """A tensor's name in a checkpoint of the decoder alone. None if it belongs to another part."""
+        return self.composite.decoder_name(saved) if self.composite else saved
+
     def decoder_tensors(self) -> TensorFiles:
-        """Under the names that they would have in a checkpoint of the decoder alone."""
-        return (
-            TensorFiles(self.folder, self.composite.decoder_name)
-            if self.composite
-            else TensorFiles(self.folder)
-        )
+        return TensorFiles(self.folder, self.decoder_name)
 
 
 def open_checkpoint(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checkpoint import TensorFiles, reading
+from .checkpoint import Checkpoint, TensorFiles, reading
 from .errors import LoadError
 from .weights import Weights
 
@@ -43,14 +43,17 @@ _ARITHMETIC = (
 )
 
 
-def checked_update(source: NewWeights, weights: Weights, config: Any) -> dict[str, Tensor]:
+def checked_update(source: NewWeights, weights: Weights, checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Tensors that fit `weights`. A folder's are all opened here, so its files may go afterwards."""
     if isinstance(source, str | os.PathLike):
         folder = Path(source).expanduser()
-        tensors = dict(TensorFiles(folder))
-        _check_config(folder, config)
+        tensors = dict(TensorFiles(folder, checkpoint.decoder_name))
+        _check_config(folder, checkpoint.config)
     else:
-        tensors = _named_tensors(source)
+        named = _named_tensors(source)
+        tensors = {
+            name: tensor for given, tensor in named.items() if (name := checkpoint.decoder_name(given))
+        }
     if unused := weights.check(tensors):
         raise LoadError(f"the model has no place for {len(unused):,} of the tensors, such as {unused[0]!r}")
     return tensors
@@ -62,7 +65,7 @@ def _check_config(folder: Path, config: Any) -> None:
     if not (path := folder / "config.json").exists():
         return
     with reading(path):
-        new = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        new = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
     for name in _ARITHMETIC:
         if (theirs := getattr(new, name, None)) != (ours := getattr(config, name, None)):
             raise LoadError(f"{path} has {name} of {theirs!r}, and the engine {ours!r}. Open a new engine.")

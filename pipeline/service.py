@@ -56,7 +56,7 @@ class Service:
         self._images = loaded.images
         # Where an admitted request goes. It sets the mailbox's `abort`, and sees to its release.
         self.route: Callable[[Request, Mailbox], None] = self.submit
-        self.fixed_weights = "a model with an image encoder" if loaded.checkpoint.composite else None
+        self.fixed_weights = "a model with an image encoder" if loaded.images else None
         # Of admissions that may take seconds. Stopping ends them.
         self._encoding: set[anyio.CancelScope] = set()
         self._stopped = False

@@ -22,7 +22,7 @@ class WeightsGate:
         """`drain` returns once the stages are idle and the prefix cache is empty."""
         self._device = loaded.device
         self._weights = loaded.runner.model.weights
-        self._config = loaded.checkpoint.config
+        self._checkpoint = loaded.checkpoint
         self._drain = drain
         # First come, first served, so that requests get through between one update and the next.
         self._turn = asyncio.Lock()
@@ -44,7 +44,7 @@ class WeightsGate:
     async def update(self, source: NewWeights, version: str | int | None) -> str | int:
         if isinstance(version, bool) or not isinstance(version, str | int | None):
             raise LoadError(f"version is {reprlib.repr(version)}; it has to be a string or an integer")
-        tensors = await asyncio.to_thread(checked_update, source, self._weights, self._config)
+        tensors = await asyncio.to_thread(checked_update, source, self._weights, self._checkpoint)
         async with self._turn:
             await self._drain()
             return await _to_the_end(asyncio.create_task(self._load(tensors, version)))

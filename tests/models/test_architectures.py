@@ -217,6 +217,18 @@ async def test_the_text_model_of_a_checkpoint_with_a_vision_part(checkpoint, tmp
     randomise(model, 1)
     assert await worst_error(model, save(model, tmp_path, tokenizer=False)) < TOLERANCE
 
+    async def scores(engine):
+        return (await engine.generate(PROMPT, max_new_tokens=0, prompt_logprobs=True)).prompt_logprobs
+
+    # It also loads as a draft model, which recurrent layers rule out.
+    async with small_engine(tmp_path, speculate=tmp_path if variant == "gemma3" else None) as engine:
+        before = await scores(engine)
+        randomise(model, 2)
+        await engine.update_weights(model.state_dict())
+        assert await scores(engine) != before
+        await engine.update_weights(tmp_path)
+        assert await scores(engine) == before
+
 
 @pytest.mark.parametrize(
     ("variant", "known", "unknown"),
