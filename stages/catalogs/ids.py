@@ -32,7 +32,9 @@ class Ids:
             return keys[keys.searchsorted(0) : keys.searchsorted(len(self.values))]
         starts, ends = self._keys.searchsorted(keys), self._keys.searchsorted(keys, "right")
         counts = ends - starts
-        rows = self._rows[np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)]
+        rows: NDArray[np.int32] = self._rows[
+            np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)
+        ]
         if self._hashed:  # Another id may have the same hash.
             wanted = set(map(_spelled, ids))
             rows = rows[[_spelled(self.values[row]) in wanted for row in rows.tolist()]]
