@@ -107,11 +107,6 @@ class Admission:
             processors=processors,
             processor_states=states,
             constraint=constraint,
-            constraint_state=states[-1] if constraint else None,
-            in_turn=config.in_turn,
-            length_penalty=(0.0 if catalog else 1.0)
-            if config.length_penalty is None
-            else config.length_penalty,
             catalog=catalog,
             chat=chat,
             spans=expanded.spans,

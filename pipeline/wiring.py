@@ -103,8 +103,8 @@ class Pipeline:
     def stats(self) -> Stats:
         pools = self.scheduler.cache.pools
         return Stats(
-            requests_running=len(self.scheduler.running),
-            requests_waiting=len(self.scheduler.waiting),
+            requests_running=len(self.scheduler.roster.running),
+            requests_waiting=len(self.scheduler.roster.waiting),
             blocks_total=sum(pool.total for pool in pools),
             blocks_used=sum(pool.total - pool.free for pool in pools),
             blocks_cached=sum(pool.idle for pool in pools),

@@ -102,10 +102,7 @@ class Request:
     stop_token_ids: frozenset[int]  # End-of-sequence among them, unless it is ignored.
     processors: tuple[LogitsProcessor[Any], ...]
     processor_states: tuple[Any, ...]  # What each processor's `start` gave.
-    constraint: Constraint[Any] | None = None  # Its masking is among the processors.
-    constraint_state: Any = None  # What its `start` gave.
-    in_turn: bool = False  # Processors advance after each single draw, since sequences affect each other.
-    length_penalty: float = 1.0
+    constraint: Constraint[Any] | None = None  # The last processor does its masking.
     catalog: "Catalog | None" = None
     chat: bool = False  # The prompt was made from messages.
     spans: tuple[Span, ...] = ()  # In order and apart.
@@ -116,6 +113,18 @@ class Request:
     @property
     def catalog_version(self) -> str | None:
         return self.catalog.version if self.catalog else None
+
+    @property
+    def constraint_state(self) -> Any:
+        """Before the first token."""
+        return self.processor_states[-1] if self.constraint else None
+
+    @property
+    def length_penalty(self) -> float:
+        """A catalog's items compete by their plain probabilities, unless the caller says otherwise."""
+        if self.config.length_penalty is not None:
+            return self.config.length_penalty
+        return 0.0 if self.catalog else 1.0
 
     def unfinished(self) -> dict[int, tuple[int, ...]]:
         """The sequences that it comes with, and the output of each."""

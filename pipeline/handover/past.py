@@ -77,7 +77,7 @@ def restored(request: Request, outputs: Mapping[int, Sequence[int]], ended: Iter
     """With the outputs behind it. Once for a request, since a processor may keep what it is shown."""
     ended = frozenset(ended)
     # Sequences that draw in turn have to know of those that have ended, and of the order of all draws.
-    followed = sorted(index for index in outputs if request.in_turn or index not in ended)
+    followed = sorted(index for index in outputs if request.config.in_turn or index not in ended)
     states = dict.fromkeys(followed, request.processor_states)
     draws = sorted((position, index) for index in followed for position in range(len(outputs[index])))
     try:

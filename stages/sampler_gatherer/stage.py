@@ -55,7 +55,7 @@ class SamplerGatherer:
             faults |= self._states.apply(sampling, logits, self._runner.processed)
         self._runner.kernels.sample(logits, self._runner.processed, draws[drawn], samples[drawn])
         for sampling in plan.samplings:
-            if sampling.request.in_turn:
+            if sampling.request.config.in_turn:
                 faults |= sample_in_turn(sampling, self._states, self._runner, logits, buffers)
         for selection in plan.selections:
             try:
@@ -72,4 +72,4 @@ class SamplerGatherer:
 
 
 def _processed_together(plan: Plan) -> list[Sampling]:
-    return [each for each in plan.samplings if each.processed and not each.request.in_turn]
+    return [each for each in plan.samplings if each.processed and not each.request.config.in_turn]

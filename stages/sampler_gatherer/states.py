@@ -31,7 +31,7 @@ class ProcessorStates:
             token, before = tokens[index], states.get(draw.sequence, request.processor_states)
             ends = token in request.stop_token_ids or draw.position + 1 >= request.max_new_tokens
             # Sequences that draw in turn have to know of each other's last tokens too.
-            if not ends or request.in_turn:
+            if not ends or request.config.in_turn:
                 states[draw.sequence] = _after(request, before, token)
 
     def apply(self, sampling: Sampling, logits: Tensor, processed: Tensor) -> dict[int, BaseException]:

@@ -6,6 +6,7 @@ from ..request import Request
 from .builder import PlanBuilder
 from .cache import Cache, Returned
 from .job import Job, Sequence
+from .roster import Roster
 
 
 class PrefillJob(Job):
@@ -48,55 +49,69 @@ class PrefillJob(Job):
 class Parcels:
     """Each holds its blocks from when it is ready until it is discarded, or its request has started."""
 
-    def __init__(self, cache: Cache) -> None:
-        self.filling: dict[Parcel, PrefillJob] = {}
+    def __init__(self, cache: Cache, roster: Roster) -> None:
         self._cache = cache
+        self._roster = roster
+        self._filling: dict[Parcel, PrefillJob] = {}
         self._held: dict[Parcel, Returned] = {}
         self._awaiting: dict[Request, Parcel] = {}  # Published, for requests that have yet to start.
 
-    def fill(self, parcel: Parcel) -> PrefillJob:
-        self.filling[parcel] = PrefillJob(parcel, self._cache)
-        return self.filling[parcel]
+    def fill(self, parcel: Parcel) -> None:
+        self._filling[parcel] = PrefillJob(parcel, self._cache)
+        self._roster.add(self._filling[parcel])
 
-    def hand_out(self, unsettled: int) -> list[PrefillJob]:
-        """Takes the parcels from the jobs that were done before this step, and gives those jobs."""
-        jobs = self.filling.values()
+    def hand_out(self) -> bool:
+        """Takes the parcels from the jobs whose blocks no step in flight still writes. False for none."""
+        if not self._filling:
+            return False
+        unsettled = min(self._roster.unsettled, default=self._roster.next_step + 1)
+        jobs = self._filling.values()
         done = [job for job in jobs if job.held and not job.prompt_left and job.last_step < unsettled]
         for job in done:
             held, job.held = job.held, []
-            del self.filling[job.parcel]
+            del self._filling[job.parcel]
             self._hold(job.parcel, held)
-        return done
+            self._roster.remove(job.request)
+        return bool(done)
 
-    def reserve(self, parcel: Parcel, running: int) -> None:
-        request = parcel.request
+    def reserve(self, parcel: Parcel) -> None:
+        """A preempted request comes first, so while one waits there is no room."""
+        if (first := self._roster.next_in_line) and first.last_step >= 0:
+            parcel.ready.set()
+            return
+        request, others = parcel.request, len(self._roster.running) + len(self._held)
         sequences = 1 if request.config.beam_search else request.config.num_return_sequences
         lengths = [len(request.past.outputs.get(index, ())) + 1 for index in range(sequences)]
-        held = self._cache.reserve(parcel.keys, len(request.prompt), lengths, running + len(self._held))
+        held = self._cache.reserve(parcel.keys, len(request.prompt), lengths, others)
         parcel.missing = [
             [place for place, block in enumerate(blocks) if not pool.is_published(block)]
             for pool, blocks in held
         ]
         self._hold(parcel, held)
 
-    def publish(self, parcel: Parcel, request: Request) -> None:
-        """Its blocks are written. They stay held until the request has started."""
+    def publish(self, parcel: Parcel, job: Job) -> None:
+        """Its blocks are written. They stay held until the job has started."""
         for pool, blocks in self._held[parcel]:
             for block, key in zip(reversed(blocks), reversed(parcel.keys), strict=False):
                 pool.publish(block, key)
-        self._awaiting[request] = parcel
+        self._awaiting[job.request], job.received = parcel, parcel.keys
+
+    def discard(self, parcel: Parcel) -> None:
+        if self._filling.pop(parcel, None):
+            self._roster.remove(parcel.request)
+        self._release(parcel)
 
     def started_or_gone(self, request: Request) -> None:
         if parcel := self._awaiting.pop(request, None):
-            self.release(parcel)
+            self._release(parcel)
 
     def give_way(self) -> bool:
-        """Lets go of the newest waiting request's blocks, which may be what keeps the others from running."""
-        if found := bool(self._awaiting):
-            self.release(self._awaiting.popitem()[1])
+        """With no step in flight, lets go of the newest waiting request's blocks, so that others can run."""
+        if found := bool(self._awaiting and not self._roster.unsettled):
+            self._release(self._awaiting.popitem()[1])
         return found
 
-    def release(self, parcel: Parcel) -> None:
+    def _release(self, parcel: Parcel) -> None:
         for pool, blocks in self._held.pop(parcel, []):
             if not parcel.request.keys:
                 pool.withdraw(blocks)

@@ -28,14 +28,14 @@ async def run_scheduler(
                     case Settled():
                         scheduler.settle(each)
                     case Fill(parcel):
-                        scheduler.fill(parcel)
+                        scheduler.parcels.fill(parcel)
                     case Reserve(parcel):
-                        scheduler.reserve(parcel)
+                        scheduler.parcels.reserve(parcel)
                     case Discard(parcel):
-                        scheduler.discard(parcel)
+                        scheduler.parcels.discard(parcel)
                     case Drain():
                         drain = each
-            if drain and scheduler.idle:
+            if drain and scheduler.roster.idle:
                 scheduler.cache.forget()
                 drain.done.set()
                 drain = None

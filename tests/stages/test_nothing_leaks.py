@@ -78,11 +78,11 @@ class Traffic(RuleBasedStateMachine):
         self.note("cancel")
         data.draw(st.sampled_from(self.listening())).fail(Cancelled())
 
-    @precondition(lambda self: self.scheduler.running)
+    @precondition(lambda self: self.scheduler.roster.running)
     @rule()
     def preempt(self):
         self.note("preempt")
-        self.scheduler.preempt()
+        self.scheduler.roster.preempt()
 
     @rule(choices=st.lists(st.integers(0, 5), min_size=1, max_size=12))
     def move_stages(self, choices):
