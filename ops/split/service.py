@@ -1,0 +1,89 @@
+"""A decode server's end of the service `headrace.split.v1.Handover`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from ...pipeline import InvalidRequest, RequestTimeout
+from ...pipeline.handover import Answer, DecodeSide
+from ...pipeline.stream import Aborted
+from ..grpc.door import Context, Door
+from .v1 import handover_pb2 as pb
+from .wire import SERVICE, decode_offer, encode_answer, encode_fingerprint
+
+STATUS_SECONDS = 0.25
+
+
+class Handover:
+    name = SERVICE
+    side: DecodeSide  # Set before the lifecycle begins to serve.
+
+    def __init__(self, door: Door, timeout: float) -> None:
+        self._door = door
+        self._life = door.life
+        self._timeout = timeout
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        # Without deserializers, so that nothing is parsed before the key is checked.
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Watch": grpc.unary_stream_rpc_method_handler(self._watch, None, pb.Status.SerializeToString),
+            "Decode": grpc.stream_stream_rpc_method_handler(
+                self._decode, None, pb.DecodeResponse.SerializeToString
+            ),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(self.name, methods)])
+
+    async def _watch(self, request: bytes, context: Context) -> None:
+        while self._life.loading:  # This says no more than the probes, which need no key either.
+            await self._report(context, pb.Status(closed=self._life.why_closed()))
+        async with self._door.call(context, f"gRPC /{self.name}/Watch"):
+            fingerprint = encode_fingerprint(self.side.fingerprint)
+        # Outside the door, or a drain would wait for the watch.
+        while stats := self._life.stats():
+            status = pb.Status(
+                fingerprint=fingerprint,
+                requests=stats.requests_running + stats.requests_waiting,
+                closed=self._life.why_closed(),
+                unhealthy=self._life.why_unhealthy(),
+            )
+            await self._report(context, status)
+
+    async def _report(self, context: Context, status: pb.Status) -> None:
+        await context.write(status)
+        await asyncio.sleep(STATUS_SECONDS)
+
+    async def _decode(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        async with self._door.call(context, f"gRPC /{self.name}/Decode") as request_id:
+            link = _Downlink(context, self._timeout)
+            await self.side.serve(decode_offer((await link.read("offer")).offer, request_id), link)
+
+
+class _Downlink:
+    def __init__(self, context: Context, timeout: float) -> None:
+        self._context = context
+        self._timeout = timeout
+
+    async def send(self, answer: Answer) -> None:
+        await self._context.write(encode_answer(answer))
+
+    async def receive(self) -> bytes:
+        return (await self.read("piece")).piece
+
+    async def read(self, kind: str) -> pb.DecodeRequest:
+        try:
+            async with asyncio.timeout(self._timeout):
+                data = await self._context.read()
+        except TimeoutError:
+            raise RequestTimeout(f"no {kind} came for {self._timeout:g} s (--peer-timeout)") from None
+        if not isinstance(data, bytes):
+            raise Aborted(f"the call ended before its next {kind}")
+        try:
+            message = pb.DecodeRequest.FromString(data)
+        except DecodeError as error:
+            raise InvalidRequest(f"the message is not a DecodeRequest: {error}") from None
+        if message.WhichOneof("message") != kind:
+            raise InvalidRequest(f"the call's next message has to be its {kind}")
+        return message

@@ -1,0 +1,1 @@
+"""The messages between peers. `make proto` generates the Python from the proto."""
