@@ -45,6 +45,9 @@ class Metrics(Collector):
         self._registry.register(self)
         ProcessCollector(namespace="headrace", registry=self._registry)
 
+    def add(self, collector: Collector) -> None:
+        self._registry.register(collector)
+
     def scrape(self) -> bytes:
         return generate_latest(self._registry)
 

@@ -17,6 +17,7 @@ from ..server.catalogs import catalogs_loaded
 from ..server.lifecycle import Lifecycle
 from ..server.process import loading_log, run_service, serve_to_the_end
 from .engine import flag, report, with_engine_flags
+from .roles import Role, RoleName, role_of
 
 if TYPE_CHECKING:
     from ..server.front import Front
@@ -30,6 +31,15 @@ def serve(
     port: Annotated[int, flag("http_port", "0 picks a free one.", min=0, max=65535)] = 8000,
     grpc_port: Annotated[
         int | None, flag("grpc_port", "Serve gRPC too, on this port. 0 picks a free one.", min=0, max=65535)
+    ] = None,
+    role: Annotated[RoleName, flag("role", "Compute only prompts, or only what follows them.")] = "both",
+    decode_peer: Annotated[
+        list[str] | None,
+        flag("decode_peer", "A decode server's gRPC port. May be repeated.", metavar="HOST:PORT"),
+    ] = None,
+    peer_timeout: Annotated[
+        int | None,
+        flag("peer_timeout", "A peer that is silent for so many seconds is lost. Default: 10.", min=1),
     ] = None,
     served_model_name: Annotated[
         list[str] | None, flag("served_model_name", "The model's name in the API. May be repeated.")
@@ -56,7 +66,8 @@ def serve(
     files = _catalog_files(catalog or [])
     if watch_catalogs and not files:
         raise typer.BadParameter("there is no --catalog to watch", param_hint="--watch-catalogs")
-    grpc_listening = _grpc_listening(host, grpc_port)
+    part = role_of(role, decode_peer or [], peer_timeout, grpc_port, api_key)
+    grpc_listening = _grpc_listening(host, grpc_port, part)
     _check_key("api", api_key)
     _check_key("admin", admin_key)
     try:
@@ -73,6 +84,7 @@ def serve(
             grpc_listening(front),
             Engine.open(model, progress=loading_log(), **settings) as engine,
             catalogs_loaded(engine, files, watch_catalogs),
+            part.played_by(engine, front),
         ):
             front.app = create_app(engine, served_model_names=served_model_name or (), admin_key=admin_key)
             await serve_to_the_end(life, engine)
@@ -83,14 +95,16 @@ def serve(
         raise typer.Exit(1)
 
 
-def _grpc_listening(host: str, port: int | None) -> Callable[["Front"], AbstractAsyncContextManager[object]]:
+def _grpc_listening(
+    host: str, port: int | None, role: Role
+) -> Callable[["Front"], AbstractAsyncContextManager[object]]:
     if port is None:
         return nullcontext
     try:
         from ..grpc.server import listening
     except ModuleNotFoundError as error:
         raise typer.BadParameter(str(error), param_hint="--grpc-port") from None
-    return lambda front: listening(front, host, port)
+    return lambda front: listening(front, host, port, *role.services)
 
 
 def _check_key(kind: str, key: str | None) -> None:

@@ -24,7 +24,7 @@ _OPTIONS = {
 # With these a peer has answered, but will not do until somebody changes it.
 _REFUSALS = {
     grpc.StatusCode.UNAUTHENTICATED: "the peers differ in their --api-key",
-    grpc.StatusCode.UNIMPLEMENTED: f"it lacks {SERVICE}: it has another protocol version, or no --role decode",
+    grpc.StatusCode.UNIMPLEMENTED: f"it lacks {SERVICE}: another protocol version, or no --role decode",
 }
 
 _Call = grpc.aio.StreamStreamCall[pb.DecodeRequest, bytes]
@@ -45,8 +45,8 @@ class RemotePeer:
         self._watch: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(
             f"/{SERVICE}/Watch"
         )
-        self._decode: grpc.aio.StreamStreamMultiCallable[pb.DecodeRequest, bytes] = self._channel.stream_stream(
-            f"/{SERVICE}/Decode", pb.DecodeRequest.SerializeToString
+        self._decode: grpc.aio.StreamStreamMultiCallable[pb.DecodeRequest, bytes] = (
+            self._channel.stream_stream(f"/{SERVICE}/Decode", pb.DecodeRequest.SerializeToString)
         )
         self._calls: set[asyncio.Timeout] = set()  # One around each request that it has. Expiring ends that.
         self._others: int | None = None  # Its requests from elsewhere. None while it takes no more.
@@ -58,7 +58,7 @@ class RemotePeer:
 
     async def watch(self) -> None:
         """Runs until it is cancelled."""
-        async with self._channel:
+        try:
             while True:
                 try:
                     await self._follow()
@@ -67,6 +67,9 @@ class RemotePeer:
                 except PeerError as error:
                     self._lose(logging.WARNING, "peer.lost", error)
                 await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            self._others = None
+            await self._channel.close()
 
     @asynccontextmanager
     async def offer(self, offer: Offer) -> AsyncIterator[Uplink]:
@@ -75,7 +78,7 @@ class RemotePeer:
         except InvalidRequest as error:
             raise PeerError(f"the request cannot be sent: {error}") from None
         call = self._decode(metadata=[*self._metadata, ("x-request-id", request_id_from(offer.request_id))])
-        link = _Uplink(call)
+        link = _Uplink(call, self._timeout)
         try:
             async with asyncio.timeout(None) as scope:
                 self._calls.add(scope)
@@ -138,15 +141,21 @@ class RemotePeer:
 
 
 class _Uplink:
-    def __init__(self, call: _Call) -> None:
+    """A read has no limit, since a search says nothing until it ends. The watch finds a peer that stalls."""
+
+    def __init__(self, call: _Call, timeout: float) -> None:
         self._call = call
+        self._timeout = timeout
 
     async def send(self, piece: bytes) -> None:
         await self.write(pb.DecodeRequest(piece=piece))
 
     async def write(self, message: pb.DecodeRequest) -> None:
         try:
-            await self._call.write(message)
+            async with asyncio.timeout(self._timeout):
+                await self._call.write(message)
+        except TimeoutError:
+            raise PeerError(f"it has read nothing for {self._timeout:g} s (--peer-timeout)") from None
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             raise await self._ending() from None
 

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from ...models.errors import HeadraceError
 from ...stages.catalogs.catalog import Catalog
 from ...stages.config import GenerationConfig
 from ...stages.errors import InvalidRequest, Overloaded
@@ -43,8 +44,8 @@ class DecodeSide:
         async with self._service.request(offer.prompt, config, offer.request_id, False, arrival) as mailbox:
             try:
                 await self._unload(arrival.parcel, mailbox, link, offer.sender.kernels)
-            except (InvalidRequest, Overloaded) as refusal:
-                mailbox.fail(refusal)
+            except HeadraceError as error:
+                mailbox.fail(error)  # Or the log would call it aborted.
                 raise
             await _report(mailbox, link)
 

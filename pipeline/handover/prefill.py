@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from ...models.errors import HeadraceError
 from ...stages.config import GenerationConfig
-from ...stages.errors import RequestFailed
+from ...stages.errors import EngineClosed, RequestFailed
 from ...stages.messages import Discard, Fill
 from ...stages.output_options import output_format
 from ...stages.parcel import Parcel
@@ -173,7 +173,9 @@ class _Journey:
         self._discard()
         if self._here:
             return
-        if not task.cancelled() and (cause := task.exception()):
+        if task.cancelled():  # By the caller, who has an error then, or by a transport that closes.
+            self._mailbox.fail(EngineClosed("the engine is closing"))
+        elif cause := task.exception():
             error = RequestFailed(f"it could not be handed over: {cause!r}")
             error.__cause__ = cause
             self._mailbox.fail(cause if isinstance(cause, HeadraceError) else error)
