@@ -1,6 +1,7 @@
 """A file of requests in OpenAI's batch format. The output file is also the record of what is done."""
 
 import asyncio
+import codecs
 import fcntl
 import os
 import sqlite3
@@ -42,6 +43,7 @@ class Tally:
     succeeded: int = 0
     failed: int = 0
     earlier: int = 0  # Answered by an earlier run.
+    first_failure: str | None = None
 
     @property
     def done(self) -> int:
@@ -134,6 +136,8 @@ class Batch:
         self._output.flush()
         self.tally.succeeded += not problem
         self.tally.failed += bool(problem)
+        if problem and not self.tally.first_failure:
+            self.tally.first_failure = f"line {number:,}: {problem['message']}"
 
     def _claim(self, custom_id: object) -> str:
         if not (isinstance(custom_id, str) and custom_id):
@@ -160,7 +164,7 @@ async def _reply(served: Served, fields: Json, request_id: str) -> tuple[int, Js
 def _fields(line: bytes) -> Json:
     if len(line) > MAX_BODY_BYTES:
         raise InvalidRequest(f"the line is over the limit of {MAX_BODY_BYTES:,} bytes")
-    return decode(line, "the line")
+    return decode(line.removeprefix(codecs.BOM_UTF8), "the line")  # Windows begins files so.
 
 
 def _key(custom_id: str | None, number: int) -> str:

@@ -47,7 +47,7 @@ class Admission:
         eos = min(self._eos_token_ids, default=None)
         self.catalogs = Registry(Builder(tokenizer, info.vocab_size, info.max_model_len, eos))
         self.markup = Markup.of(tokenizer)
-        self._compiler = Compiler(tokenizer, info.vocab_size, self._eos_token_ids)
+        self._compiler = Compiler(tokenizer, info.vocab_size, self._eos_token_ids, settings.isolate_grammars)
 
     def configure(self, config: GenerationConfig | None, options: Mapping[str, Any]) -> GenerationConfig:
         """Keywords go over `config`, and that over the checkpoint's defaults."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..models.groups import Group, Paged
 from ..models.limits import BLOCK_TOKENS
 from ..stages.config import GenerationConfig
-from ..stages.errors import InvalidRequest
+from ..stages.errors import ContextExceeded, InvalidRequest
 from .reports import EngineInfo
 
 
@@ -54,7 +54,7 @@ class Room:
         elif new_tokens:
             asked += " and needs room for 1 more"
         if prompt_tokens + new_tokens > (context := self.info.max_model_len):
-            raise InvalidRequest(f"{asked}; this model takes {context:,} in all. Ask for less.", field)
+            raise ContextExceeded(f"{asked}; this model takes {context:,} in all. Ask for less.", field)
         if group := self._full(prompt_tokens, new_tokens, width):
             each = f" for each of {width:,} sequences ({width_field})" if width > 1 else ""
             paged = isinstance(group.kind, Paged)

@@ -63,6 +63,9 @@ class Settings(Validated):
     max_draft_tokens: Annotated[Positive, Field(le=32)] = Field(
         default=8, description="The most that one sequence drafts in a step."
     )
+    isolate_grammars: StrictBool = Field(
+        default=False, description="Try each new schema or grammar in a child process, with a time limit."
+    )
     trace: File | None = Field(default=None, description="Write a timeline for Perfetto to this file.")
     stats_seconds: Annotated[float, Field(ge=0.01, le=86400)] = Field(
         default=5, description="The time between `engine.stats` events."
@@ -105,6 +108,7 @@ class SettingsKeywords(TypedDict, total=False):
     generation_defaults: Defaults
     speculate: str | os.PathLike[str] | None
     max_draft_tokens: int
+    isolate_grammars: bool
     trace: File | None
     stats_seconds: float
     log_content: bool

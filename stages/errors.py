@@ -11,6 +11,10 @@ class InvalidRequest(HeadraceError, ValueError):
         self.field = field
 
 
+class ContextExceeded(InvalidRequest):
+    """The prompt, or the prompt and the output that is asked for, is longer than the model takes."""
+
+
 class Overloaded(HeadraceError):
     """The engine holds all the requests that it takes, and the caller asked not to wait."""
 

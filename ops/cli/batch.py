@@ -7,6 +7,7 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ..batch import Batch
+from ..logs.render import printable
 from ..openai.models import Served
 from .engine import console, flag, open_engine, run, with_engine_flags
 from .talk import DEFAULT_MODEL, Model
@@ -33,9 +34,9 @@ def batch(
                 await _run_with_bar(work, Served(engine, served_model_name or ()), concurrency)
         tally = work.tally
         earlier = f", {tally.earlier:,} answered by an earlier run" if tally.earlier else ""
-        console.print(
-            f"{tally.total:,} requests: {tally.succeeded:,} succeeded, {tally.failed:,} failed{earlier}"
-        )
+        console.print(f"Requests: {tally.succeeded:,} succeeded, {tally.failed:,} failed{earlier}")
+        if tally.first_failure:
+            console.print(f"The first to fail was {printable(tally.first_failure)}", style="yellow")
 
     run(command())
 

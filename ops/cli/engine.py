@@ -23,6 +23,8 @@ Command = TypeVar("Command", bound=Callable[..., None])
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _PATH_FLAGS = {"trace": Path | None, "speculate": str | None}
+# A command has no host to promise that it starts no process, and its requests may be anybody's.
+_OWN_DEFAULTS = {"isolate_grammars": True}
 _PHASES = {"files": "Fetching the model", "weights": "Loading weights", "warm-up": "Warming up"}
 
 
@@ -43,7 +45,7 @@ def with_engine_flags(command: Command) -> Command:
             inspect.Parameter(
                 name,
                 inspect.Parameter.KEYWORD_ONLY,
-                default=field.default,
+                default=_OWN_DEFAULTS.get(name, field.default),
                 annotation=Annotated[kind, option],
             )
         )

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -16,15 +15,14 @@ from ..openai.wire import Json
 from .body import read_json
 from .catalogs import catalog_routes
 from .errors import error_response
-from .openapi import Error, add_bodies
+from .openapi import add_bodies, add_replies
 from .reply import Reply
-
-_EVENTS: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
+from .shapes import Error
 
 
 class _Described(FastAPI):
     def openapi(self) -> Json:
-        return self.openapi_schema or add_bodies(super().openapi())
+        return self.openapi_schema or add_replies(add_bodies(super().openapi()))
 
 
 def create_app(
@@ -40,11 +38,11 @@ def create_app(
         exception_handlers=dict.fromkeys((HeadraceError, HTTPException, Exception), error_response),
     )
 
-    @app.post("/v1/chat/completions", responses=_EVENTS)
+    @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         return Reply(Chat(served, await read_json(request)))
 
-    @app.post("/v1/completions", responses=_EVENTS)
+    @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         return Reply(Completion(served, await read_json(request)))
 

@@ -11,7 +11,8 @@ from ..openai.wire import Json, encode
 def describe(error: Exception) -> tuple[int, Json]:
     """The status and the body of the reply."""
     if isinstance(error, HTTPException):
-        return error.status_code, errors.error_body(error.status_code, error.detail)
+        code = "invalid_api_key" if error.status_code == 401 else None
+        return error.status_code, errors.error_body(error.status_code, error.detail, code=code)
     return errors.describe(error)
 
 
@@ -21,6 +22,9 @@ def note(scope: Scope, error: Exception) -> None:
 
 
 async def error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.status_code == 404 and "route" not in request.scope:
+        remedy = "Generate with /v1/chat/completions or /v1/completions; /docs lists every route."
+        error = HTTPException(404, f"there is no route {request.scope['path'][:100]!r}. {remedy}")
     note(request.scope, error)
     status, body = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else None

@@ -1,4 +1,4 @@
-"""The request bodies of the OpenAPI page, made from the classes that check them."""
+"""The bodies on the OpenAPI page. Those of requests are made from the classes that check them."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from ..openai.fields import ChatFields, CompletionFields, DetokenizeFields, Gene
 from ..openai.options import PYTHON_NAMES
 from ..openai.vectors import WireSpan
 from ..openai.wire import Json
+from . import shapes
 from .catalogs import CatalogFields
 
 # The options that JSON spells otherwise than their annotation does.
@@ -31,17 +32,20 @@ _BODIES: dict[tuple[str, str], tuple[str, type[BaseModel], Json]] = {
     ("post", "/detokenize"): ("DetokenizeRequest", DetokenizeFields, {"tokens": [72, 105]}),
     ("put", "/v1/catalogs/{name}"): ("CatalogRequest", CatalogFields, {"items": ["mug", "teapot"]}),
 }
-
-
-class Problem(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class Error(BaseModel):
-    error: Problem
+_JSON, _EVENTS = "application/json", "text/event-stream"
+REPLIES: dict[tuple[str, str], dict[str, type[BaseModel]]] = {
+    ("post", "/v1/chat/completions"): {_JSON: shapes.ChatCompletion, _EVENTS: shapes.ChatChunk},
+    ("post", "/v1/completions"): {_JSON: shapes.Completion, _EVENTS: shapes.Completion},
+    ("get", "/v1/models"): {_JSON: shapes.Listing[shapes.Model]},
+    ("get", "/v1/models/{name}"): {_JSON: shapes.Model},
+    ("post", "/tokenize"): {_JSON: shapes.Tokens},
+    ("post", "/detokenize"): {_JSON: shapes.Text},
+    ("get", "/v1/catalogs"): {_JSON: shapes.Listing[shapes.Catalog]},
+    ("put", "/v1/catalogs/{name}"): {_JSON: shapes.Catalog},
+    ("delete", "/v1/catalogs/{name}"): {_JSON: shapes.DeletedCatalog},
+}
+_STREAMED = "The reply or, with stream, events that each hold a chunk, and then [DONE] or an error"
+_REFERENCE = "#/components/schemas/{model}"
 
 
 class _NullForAbsent(GenerateJsonSchema):
@@ -56,14 +60,31 @@ def add_bodies(spec: Json) -> Json:
     bodies = {route: _body(name, fields) for route, (name, fields, _) in _BODIES.items()}
     references, schemas = models_json_schema(
         [(body, "validation") for body in bodies.values()],
-        ref_template="#/components/schemas/{model}",
+        ref_template=_REFERENCE,
         schema_generator=_NullForAbsent,
     )
     spec["components"]["schemas"] |= schemas["$defs"]
     for (method, path), body in bodies.items():
         if operation := spec["paths"].get(path, {}).get(method):
             content = {"schema": references[body, "validation"], "example": _BODIES[method, path][2]}
-            operation["requestBody"] = {"required": True, "content": {"application/json": content}}
+            operation["requestBody"] = {"required": True, "content": {_JSON: content}}
+    return spec
+
+
+def add_replies(spec: Json) -> Json:
+    references, schemas = models_json_schema(
+        [(shape, "validation") for forms in REPLIES.values() for shape in forms.values()],
+        ref_template=_REFERENCE,
+    )
+    spec["components"]["schemas"] = schemas["$defs"] | spec["components"]["schemas"]
+    for (method, path), forms in REPLIES.items():
+        if operation := spec["paths"].get(path, {}).get(method):
+            operation["responses"]["200"] = {
+                "description": _STREAMED if _EVENTS in forms else "The reply",
+                "content": {
+                    kind: {"schema": references[shape, "validation"]} for kind, shape in forms.items()
+                },
+            }
     return spec
 
 

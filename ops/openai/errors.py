@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ...pipeline import EngineClosed, HeadraceError, InvalidRequest, Overloaded, RequestTimeout
+from ...stages.errors import ContextExceeded
 from .options import HTTP_NAMES
 from .wire import Json
 
@@ -27,7 +28,8 @@ def describe(error: Exception) -> tuple[int, Json]:
     message, field = str(error), error.field if isinstance(error, InvalidRequest) else None
     if field in HTTP_NAMES:
         field, message = HTTP_NAMES[field], _PYTHON_NAMES.sub(lambda name: HTTP_NAMES[name[0]], message)
-    return status, error_body(status, message, field)
+    code = "context_length_exceeded" if isinstance(error, ContextExceeded) else None
+    return status, error_body(status, message, field, code)
 
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
@@ -45,4 +47,4 @@ def renaming(field: str, name: str) -> Iterator[None]:
     except InvalidRequest as error:
         if error.field != field:
             raise
-        raise InvalidRequest(str(error).replace(f"{field}[", f"{name}["), name) from None
+        raise type(error)(str(error).replace(f"{field}[", f"{name}["), name) from None

@@ -10,6 +10,7 @@ from ...stages.errors import InvalidRequest, RequestFailed
 from ...stages.output_options import OutputFormat
 from ...stages.processors.grammar import Grammar
 from ..prompts.tokenizer import Tokenizer
+from .inline import MAX_CHARACTERS, compile_inline
 from .lark import grammar_of
 from .trial import Trial, compile_lark
 
@@ -25,7 +26,10 @@ _ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
 
 
 class Compiler:
-    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, vocab_size: int, eos_token_ids: Collection[int], isolated: bool
+    ) -> None:
+        self._isolated = isolated
         self._backend: Any = tokenizer and tokenizer.backend
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
@@ -37,6 +41,10 @@ class Compiler:
         if self._backend is None or not self._eos_token_ids:
             message = f"{output.field} needs a checkpoint with a tokenizer and an end-of-sequence token"
             raise InvalidRequest(message, output.field)
+        # A list of choices is flat, and its time grows only with its size.
+        if not (self._isolated or output.kind == "choice") and (size := len(output.text)) > MAX_CHARACTERS:
+            message = f"{output.field} has {size:,} characters; the limit is {MAX_CHARACTERS:,}"
+            raise InvalidRequest(f"{message} unless the engine has isolate_grammars on", output.field)
         cache = self._cache
         compiled = cache[output] = cache.pop(output) if output in cache else self._compile(output)
         while len(cache) > CACHED_GRAMMARS or sum(len(each.text) for each in cache) > CACHED_CHARACTERS:
@@ -48,16 +56,17 @@ class Compiler:
 
     def _compile(self, output: OutputFormat) -> LLMatcher | str:
         try:
-            if not (self._trial and self._trial.running):
+            if self._isolated and not (self._trial and self._trial.running):
                 self._trial = Trial(self._vocabulary_arguments())
-            vocabulary = self._vocabulary  # While the other process builds its own.
+            vocabulary = self._vocabulary  # While any other process builds its own.
             plain = output.text.replace("\\", "")
             directives = _ANY_SPELLING if any(tag in plain for tag in self._tags) else ""
-            source = self._trial.lark(grammar_of(output), directives)
-            return compile_lark(vocabulary, source)
+            if self._trial:
+                return compile_lark(vocabulary, self._trial.lark(grammar_of(output), directives))
+            return compile_inline(vocabulary, grammar_of(output), directives)
         except ValueError as error:
             return str(error)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # No process or thread was to be had.
             raise RequestFailed(f"{output.field} could not be compiled: {error}") from error
 
     @cached_property

@@ -19,8 +19,19 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 CPU_SECONDS = 2
+_REASON_CHARACTERS = 300
 _STACK_BYTES = 2**20  # Well below that of the engine's threads.
 _ALTERNATIVES = 20_000  # llguidance's own 2,000 is too few for an object with 500 optional properties.
+
+
+def as_lark(grammar: str, directives: str) -> str:
+    """Of a grammar in Lark or GBNF. Raises `ValueError` if it is neither."""
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return directives + any_to_lark(grammar)
+    except Exception as error:  # The reader of GBNF raises all kinds.
+        raise ValueError(str(error)[:_REASON_CHARACTERS] or repr(error)) from None
 
 
 def compile_lark(vocabulary: LLTokenizer, source: str) -> LLMatcher:
@@ -31,7 +42,7 @@ def compile_lark(vocabulary: LLTokenizer, source: str) -> LLMatcher:
     matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(source), log_level=0, limits=limits)
     matcher.compute_bitmask()  # Some faults show only now.
     if matcher.is_error():
-        raise ValueError(matcher.get_error().splitlines()[0])
+        raise ValueError(matcher.get_error().splitlines()[0][:_REASON_CHARACTERS])
     return matcher
 
 
@@ -85,17 +96,16 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 def _serve() -> None:
     sys.path[:], arguments = json.loads(sys.stdin.readline())
     from llguidance import LLTokenizer
-    from llguidance.gbnf_to_lark import any_to_lark
 
     vocabulary = LLTokenizer(**arguments)
     for line in sys.stdin:
         grammar, directives = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Nothing handles its signal.
         try:
-            source, problem = directives + any_to_lark(grammar), ""
+            source, problem = as_lark(grammar, directives), ""
             compile_lark(vocabulary, source)
-        except Exception as error:  # The reader of GBNF raises all kinds.
-            source, problem = "", str(error)[:300] or repr(error)
+        except ValueError as error:
+            source, problem = "", str(error)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps([source, problem]), flush=True)
 

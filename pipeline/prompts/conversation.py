@@ -10,6 +10,8 @@ from typing import Any
 from ...stages.errors import InvalidRequest
 from .content import Message
 
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+
 
 def adapted(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], template: str) -> list[Message]:
     """What the template has no place for is written into the messages' text, so that the model sees it."""
@@ -19,6 +21,14 @@ def adapted(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], tem
         listed = [_json(tool.get("function", tool)) for tool in tools]
         conversation[0] = _with_lines(conversation[0], ["", "You can call these functions:", *listed])
     return conversation
+
+
+def check_roles(messages: Sequence[Message], template: str, rendered: str) -> None:
+    """Many templates pass over a message whose role they do not know, without a word."""
+    for index, message in enumerate(messages):
+        if not ((role := message["role"]) in _USUAL_ROLES or role in template or role in rendered):
+            problem = f"prompt[{index}] has the role {reprlib.repr(role)}, which the chat template leaves out"
+            raise InvalidRequest(f"{problem}. Use one of {', '.join(_USUAL_ROLES)}.", "prompt")
 
 
 def _message(index: int, given: Message, reads: set[str]) -> Message:

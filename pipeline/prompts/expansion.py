@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ...models.row import Span
-from ...stages.errors import InvalidRequest
+from ...stages.errors import ContextExceeded, InvalidRequest
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,7 +44,7 @@ def expand(token_ids: Sequence[int], expansions: Iterable[Expansion], context: i
         done = expansion.end
         if (length := len(expanded) + len(token_ids) - done) > context:
             grown = f"{expansion.name} brings the prompt to {length:,} tokens"
-            raise InvalidRequest(f"{grown}; this model takes {context:,}. Shorten it.", expansion.field)
+            raise ContextExceeded(f"{grown}; this model takes {context:,}. Shorten it.", expansion.field)
     return Expanded((*expanded, *token_ids[done:]), tuple(spans))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from ...stages.config import GenerationConfig
-from ...stages.errors import InvalidRequest
+from ...stages.errors import ContextExceeded, InvalidRequest
 from ..reports import EngineInfo
 from .content import Message
 from .embeddings import place_embeddings
@@ -81,7 +81,7 @@ class PromptReader:
     def _within_context(self, field: str, tokens: Sequence[Any]) -> tuple[int, ...]:
         if len(tokens) > (context := self._info.max_model_len):
             message = f"{field} has {len(tokens):,} tokens; this model takes {context:,}. Shorten it."
-            raise InvalidRequest(message, field)
+            raise ContextExceeded(message, field)
         return self.check_ids(field, tokens)
 
 

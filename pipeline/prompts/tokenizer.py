@@ -7,9 +7,9 @@ from typing import Any
 
 from ...models.checkpoint import read_json, reading
 from ...stages.config import GenerationConfig
-from ...stages.errors import InvalidRequest
+from ...stages.errors import ContextExceeded, InvalidRequest
 from .content import Message, for_template
-from .conversation import adapted
+from .conversation import adapted, check_roles
 from .token_bytes import TokenBytes
 
 # Text with more characters than this for each token of context is refused without being tokenized.
@@ -49,7 +49,9 @@ class Tokenizer:
         text = prompt if isinstance(prompt, str) else self._render(prompt, config, context)
         if len(text) > context * MAX_CHARACTERS_PER_TOKEN:
             message = f"prompt has {len(text):,} characters; this model takes {context:,} tokens. Shorten it."
-            raise InvalidRequest(message, "prompt")
+            raise ContextExceeded(message, "prompt")
+        if not isinstance(prompt, str):
+            check_roles(prompt, str(self._tokenizer.chat_template), text)
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -68,7 +70,7 @@ class Tokenizer:
             message = (
                 f"prompt has {len(messages):,} messages; this model takes {context:,} tokens. Shorten it."
             )
-            raise InvalidRequest(message, "prompt")
+            raise ContextExceeded(message, "prompt")
         if reserved := self._reserved.intersection(config.chat_template_kwargs):
             message = f"chat_template_kwargs has {min(reserved)!r}, which is not a variable of the template"
             raise InvalidRequest(message, "chat_template_kwargs")

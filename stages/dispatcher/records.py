@@ -8,6 +8,16 @@ from numpy.typing import NDArray
 from ..errors import RequestFailed
 from ..request import Request, Token
 
+# The options that rule tokens out.
+_MASKS = (
+    "response_format",
+    "structured_outputs",
+    "catalog",
+    "no_repeat_ngram_size",
+    "min_new_tokens",
+    "logits_processors",
+)
+
 
 def read_tokens(request: Request, samples: NDArray[np.void]) -> list[Token]:
     wanted = request.config.top_logprobs
@@ -17,8 +27,12 @@ def read_tokens(request: Request, samples: NDArray[np.void]) -> list[Token]:
     ]
 
 
-def no_token() -> RequestFailed:
-    return RequestFailed("no token can be sampled: all are masked, or the logits are not finite")
+def no_token(request: Request) -> RequestFailed:
+    message = "no token can be sampled: all are masked, or the logits are not finite"
+    if masks := [name for name in _MASKS if getattr(request.config, name)]:
+        remedy = "Loosen it." if len(masks) == 1 else "Together they may allow none: leave one out."
+        message += f". This request masks tokens by {' and '.join(masks)}. {remedy}"
+    return RequestFailed(message)
 
 
 def processor_fault(cause: BaseException) -> RequestFailed:

@@ -47,14 +47,14 @@ class Search:
         elif self._ended:
             yield self._finish(request)
         else:
-            raise no_token()
+            raise no_token(request)
 
     def _collect(self, selection: Selection, samples: NDArray[np.void]) -> None:
         greedy = read_tokens(selection.request, samples[selection.samples])
         words = samples[selection.first_candidate :].view(np.int32)[: selection.candidates * CANDIDATE_WORDS]
         candidates = words.view(CANDIDATE)
         if any(math.isnan(token.logprob) for token in greedy) or not candidates["total"][0] < math.inf:
-            raise no_token()
+            raise no_token(selection.request)
         candidates = candidates[candidates["total"] > -math.inf]
         indices = [draw.sequence for draw in selection.draws]
         candidates["row"] = np.take(indices, candidates["row"])

@@ -58,7 +58,7 @@ class Dispatcher:
             elif sample in faults:
                 raise processor_fault(faults[sample])
             elif math.isnan(token.logprob):
-                raise no_token()
+                raise no_token(request)
             else:
                 delivery = follower.add(request, token)
             request.recipient.generated(draw.sequence, delivery)

@@ -53,7 +53,7 @@ async def test_bad_lines_get_errors_and_the_others_the_engines_answers(engine, f
         (line(4).replace("completions", "embeddings"), "4", 400),
         (json.dumps(chat), "chat", 200),
     ]
-    source.write_text("\r\n\n".join(text for text, _, _ in cases))
+    source.write_text("\r\n\n".join(text for text, _, _ in cases), encoding="utf-8-sig")
     tally = await answer(engine, source, output)
     written = answers(output)
     assert [
@@ -61,6 +61,7 @@ async def test_bad_lines_get_errors_and_the_others_the_engines_answers(engine, f
         for each in written
     ] == [(2 * at + 1, name, status, status != 200) for at, (_, name, status) in enumerate(cases)]
     assert (tally.total, tally.succeeded, tally.failed) == (9, 2, 7)
+    assert tally.first_failure.startswith("line 3: the line is not JSON")
     first, last = (written[at]["response"]["body"]["choices"][0] for at in (0, -1))
     assert first["text"] == (await engine.generate("Line 0", seed=0, max_new_tokens=6)).sequences[0].text
     assert (

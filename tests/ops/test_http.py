@@ -3,6 +3,7 @@ import json
 
 import httpx
 import openai
+import psutil
 import pytest
 
 from headrace.ops.http.app import create_app
@@ -55,6 +56,31 @@ async def test_a_bad_field_is_a_400_that_names_it(client, fields, named, stream)
     response = await client.post(ROUTE, json={"prompt": "Hi", "stream": stream} | fields)
     assert response.status_code == 400
     assert named in response.json()["error"]["message"]
+
+
+async def test_what_is_too_long_has_openais_code(client):
+    chat, message = "/v1/chat/completions", {"role": "user", "content": "x"}
+    for route, fields in [
+        (ROUTE, {"prompt": [1] * (CONTEXT + 1)}),
+        (ROUTE, {"prompt": "x" * CONTEXT * 100}),
+        (ROUTE, {"prompt": "x", "max_tokens": CONTEXT}),
+        (chat, {"messages": [message] * CONTEXT}),
+        (chat, {"messages": [message] * (CONTEXT + 1), "stream": True}),
+    ]:
+        response = await client.post(route, json=fields)
+        assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert (await client.post(ROUTE, json={"prompt": ""})).json()["error"]["code"] is None
+
+
+async def test_a_missing_route_points_to_the_others_and_a_missing_catalog_does_not(client):
+    assert "/v1/chat/completions" in (await client.post("/chat/completions")).json()["error"]["message"]
+    missing = await client.delete("/v1/catalogs/none", headers={"Authorization": "Bearer secret"})
+    assert "no catalog" in missing.json()["error"]["message"]
+
+
+async def test_a_server_compiles_formats_in_a_child_process(client, server):
+    await client.post(ROUTE, json={"prompt": "Hi", "structured_outputs": {"regex": "child"}})
+    assert psutil.Process(server.process.pid).children()
 
 
 async def test_other_refusals_have_their_status_and_openais_shape(client):

@@ -90,3 +90,10 @@ def test_the_bytes_of_a_texts_tokens_join_to_it(backend):
     text = " a  a<s>" + "".join(map(chr, range(0x200))) + "語🌊"
     table = TokenBytes(backend)
     assert b"".join(table[token] for token in backend.encode(text).ids) == text.encode()
+
+
+def test_a_role_that_the_template_would_drop_is_refused(tmp_path):
+    messages = [{"role": "user", "content": "a"}, {"role": "usr", "content": "b"}]
+    assert rendered(tmp_path, "{% for m in messages %}{{ m.role }} {% endfor %}", messages) == "user usr "
+    with pytest.raises(InvalidRequest, match=r"prompt\[1\] has the role 'usr'"):
+        rendered(tmp_path, "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}", messages)

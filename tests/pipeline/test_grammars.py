@@ -3,6 +3,9 @@
 import gc
 import json
 import re
+import threading
+from itertools import islice, pairwise, product
+from string import ascii_lowercase
 
 import psutil
 import pytest
@@ -120,7 +123,7 @@ REFUSED = [
     (schema_format({"$ref": "#/$defs/missing"}), "missing"),
     (schema_format({"$ref": "#"}), "does not compile"),
     (schema_format({"description": "x" * MAX_GRAMMAR_CHARACTERS}), "the limit is 262,144"),
-    (schema_format(chain(6000)), "too long a chain"),
+    (schema_format(chain(6000)), "32,768 unless the engine has isolate_grammars"),
     ({"response_format": {"type": "yaml"}}, "has to be"),
     ({"response_format": {"type": "json_object", "schema": {"type": "object"}}}, "has to be"),
     ({"response_format": "json"}, "response_format is 'json'"),
@@ -131,7 +134,7 @@ REFUSED = [
     (structured(regex=""), "exactly one"),
     (structured(regex="(a"), "does not compile"),
     (structured(regex="\ud800"), "does not compile"),
-    (structured(regex="a?" * 100_000), "more than 2 s"),
+    (structured(grammar="root ::= " + "(" * 5000), "does not compile"),
     (structured(grammar="start: missing"), "missing"),
     (structured(grammar="no grammar"), "does not compile"),
     (structured(regex="a") | {"response_format": {"type": "json_object"}}, "not both"),
@@ -150,26 +153,59 @@ async def test_a_bad_format_is_refused_and_harms_no_other(engine):
     assert (await engine.generate("Hello", **structured(regex="ok"))).sequences[0].text == "ok"
 
 
-async def test_a_grammar_that_proves_too_hard_fails_rather_than_ends(engine):
+@pytest.fixture
+async def isolating(tiny):
+    async with Engine.open(tiny, kv_cache_tokens=1024, isolate_grammars=True) as engine:
+        yield engine
+
+
+async def test_a_child_process_takes_the_harm_of_a_hostile_format(isolating):
+    for options, reason in [
+        (schema_format(chain(6000)), "too long a chain"),
+        (structured(regex="a?" * 100_000), "more than 2 s"),
+        (structured(regex="\ud800"), "does not compile"),
+        (structured(grammar="no grammar"), "does not compile"),
+    ]:
+        with pytest.raises(InvalidRequest, match=reason):
+            await isolating.generate("Hello", **options)
+    assert (await isolating.generate("Hello", **structured(regex="ok"))).sequences[0].text == "ok"
+
+
+async def test_a_chain_that_overflows_an_ordinary_stack_compiles_in_process(engine):
+    names = ["start", *map("".join, islice(product(ascii_lowercase, repeat=3), 4000))]
+    grammar = "".join(f"{name}:{after}\n" for name, after in pairwise([*names, '"ok"']))
+    usual = threading.stack_size()
+    assert (await engine.generate("Hello", **structured(grammar=grammar))).sequences[0].text == "ok"
+    assert threading.stack_size() == usual
+
+
+async def test_a_dead_end_names_the_options_that_made_it(engine):
+    for search in ({}, {"num_beams": 2}):
+        with pytest.raises(RequestFailed, match="by structured_outputs and no_repeat_ngram_size"):
+            await engine.generate("Hi", **structured(regex="aa"), no_repeat_ngram_size=1, **search)
+
+
+async def test_a_grammar_that_proves_too_hard_fails_rather_than_ends(isolating):
     grammar = "start: A B rest\nA: /[ab]/\nB: /[cd]/\nrest: " + "|".join(f'"{n}"' for n in range(21_000))
     with pytest.raises(RequestFailed, match="the grammar cannot go on"):
-        await engine.generate("Hello", **structured(grammar=grammar))
+        await isolating.generate("Hello", **structured(grammar=grammar))
 
 
-async def test_the_child_process_comes_with_the_first_format_and_goes_with_the_engine(tiny):
+@pytest.mark.parametrize(("settings", "children"), [({}, 0), ({"isolate_grammars": True}, 1)])
+async def test_a_child_process_is_only_there_if_asked_for_and_needed(tiny, settings, children):
     gc.collect()
     before = set(psutil.Process().children())
-    async with Engine.open(tiny, kv_cache_tokens=1024) as engine:
+    async with Engine.open(tiny, kv_cache_tokens=1024, **settings) as engine:
         await engine.generate("Hello", max_new_tokens=1)
         assert set(psutil.Process().children()) == before
         await engine.generate("Hello", **structured(regex="ok"))
-        assert len(set(psutil.Process().children()) - before) == 1
+        assert len(set(psutil.Process().children()) - before) == children
     assert set(psutil.Process().children()) == before
 
 
 @pytest.fixture(scope="module")
 def grammar(tiny):
-    compiled = compiler.Compiler(Tokenizer(tiny), VOCAB_SIZE, {EOS})
+    compiled = compiler.Compiler(Tokenizer(tiny), VOCAB_SIZE, {EOS}, isolated=True)
     return lambda regex: compiled.grammar(output_format(None, {"regex": regex}))
 
 
