@@ -15,6 +15,7 @@ class UnknownModel(HeadraceError):
 
 
 _STATUSES = {InvalidRequest: 400, UnknownModel: 404, RequestTimeout: 408, Overloaded: 429, EngineClosed: 503}
+_TOO_LONG = "context_length_exceeded"
 _PYTHON_NAMES = re.compile("|".join(HTTP_NAMES))
 
 
@@ -28,8 +29,9 @@ def describe(error: Exception) -> tuple[int, Json]:
     message, field = str(error), error.field if isinstance(error, InvalidRequest) else None
     if field in HTTP_NAMES:
         field, message = HTTP_NAMES[field], _PYTHON_NAMES.sub(lambda name: HTTP_NAMES[name[0]], message)
-    code = "context_length_exceeded" if isinstance(error, ContextExceeded) else None
-    return status, error_body(status, message, field, code)
+    if isinstance(error, ContextExceeded):  # LangChain looks for the code in the message.
+        return status, error_body(status, f"{message} ({_TOO_LONG})", field, _TOO_LONG)
+    return status, error_body(status, message, field)
 
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:

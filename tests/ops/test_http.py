@@ -69,6 +69,7 @@ async def test_what_is_too_long_has_openais_code(client):
     ]:
         response = await client.post(route, json=fields)
         assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
+        assert "context_length_exceeded" in response.json()["error"]["message"]
     assert (await client.post(ROUTE, json={"prompt": ""})).json()["error"]["code"] is None
 
 
