@@ -4,13 +4,20 @@ import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
-from ..pipeline import CatalogInfo, Engine, InvalidRequest
+from ..pipeline import CatalogInfo, InvalidRequest
 
 POLL_SECONDS = 0.5
 
 Stamp = tuple[int, ...] | None  # None for a file that is not there.
 Report = Callable[[CatalogInfo | InvalidRequest], None]
+
+
+class Engines(Protocol):
+    """One engine, or the gateway to several."""
+
+    async def set_catalog(self, name: str, items: Path) -> CatalogInfo: ...
 
 
 @dataclass(slots=True)
@@ -22,7 +29,7 @@ class CatalogFile:
     _read: Stamp = None  # When it was last read, whether or not it was refused.
     _seen: Stamp = None  # At the last poll.
 
-    async def load(self, engine: Engine) -> CatalogInfo:
+    async def load(self, engine: Engines) -> CatalogInfo:
         # Stamped first, so that a change during the read counts as a new one.
         self._read = self._seen = await asyncio.to_thread(self._stamp)
         try:
@@ -30,7 +37,7 @@ class CatalogFile:
         except InvalidRequest as error:
             raise InvalidRequest(f"catalog {self.name!r} is refused: {error}", error.field) from None
 
-    async def poll(self, engine: Engine, report: Report) -> None:
+    async def poll(self, engine: Engines, report: Report) -> None:
         """Reads a file that has changed and has since stood still, so not one that is being written."""
         before, self._seen = self._seen, await asyncio.to_thread(self._stamp)
         if self._seen == before != self._read:
@@ -47,7 +54,7 @@ class CatalogFile:
         return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-async def watch(engine: Engine, files: Iterable[CatalogFile], report: Report) -> None:
+async def watch(engine: Engines, files: Iterable[CatalogFile], report: Report) -> None:
     """Runs until it is cancelled."""
     while True:
         await asyncio.sleep(POLL_SECONDS)

@@ -39,6 +39,9 @@ class Settings(Validated):
     kv_cache_tokens: Annotated[Integer, Field(ge=BLOCK_TOKENS)] | None = Field(
         default=None, description="The cache's size. Default: from the free memory."
     )
+    memory_share: Annotated[float, Field(gt=0, le=1)] = Field(
+        default=1, description="The part of the free memory that the cache's default size counts on."
+    )
     prefix_cache: StrictBool = Field(default=True, description="Reuse the blocks of prefixes seen before.")
     max_model_len: Positive | None = Field(
         default=None, description="Prompt and output tokens of one sequence. Default: the model's context."
@@ -99,6 +102,7 @@ class SettingsKeywords(TypedDict, total=False):
     instruction_level: LevelName
     threads: int | None
     kv_cache_tokens: int | None
+    memory_share: float
     prefix_cache: bool
     max_model_len: int | None
     max_requests: int

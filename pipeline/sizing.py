@@ -38,11 +38,11 @@ async def cache_groups(settings: Settings, device: Device, model: Decoder, limit
 
     if isinstance(device, CudaDevice):
         free = await _left_at_the_peak(device, model, limits)
-        default = min(blocks_within(free * _GPU_SHARE), _MOST_DEFAULT_BLOCKS)
+        default = min(blocks_within(free * settings.memory_share * _GPU_SHARE), _MOST_DEFAULT_BLOCKS)
     else:
         free = free_memory()
         usual = min(blocks_within(_USUAL_CACHE_BYTES), _MOST_DEFAULT_BLOCKS)
-        default = min(blocks_within(free / 2), max(usual, blocks_for(limits.context)))
+        default = min(blocks_within(free * settings.memory_share / 2), max(usual, blocks_for(limits.context)))
     if settings.kv_cache_tokens is None:
         return _groups(model, limits, max(1, default))
     if (blocks := blocks_for(settings.kv_cache_tokens)) > blocks_within(free):

@@ -17,6 +17,7 @@ from ..server.catalogs import catalogs_loaded
 from ..server.lifecycle import Lifecycle
 from ..server.process import loading_log, run_service, serve_to_the_end
 from .engine import flag, report, with_engine_flags
+from .replicas import refuse, run_replicas
 from .roles import Role, RoleName, role_of
 
 if TYPE_CHECKING:
@@ -40,6 +41,13 @@ def serve(
     peer_timeout: Annotated[
         int | None,
         flag("peer_timeout", "A peer that is silent for so many seconds is lost. Default: 10.", min=1),
+    ] = None,
+    replicas: Annotated[int | None, flag("replicas", "Run this many engines, on Ray Serve.", min=1)] = None,
+    ray_address: Annotated[
+        str | None, flag("ray_address", "Put the replicas on this cluster.", metavar="HOST:PORT")
+    ] = None,
+    replica_requests: Annotated[
+        int | None, flag("replica_requests", "What a replica takes at once. Default: 32; CUDA: 256.", min=1)
     ] = None,
     served_model_name: Annotated[
         list[str] | None, flag("served_model_name", "The model's name in the API. May be repeated.")
@@ -74,6 +82,23 @@ def serve(
         configure_logging(log_level, log_file, log_format)
     except OSError as error:
         raise typer.BadParameter(str(error), param_hint="--log-file") from None
+    if replicas:
+        refuse("does not work with --replicas", grpc_port=grpc_port, trace=settings["trace"])
+        arguments = settings | {
+            "model": model,
+            "replicas": replicas,
+            "replica_requests": replica_requests,
+            "served_model_name": served_model_name,
+            "api_key": api_key,
+            "admin_key": admin_key,
+            "catalog": catalog,
+            "watch_catalogs": watch_catalogs,
+            "grace_seconds": grace_seconds,
+            "stuck_seconds": stuck_seconds,
+            "log_level": log_level,
+        }
+        return _end(run_replicas(arguments, ray_address, host, port), log_file)
+    refuse("needs --replicas", ray_address=ray_address, replica_requests=replica_requests)
     life = Lifecycle(grace_seconds=grace_seconds, stuck_seconds=stuck_seconds)
     front = Front(life, api_key=api_key, admin_key=admin_key, log_content=settings["log_content"])
 
@@ -89,7 +114,11 @@ def serve(
             front.app = create_app(engine, served_model_names=served_model_name or (), admin_key=admin_key)
             await serve_to_the_end(life, engine)
 
-    if fault := run_service(service(), life):
+    return _end(run_service(service(), life), log_file)
+
+
+def _end(fault: Exception | None, log_file: Path | None) -> None:
+    if fault:
         if log_file:
             report(fault)
         raise typer.Exit(1)

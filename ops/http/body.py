@@ -14,6 +14,10 @@ from ..openai.wire import MAX_BODY_BYTES, Json, decode
 
 
 async def read_json(request: Request) -> Json:
+    return decode(await read_body(request))
+
+
+async def read_body(request: Request) -> bytearray:
     body = bytearray()
     try:
         async for chunk in request.stream():
@@ -22,7 +26,7 @@ async def read_json(request: Request) -> Json:
                 raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
     except ClientDisconnect:
         raise InvalidRequest("the client left before the end of the body") from None
-    return decode(body)
+    return body
 
 
 @asynccontextmanager

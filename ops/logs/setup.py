@@ -27,14 +27,17 @@ class _RotatedFile(WatchedFileHandler):
             self.handleError(record)
 
 
-def configure_logging(level: Level = "info", file: Path | None = None, form: Format = "auto") -> None:
+def configure_logging(
+    level: Level = "info", file: Path | None = None, form: Format = "auto", **on_every_line: str
+) -> None:
     """Takes over the process's logging, so it is for a command and not for a library."""
     handler = _RotatedFile(file, encoding="utf-8") if file else logging.StreamHandler()
     as_text = form == "text" or (form == "auto" and not file and os.isatty(2))
     colour = not file and wants_colour(sys.stderr)
 
     def line(_logger: object, _method: str, record: EventDict) -> str:
-        ordered = {name: record.pop(name) for name in ("timestamp", "level", "event")} | dict(record)
+        ordered = {name: record.pop(name) for name in ("timestamp", "level", "event")}
+        ordered |= on_every_line | dict(record)
         return render(ordered, colour) if as_text else json.dumps(ordered, default=repr)
 
     formatter = structlog.stdlib.ProcessorFormatter

@@ -5,13 +5,15 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
-from ...pipeline import CatalogInfo, Engine, EngineClosed, InvalidRequest
+from ...pipeline import CatalogInfo, EngineClosed, InvalidRequest
 from ...pipeline.events import emit
-from ..catalog_files import CatalogFile, watch
+from ..catalog_files import CatalogFile, Engines, watch
 
 
 @asynccontextmanager
-async def catalogs_loaded(engine: Engine, files: Sequence[CatalogFile], watched: bool) -> AsyncIterator[None]:
+async def catalogs_loaded(
+    engine: Engines, files: Sequence[CatalogFile], watched: bool
+) -> AsyncIterator[None]:
     for file in files:
         _log(await file.load(engine))
     watcher = asyncio.create_task(watch(engine, files if watched else [], _log))

@@ -40,11 +40,6 @@ class Front:
         self.log_content = log_content
         # A request has one Authorization header, so the admin key has to pass here too.
         self._keys = [key.encode() for key in (api_key, admin_key) if api_key and key]
-        self._probes = {
-            "/health": lambda: _verdict(life.why_unhealthy()),
-            "/ready": lambda: _verdict(life.why_unready()),
-            "/metrics": lambda: Response(self.metrics.scrape(), media_type=CONTENT_TYPE),
-        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -52,8 +47,8 @@ class Front:
         headers = Headers(scope=scope)
         reply = _Reply(send, request_id_from(headers.get("x-request-id", "")))
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if path in self._probes and scope["method"] in ("GET", "HEAD"):
-            await self._probes[path]()(scope, receive, reply)
+        if path in ("/health", "/ready", "/metrics") and scope["method"] in ("GET", "HEAD"):
+            await (await self._probe(path))(scope, receive, reply)
             return
         state = scope.setdefault("state", {})
         state["request_id"] = reply.request_id
@@ -66,7 +61,17 @@ class Front:
             if reply.status is None:
                 await _error_response(error)(scope, receive, reply)
         # Taken out, or its traceback would keep the body in a cycle with the scope.
-        self._log(f"{scope['method']} {path}", reply, state.pop("error", None))
+        fault = state.pop("error", None)
+        if not state.get("logged"):  # By the front of the replica that answered.
+            self._log(f"{scope['method']} {path}", reply, fault)
+
+    async def scrape(self) -> bytes:
+        return self.metrics.scrape()
+
+    async def _probe(self, path: str) -> Response:
+        if path == "/metrics":
+            return Response(await self.scrape(), media_type=CONTENT_TYPE)
+        return _verdict(self.life.why_unhealthy() if path == "/health" else self.life.why_unready())
 
     def _check(self, headers: Headers) -> None:
         if not self.admits(headers.get("authorization", "")):

@@ -82,12 +82,16 @@ class Lifecycle:
             emit(logging.INFO, "server.draining", requests=self._requests, grace_seconds=self._grace_seconds)
         self._changed.set()
 
+    def begin(self, engine: Engine) -> None:
+        """Ends the loading. Enough on its own where something else supervises the engine."""
+        self._engine = engine
+
     async def serve(self, engine: Engine) -> None:
         """Takes requests until it has been stopped and has drained. Raises `EngineClosed` if the engine dies.
 
         Closing the engine afterwards fails the requests that outlasted the grace time.
         """
-        self._engine = engine
+        self.begin(engine)
         emit(logging.INFO, "server.ready")
         trouble = None
         while not self._drained():

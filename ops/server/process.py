@@ -47,9 +47,13 @@ async def serve_to_the_end(life: Lifecycle, engine: Engine) -> None:
     try:
         await life.serve(engine)
     finally:
-        timer = threading.Timer(_CLOSING_SECONDS, _give_up)
-        timer.daemon = True
-        timer.start()
+        limit_closing()
+
+
+def limit_closing() -> None:
+    timer = threading.Timer(_CLOSING_SECONDS, _give_up)
+    timer.daemon = True
+    timer.start()
 
 
 def loading_log() -> Callable[[str, float], None]:

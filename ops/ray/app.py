@@ -1,0 +1,65 @@
+"""The application builder: `serve run headrace.ops.ray.app:build model=MODEL replicas=2`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ray import serve
+
+from .arguments import Arguments
+from .ingress import Ingress
+from .ledger import Ledger
+from .replica import Replica
+from .shares import reservation
+
+__all__ = ["build"]
+
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_EVERY_REPLICA = 1 << 16
+# Headrace logs each request itself.
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+# Where a larger batch stops paying, so that a request is better off on another replica.
+_REQUESTS_ON_CPU, _REQUESTS_ON_GPU = 32, 256
+
+
+def build(args: Mapping[str, Any]) -> serve.Application:
+    """Engines behind Ray Serve's HTTP proxy. Raises `LoadError` for a bad argument."""
+    arguments = Arguments.read(args)
+    ingress = serve.deployment(
+        Ingress,
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=1 << 20,  # The limits are those of the replicas and their queue.
+        graceful_shutdown_timeout_s=arguments.grace_seconds,
+        max_constructor_retry_count=3,
+        logging_config=_QUIET,
+    )
+    return ingress.bind(arguments, replicas(arguments, attempts=3))
+
+
+def replicas(arguments: Arguments, attempts: int) -> serve.Application:
+    """The engines and their ledger. The deployment fails if its first replica fails to start so often."""
+    reserved = reservation(arguments)
+    requests = arguments.replica_requests or (_REQUESTS_ON_GPU if reserved["num_gpus"] else _REQUESTS_ON_CPU)
+    ledger = serve.deployment(
+        Ledger,
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=1024,
+        graceful_shutdown_wait_loop_s=0.1,
+        logging_config=_QUIET,
+    )
+    replica = serve.deployment(
+        Replica,
+        num_replicas=arguments.replicas,
+        ray_actor_options=reserved,
+        request_router_config={
+            "request_router_class": _ROUTER,
+            "request_router_kwargs": {"num_fallback_replicas": _EVERY_REPLICA},
+        },
+        max_ongoing_requests=min(requests, arguments.max_requests),
+        max_queued_requests=arguments.max_requests,
+        health_check_period_s=1,  # Ray replaces a replica after three failures.
+        graceful_shutdown_wait_loop_s=0.5,
+        graceful_shutdown_timeout_s=arguments.grace_seconds,
+        max_constructor_retry_count=attempts,
+        logging_config=_QUIET,
+    )
+    return replica.bind(arguments, ledger.bind())

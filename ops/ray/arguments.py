@@ -1,0 +1,82 @@
+"""The application's arguments: the engine's settings, and the flags of `serve` that mean something on Ray."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, StrictBool, TypeAdapter, ValidationError, model_validator
+
+from ...pipeline import LoadError
+from ...pipeline.settings import Positive, Settings
+from ...stages.validated import Integer
+from ..catalog_files import CatalogFile
+from ..logs.render import Level
+
+_KEYS = ("api_key", "admin_key")
+
+
+class Arguments(Settings):
+    model: Annotated[str, Field(min_length=1)]
+    replicas: Positive = 1
+    replica_requests: Positive | None = None
+    served_model_name: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    api_key: Annotated[str | None, Field(repr=False)] = None
+    admin_key: Annotated[str | None, Field(repr=False)] = None
+    catalog: list[str] = []  # noqa: RUF012
+    watch_catalogs: StrictBool = False
+    grace_seconds: Annotated[Integer, Field(ge=0)] = 25
+    stuck_seconds: Positive = 120
+    log_level: Level = "info"
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        """From a config file's values or the strings of `serve run`. The keys may come from variables."""
+        if not given.get("model"):
+            raise LoadError("the argument model is missing. Give a hub id or a folder.")
+        values: dict[str, Any] = {name: _typed(name, value) for name, value in given.items() if value is not None}
+        values = {key: os.environ.get(f"HEADRACE_{key.upper()}") for key in _KEYS} | values
+        values["served_model_name"] = values.get("served_model_name") or [str(values["model"])]
+        for name in ("model", "speculate"):  # A replica may have another working directory.
+            path = values.get(name)
+            if isinstance(path, str) and path not in ("", "ngram", "mtp") and Path(path).is_dir():
+                values[name] = str(Path(path).absolute())
+        return cls(**values)
+
+    def engine_settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self.given().items() if name in Settings.model_fields}
+
+    def catalog_files(self) -> list[CatalogFile]:
+        pairs = (each.partition("=") for each in self.catalog)
+        return [CatalogFile(name, Path(path).expanduser()) for name, _, path in pairs]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.trace:
+            raise LoadError("trace does not work with replicas, which would all write one file")
+        if ":" in self.device:
+            raise LoadError(f"device is {self.device!r}, but Ray picks each replica's GPU. Give 'cuda'.")
+        for name in _KEYS:
+            if (key := getattr(self, name)) is not None and not re.fullmatch("[!-~]+", key):
+                raise LoadError(f"{name} has to be ASCII, not empty and without spaces")
+        if bad := [each for each in self.catalog if not re.fullmatch("[^=]+=.+", each)]:
+            raise LoadError(f"catalog has {bad[0]!r}, which is not NAME=FILE")
+        if len({file.name for file in self.catalog_files()}) < len(self.catalog):
+            raise LoadError("catalog gives a name twice")
+        if self.watch_catalogs and not self.catalog:
+            raise LoadError("watch_catalogs needs a catalog to watch")
+        return self
+
+
+def _typed(name: str, value: object) -> object:
+    """What a string stands for. One that fits nothing is left for the field's own error."""
+    if not isinstance(value, str) or name not in Arguments.model_fields:
+        return value
+    annotation: Any = Arguments.model_fields[name].annotation
+    if annotation == list[str]:
+        return value.split()
+    with suppress(ValidationError):
+        return TypeAdapter(annotation).validate_python(value, strict=False)
+    return value

@@ -1,0 +1,71 @@
+"""The life of a gateway, which follows what Ray says of its replicas."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve._private.common import ReplicaState
+from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
+
+from ...pipeline import EngineClosed, LoadError
+from ...pipeline.events import emit
+from ..server.lifecycle import Lifecycle
+
+_POLL_SECONDS = 0.5
+
+
+class Fleet(Lifecycle):
+    def __init__(self, application: str, *, grace_seconds: float = 25) -> None:
+        super().__init__(grace_seconds=grace_seconds)
+        self.application = application
+        self.opened = False
+        self._running = 0
+        self._trouble: str | None = None
+
+    @property
+    def loading(self) -> bool:
+        return not self.opened
+
+    def why_unhealthy(self) -> str | None:
+        """Not for a dead replica: Ray replaces that, and a restart would take the others with it."""
+        return self._trouble
+
+    def why_unready(self) -> str | None:
+        return super().why_unready() or (None if self._running else "no replica is running")
+
+    async def start(self) -> None:
+        """Waits for all the replicas, or for a stop. Raises `LoadError` if they cannot start."""
+        await self._follow(lambda status: self.draining or _started(status))
+
+    async def follow(self) -> None:
+        """Until it has been stopped and has drained. Raises `EngineClosed` if the application goes."""
+        await self._follow(lambda _: self._drained())
+
+    async def _follow(self, done: Callable[[ApplicationStatusOverview | None], bool]) -> None:
+        while not done(await self._status()):  # noqa: ASYNC110 (Serve has no event for it)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _status(self) -> ApplicationStatusOverview | None:
+        try:
+            status = (await asyncio.to_thread(serve.status)).applications.get(self.application)
+        except RayError as error:  # Requests need no controller, and Ray restarts it.
+            if not self._trouble:
+                emit(logging.ERROR, "server.unhealthy", error=str(error))
+            self._trouble = "Ray Serve's controller does not answer"
+            return None
+        if status is None:
+            raise EngineClosed(f"the application {self.application!r} was deleted from Ray Serve")
+        replicas = status.deployments.get("Replica")
+        self._running = replicas.replica_states.get(ReplicaState.RUNNING, 0) if replicas else 0
+        self._trouble = None
+        return status
+
+
+def _started(status: ApplicationStatusOverview | None) -> bool:
+    if status and status.status == ApplicationStatus.DEPLOY_FAILED:
+        report = "\n".join([status.message, *(each.message for each in status.deployments.values())]).strip()
+        # Ray's report is a traceback, which an error of the user's does not need.
+        raise LoadError(report.rpartition(f"{LoadError.__name__}: ")[2])
+    return status is not None and status.status == ApplicationStatus.RUNNING
