@@ -36,7 +36,9 @@ class Arguments(Settings):
         """From a config file's values or the strings of `serve run`. The keys may come from variables."""
         if not given.get("model"):
             raise LoadError("the argument model is missing. Give a hub id or a folder.")
-        values: dict[str, Any] = {name: _typed(name, value) for name, value in given.items() if value is not None}
+        values: dict[str, Any] = {
+            name: _typed(name, value) for name, value in given.items() if value is not None
+        }
         values = {key: os.environ.get(f"HEADRACE_{key.upper()}") for key in _KEYS} | values
         values["served_model_name"] = values.get("served_model_name") or [str(values["model"])]
         for name in ("model", "speculate"):  # A replica may have another working directory.

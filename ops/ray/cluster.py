@@ -8,7 +8,6 @@ from typing import Any
 import ray
 from ray import serve
 from ray._private.ray_logging import global_worker_stdstream_dispatcher
-
 from ray._raylet import is_localhost
 
 from ...models.devices.host import usable_cores

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, suppress
 
@@ -50,7 +51,7 @@ class Replica:
         )
         self._stack.callback(asyncio.create_task(self._keep_up()).cancel)
         gc.freeze()
-        emit(logging.INFO, "replica.ready")
+        emit(logging.INFO, "replica.ready", pid=os.getpid())
 
     async def answer(self, call: Call) -> AsyncIterator[list[Message]]:
         if call.revision > self._catalogs.revision:  # It was starting when the change went round.

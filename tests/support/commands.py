@@ -95,10 +95,11 @@ class Server:
         wanted = fields | ({"event": event} if event else {})
         return [each for each in map(json.loads, list(self.lines)) if wanted.items() <= each.items()]
 
-    def wait_for(self, event=None, **fields):
+    def wait_for(self, event=None, *, after=0, **fields):
+        """The first such event, not counting the first `after` of them."""
         with self._grown:
-            self._grown.wait_for(lambda: self._ended or self.events(event, **fields), PATIENCE)
-        found = self.events(event, **fields)
+            self._grown.wait_for(lambda: self._ended or self.events(event, **fields)[after:], PATIENCE)
+        found = self.events(event, **fields)[after:]
         assert found, f"no {event} with {fields} in {self.lines[-20:]}"
         return found[0]
 

@@ -1,0 +1,160 @@
+"""What needs no running Ray: arguments, shares of a machine, affinity and the ledger."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from typer.testing import CliRunner
+
+from headrace.ops.cli.app import app
+from headrace.ops.ray import shares
+from headrace.ops.ray.affinity import session_id
+from headrace.ops.ray.app import build
+from headrace.ops.ray.arguments import Arguments
+from headrace.ops.ray.catalogs import Catalogs
+from headrace.ops.ray.ledger import Change, Changes
+from headrace.pipeline import Engine, InvalidRequest, LoadError, sizing
+
+OPENING = "You are a patient guide to the rivers, weirs and mills of the old county. "
+
+
+def test_strings_mean_what_a_config_files_values_do():
+    typed = {
+        "replicas": 2,
+        "threads": 3,
+        "prefix_cache": False,
+        "stats_seconds": 0.5,
+        "catalog": ["a=b", "c=d"],
+    }
+    strings = {name: str(value) for name, value in typed.items()} | {"catalog": "a=b c=d"}
+    assert Arguments.read({"model": "7"} | strings) == Arguments.read({"model": "7"} | typed)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"model": None}, "model is missing"),
+        ({"replica": 2}, "Did you mean replicas"),
+        ({"replicas": "two"}, "replicas is 'two'"),
+        ({"replicas": "0"}, "replicas is 0"),
+        ({"port": 80}, "'port' is not an option"),
+        ({"trace": "t.json"}, "trace does not work"),
+        ({"device": "cuda:1"}, "Ray picks"),
+        ({"api_key": ""}, "api_key has to be"),
+        ({"catalog": "items.csv"}, "NAME=FILE"),
+        ({"catalog": "a=b a=c"}, "twice"),
+        ({"watch_catalogs": "true"}, "needs a catalog"),
+    ],
+)
+def test_the_builder_refuses_a_bad_argument_by_name(given, message):
+    with pytest.raises(LoadError, match=message):
+        build({"model": "any"} | given)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--replicas 2 --grpc-port 0", "--grpc-port"),
+        ("--replicas 2 --trace t.json", "--trace"),
+        ("--replicas 2 --device cuda:0", "cuda:0"),
+        ("--replicas 2 --ray-address local", "--ray-address"),
+        ("--ray-address auto", "--ray-address"),
+        ("--replica-requests 4", "--replica-requests"),
+    ],
+)
+def test_the_command_refuses_a_flag_that_cannot_work(flags, named, monkeypatch):
+    monkeypatch.setattr("headrace.ops.cli.serve.configure_logging", lambda *_: None)
+    monkeypatch.setattr("headrace.ops.ray.command.serve_replicas", lambda *_: pytest.fail("it started"))
+    done = CliRunner().invoke(app, ["serve", "any", "--port", "0", *flags.split()])
+    assert (done.exit_code, named in done.output) == (2, True)
+
+
+def test_without_ray_the_error_names_the_extra():
+    code = "import sys; sys.modules['ray'] = None; import headrace.ops.ray.app"
+    assert (
+        "headrace[ray]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "reserved", "replicas", "expected"),
+    [
+        ({}, {"CPU": 1}, 4, {"threads": 4, "memory_share": 1 / 4, "device": "cpu"}),
+        ({}, {"CPU": 1}, 64, {"threads": 1, "memory_share": 1 / 16}),
+        ({"threads": 8}, {"CPU": 8}, 6, {"threads": 8, "memory_share": 1 / 2}),
+        ({}, {"CPU": 1, "GPU": 1}, 6, {"threads": 8, "memory_share": None, "device": None}),
+    ],
+)
+def test_a_replica_takes_its_share_of_a_machine(monkeypatch, given, reserved, replicas, expected):
+    context = SimpleNamespace(get_assigned_resources=lambda: reserved, get_node_id=lambda: "here")
+    nodes = [{"NodeID": "here", "Resources": {"CPU": 16, "GPU": 2}}]
+    monkeypatch.setattr(
+        shares, "ray", SimpleNamespace(get_runtime_context=lambda: context, nodes=lambda: nodes)
+    )
+    monkeypatch.setattr(shares, "usable_cores", lambda: 16)
+    settings = shares.own_settings(Arguments.read({"model": "any"} | given), replicas)
+    assert {name: settings.get(name) for name in expected} == expected
+
+
+async def test_a_share_of_the_memory_is_as_a_smaller_machine(tiny, monkeypatch):
+    async def tokens(free, **settings):
+        monkeypatch.setattr(sizing, "free_memory", lambda: free)
+        async with Engine.open(tiny, **settings) as engine:
+            return engine.info.kv_cache_tokens
+
+    assert await tokens(64 << 20, memory_share=0.25) == await tokens(16 << 20) < await tokens(64 << 20)
+
+
+def session(**fields):
+    return session_id(json.dumps(fields).encode())
+
+
+def chat(*contents):
+    return session(messages=[{"role": "user", "content": each} for each in contents])
+
+
+def test_a_session_follows_the_first_block_and_the_salt():
+    ids = list(range(16))
+    groups = [
+        {session(prompt=OPENING + "a"), session(prompt=[OPENING + "b", "c"]), chat(OPENING, "d")},
+        {chat("!" + OPENING, "a"), chat([{"type": "text", "text": "!" + OPENING}])},
+        {session(prompt=[*ids, 1]), session(prompt=[[*ids, 2]])},
+        {session(prompt=[9, *ids])},
+        {session(prompt=OPENING, cache_salt="tenant")},
+    ]
+    assert [len(group) for group in groups] == [1] * 5
+    assert len(set.union(*groups) - {""}) == 5
+
+
+def test_a_request_with_no_block_to_reuse_has_no_session():
+    odd = [session_id(b"{"), session(), session(prompt=[]), session(prompt={}), chat(None, 5, [7])]
+    short = [session(prompt="Hi"), session(prompt=[1]), session(prompt=OPENING, reuse_cache=False)]
+    assert {*odd, *short} == {""}
+
+
+class Handle:
+    """Calls a ledger as Serve's handle does."""
+
+    def __init__(self):
+        self.ledger = Changes()
+
+    def __getattr__(self, method):
+        return SimpleNamespace(remote=getattr(self.ledger, method))
+
+
+async def test_a_lost_ledger_is_refilled_for_later_replicas(tiny, engine):
+    handle = Handle()
+    first = Catalogs(engine, handle)
+    await first.load(Change(name="a", content=b"mug\ncup", file="a.txt"))
+    await first.load(Change(name="b", content=b'{"items": ["old"]}'))
+    handle.ledger = Changes()
+    await first.load(Change(name="b", content=b'{"items": ["new"], "ids": [4]}'))
+    with pytest.raises(InvalidRequest, match=r"^/shop/a\.txt"):
+        await first.load(Change(name="a", content=b"", file="/shop/a.txt"))
+    revision = await first.catch_up()
+    async with Engine.open(tiny, kv_cache_tokens=64) as later:
+        assert await Catalogs(later, handle).catch_up() == revision
+        assert later.catalogs() == engine.catalogs()
+        assert [info.items for info in later.catalogs()] == [2, 1]

@@ -1,0 +1,312 @@
+"""Two real replicas on one local Ray, which all these tests share. The last one stops it."""
+
+import ipaddress
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from headrace.models.devices.host import usable_cores
+from headrace.pipeline import Engine
+from support.checkpoints import random_model, save
+from support.commands import PATIENCE, launched
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # Of `completions`.
+
+CONTEXT = 500_000
+ENDLESS = {"model": "tiny", "prompt": "Hello", "max_tokens": 400_000, "extra_body": {"ignore_eos": True}}
+ADMIN = {"Authorization": "Bearer admin"}
+# The command runs no HTTP proxy and leaves no room. The tests that join its Ray need both.
+ROOMY = """
+from ray import serve
+from headrace.ops.ray import cluster
+start, cluster.usable_cores = serve.start, lambda: 3
+serve.start = lambda proxy_location, **more: start(http_options=dict(host="127.0.0.1", port={port}), **more)
+from headrace.ops.cli import main
+main()
+"""
+BREAK_ENGINE = """
+import ray, sys
+ray.init(sys.argv[1])
+(actor,) = (each for each in ray.util.list_named_actors(True) if each["name"].endswith(sys.argv[2]))
+fault = "import headrace.stages.dispatcher as d; d.Dispatcher.__call__ = None"
+ray.get(ray.get_actor(**actor).__ray_call__.remote(lambda _: exec(fault)))
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save(random_model(max_position_embeddings=CONTEXT), tmp_path_factory.mktemp("long"))
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("catalog") / "watched.csv").write_text("id,text\n7,mug\n")
+    return path
+
+
+@pytest.fixture(scope="module")
+def env():
+    """With a token of its own, Ray leaves the home folder alone."""
+    return os.environ | {"RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+@pytest.fixture(scope="module")
+def proxy_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def fleet(model, watched, env, proxy_port):
+    program = sys.executable, "-c", ROOMY.format(port=proxy_port)
+    flags = "--replicas 2 --replica-requests 2 --max-requests 2 --served-model-name tiny --watch-catalogs"
+    flags += f" --port 0 --api-key sesame --admin-key admin --kv-cache-tokens {CONTEXT} --grace-seconds 3600"
+    with launched(model, *flags.split(), f"--catalog=watched={watched}", program=program, env=env) as server:
+        server.wait_for("server.ready")
+        yield server
+
+
+@pytest.fixture
+def client(fleet):
+    http = httpx.Client(trust_env=False)
+    options = {"api_key": "sesame", "max_retries": 0, "timeout": PATIENCE, "http_client": http}
+    with openai.OpenAI(base_url=f"{fleet.url}/v1", **options) as client:
+        yield client
+
+
+@pytest.fixture
+def http(fleet):
+    key = {"Authorization": "Bearer sesame"}
+    with httpx.Client(base_url=fleet.url, headers=key, timeout=PATIENCE, trust_env=False) as http:
+        yield http
+
+
+def ray_program(env, *command):
+    """One of Ray's own, which has to be told to stay on loopback."""
+    env = env | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def until(find):
+    """Asks until there is an answer. Each try is a request, so this needs no pause."""
+    deadline = time.monotonic() + PATIENCE
+    while not (found := find()):
+        assert time.monotonic() < deadline
+    return found
+
+
+def sessions(http, without=()):
+    """Headers that lead to each of two replicas, by its id."""
+    found = {}
+
+    def look():
+        headers = {"x-session-id": secrets.token_hex()}
+        replica = http.get("/v1/models", headers=headers).headers.get("x-replica-id")
+        if replica and replica not in without:
+            found[replica] = headers
+        return len(found) == 2
+
+    until(look)
+    return found
+
+
+def catalogs(http, routes):
+    """Each replica's versions, by name."""
+    pages = [http.get("/v1/catalogs", headers=headers).json()["data"] for headers in routes.values()]
+    return [{each["name"]: each["version"] for each in page} for page in pages]
+
+
+def processes(fleet):
+    return [psutil.Process(fleet.process.pid), *psutil.Process(fleet.process.pid).children(recursive=True)]
+
+
+def listening(fleet):
+    for process in processes(fleet):
+        with suppress(psutil.NoSuchProcess):
+            yield from (each.laddr.ip for each in process.net_connections() if each.status == "LISTEN")
+
+
+def is_loopback(address):
+    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+
+async def test_each_replica_answers_as_one_embedded_engine(model, client, http):
+    messages = [{"role": "user", "content": "Hi"}]
+    async with Engine.open(model, kv_cache_tokens=256) as engine:
+        (text,) = (await engine.generate("Once", max_new_tokens=20, seed=3)).sequences
+        (chat,) = (await engine.generate(messages, max_new_tokens=20, seed=3)).sequences
+    for headers in sessions(http).values():
+        options = {"model": "tiny", "max_tokens": 20, "seed": 3, "extra_headers": headers}
+        (choice,) = client.completions.create(prompt="Once", logprobs=0, **options).choices
+        assert (choice.text, choice.logprobs.token_logprobs) == (text.text, list(text.logprobs))
+        chunks = client.chat.completions.create(messages=messages, stream=True, **options)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == chat.text
+
+
+def test_replicas_share_the_cores_and_ray_stays_on_loopback(fleet):
+    assert fleet.wait_for("engine.ready")["threads"] == max(1, usable_cores() // 2)
+    assert {is_loopback(address) for address in listening(fleet)} == {True}
+    assert not any("dashboard.py" in " ".join(each.cmdline()) for each in processes(fleet))
+
+
+def test_keys_refusals_and_probes_are_the_plain_servers(fleet, http):
+    nobody = {"Authorization": ""}
+    statuses = [http.get(route, headers=nobody).status_code for route in ("/health", "/ready", "/v1/models")]
+    assert statuses == [200, 200, 401]
+    assert http.put("/v1/catalogs/x", json={"items": ["a"]}).status_code == 401
+    assert http.post("/v1/completions", content=b" " * (33 << 20)).status_code == 413
+    refused = http.post("/v1/completions", json={"prompt": "a", "top_p": 7}, headers={"x-request-id": "mine"})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "top_p")
+    assert refused.headers.get_list("x-request-id") == ["mine"]
+    replica = refused.headers["x-replica-id"]
+    fleet.wait_for("request.rejected", request_id="mine", replica=replica)
+    families = {each.name: each.samples for each in text_string_to_metric_families(http.get("/metrics").text)}
+    assert {each.labels["replica"] for each in families["headrace_ready"]} == {"gateway", *sessions(http)}
+    counted = [
+        each.labels for each in families["headrace_requests_rejected"] if each.labels["status"] == "400"
+    ]
+    assert counted == [{"replica": replica, "status": "400"}]
+
+
+def test_a_common_prefix_finds_the_replica_that_has_it(client):
+    def ask(prompt):
+        reply = client.completions.with_raw_response.create(model="tiny", prompt=prompt, max_tokens=1)
+        return reply.headers["x-replica-id"], reply.parse().usage.prompt_tokens_details.cached_tokens
+
+    prefixes = [f"{number:<64}" for number in range(32)]
+    homes = [ask(f"{prefix} first")[0] for prefix in prefixes]
+    assert len(set(homes)) == 2
+    assert [ask(f"{prefix} second") for prefix in prefixes] == [(home, 64) for home in homes]
+
+
+def test_a_full_replica_spills_and_a_client_that_leaves_aborts(fleet, client):
+    same = {"x-session-id": "same"}
+    streams = [client.completions.create(**ENDLESS, stream=True, extra_headers=same) for _ in range(4)]
+    homes = [stream.response.headers["x-replica-id"] for stream in streams]
+    assert homes[0] == homes[1] != homes[2] == homes[3]
+    for stream in streams:
+        stream.close()
+        fleet.wait_for("request.aborted", request_id=stream.response.headers["x-request-id"])
+
+
+def test_a_catalog_swap_reaches_every_replica(fleet, http, watched):
+    routes = sessions(http)
+    first, second = routes.values()
+    before = fleet.wait_for("catalog.loaded")["version"]
+    put = http.put("/v1/catalogs/put", json={"items": ["tea"]}, headers=ADMIN | first).json()["version"]
+    assert http.put("/v1/catalogs/put", json={"items": []}, headers=ADMIN | second).status_code == 400
+    assert catalogs(http, routes) == [{"put": put, "watched": before}] * 2
+    http.put("/v1/catalogs/gone", json={"items": ["x"]}, headers=ADMIN | first).raise_for_status()
+    http.delete("/v1/catalogs/gone", headers=ADMIN | second).raise_for_status()
+    watched.write_text("id,text\n8,cup\n9,pot\n")
+    after = fleet.wait_for("catalog.loaded", items=2)["version"]
+    watched.write_text("id,text\n")  # Replicas that start from now on must not read this.
+    assert str(watched) in fleet.wait_for("catalog.refused")["error"]
+    assert catalogs(http, routes) == [{"put": put, "watched": after}] * 2
+
+
+def test_a_killed_replica_is_replaced_by_one_with_the_catalogs(fleet, client, http):
+    routes = sessions(http)
+    http.put("/v1/catalogs/kept", json={"items": ["jug"]}, headers=ADMIN).raise_for_status()
+    before = catalogs(http, routes)
+    victim = next(iter(routes))
+    with client.completions.create(**ENDLESS, stream=True, extra_headers=routes[victim]) as stream:
+        next(stream)
+        os.kill(fleet.wait_for("replica.ready", replica=victim)["pid"], signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="replica that had this request has stopped"):
+            list(stream)
+    for headers in [*routes.values()] * 4:
+        options = {"extra_body": {"catalog": "kept"}, "extra_headers": headers}
+        assert client.completions.create(model="tiny", prompt="A", **options).choices[0].text == "jug"
+    assert [http.get(route).status_code for route in ("/health", "/ready")] == [200, 200]
+    fleet.wait_for("replica.ready", after=2)
+    assert catalogs(http, sessions(http, without=[victim])) == before
+
+
+def test_a_replica_whose_engine_died_is_replaced(fleet, client, http, env):
+    victim, headers = sessions(http).popitem()
+    started = len(fleet.events("replica.ready"))
+    ray_program(env, sys.executable, "-c", BREAK_ENGINE, fleet.wait_for("ray.connected")["address"], victim)
+    assert http.post("/v1/completions", json={"prompt": "A"}, headers=headers).status_code == 503
+    fleet.wait_for("engine.failed", replica=victim)
+    fleet.wait_for("replica.ready", after=started)
+    for each in (headers, *sessions(http, without=[victim]).values()):
+        assert client.completions.create(model="tiny", prompt="A", extra_headers=each).usage.completion_tokens
+
+
+def test_a_command_joins_a_cluster_and_leaves_it_as_it_was(fleet, model, env):
+    address = fleet.wait_for("ray.connected")["address"]
+    with launched(model, "--port", 0, "--replicas", 1, "--ray-address", address, env=env) as guest:
+        guest.wait_for("server.ready")
+        reply = httpx.post(
+            f"{guest.url}/v1/completions", json={"prompt": "A"}, trust_env=False, timeout=PATIENCE
+        )
+        assert reply.json()["model"] == str(model)
+        replica = psutil.Process(
+            fleet.wait_for("replica.ready", replica=reply.headers["x-replica-id"])["pid"]
+        )
+        guest.process.terminate()
+        assert guest.wait() == 0
+    replica.wait(PATIENCE)
+
+
+def test_serve_run_builds_the_application(fleet, model, env, proxy_port, tmp_path):
+    (file := tmp_path / "items.txt").write_text("mug")
+    ray_program(
+        env | {"HEADRACE_API_KEY": "other"},
+        *(Path(sys.executable).with_name("serve"), "run", "--non-blocking", "--route-prefix", "/llm"),
+        *("--address", fleet.wait_for("ray.connected")["address"], "headrace.ops.ray.app:build"),
+        *(f"model={model}", f"kv_cache_tokens={CONTEXT}", "served_model_name=tiny", f"catalog=items={file}"),
+    )
+    url, http = f"http://127.0.0.1:{proxy_port}/llm/v1", httpx.Client(trust_env=False)
+    with openai.OpenAI(base_url=url, api_key="other", max_retries=0, http_client=http) as client:
+        assert http.get(f"{url}/models").status_code == 401
+        reply = client.completions.create(model="tiny", prompt="A", extra_body={"catalog": "items"})
+        assert reply.choices[0].text == "mug"
+        with client.completions.create(**ENDLESS, stream=True) as stream:
+            next(stream)
+    fleet.wait_for("request.aborted", request_id=stream.response.headers["x-request-id"])
+    assert {is_loopback(address) for address in listening(fleet)} == {True}
+
+
+def test_sigterm_drains_and_takes_ray_down(fleet, http):
+    def stream(tokens):
+        body = {"prompt": "Hello", "ignore_eos": True, "stream": True, "max_tokens": tokens}
+        return http.stream("POST", "/v1/completions", json=body)
+
+    def last(response):
+        return [line for line in response.iter_lines() if line][-1].removeprefix("data: ")
+
+    started = processes(fleet)[1:]
+    with stream(400_000) as long, stream(500) as short:
+        fleet.process.terminate()
+        fleet.wait_for("server.draining")
+        assert [http.get(route).status_code for route in ("/health", "/ready")] == [200, 503]
+        assert last(short) == "[DONE]"
+        fleet.process.terminate()
+        assert "shutting down" in json.loads(last(long))["error"]["message"]
+    assert fleet.wait() == 0
+    assert fleet.events()[-1]["event"] == "server.stopped"
+    for process in started:
+        until(lambda process=process: has_ended(process))
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
