@@ -18,8 +18,8 @@ def refuse(reason: str, **flags: object) -> None:
 def run_replicas(given: dict[str, Any], address: str | None, host: str, port: int) -> Exception | None:
     """Gives the error that ended the service, if any."""
     # Ray would take "local" for a new Ray with its own defaults, and cannot stream through "ray://".
-    if address is not None and not re.fullmatch(r"auto|[^/\s]+:[0-9]{1,5}", address):
-        message = f"{address!r} is neither the head node's HOST:PORT nor auto"
+    if address is not None and not re.fullmatch(r"[^/\s]+:[0-9]{1,5}", address):
+        message = f"{address!r} is not the head node's HOST:PORT"
         raise typer.BadParameter(message, param_hint="--ray-address")
     try:
         from ..ray.arguments import Arguments

@@ -74,6 +74,11 @@ def serve(
     files = _catalog_files(catalog or [])
     if watch_catalogs and not files:
         raise typer.BadParameter("there is no --catalog to watch", param_hint="--watch-catalogs")
+    if replicas:
+        split = None if role == "both" else role
+        refuse("does not work with --replicas", role=split, grpc_port=grpc_port, trace=settings["trace"])
+    else:
+        refuse("needs --replicas", ray_address=ray_address, replica_requests=replica_requests)
     part = role_of(role, decode_peer or [], peer_timeout, grpc_port, api_key)
     grpc_listening = _grpc_listening(host, grpc_port, part)
     _check_key("api", api_key)
@@ -83,7 +88,6 @@ def serve(
     except OSError as error:
         raise typer.BadParameter(str(error), param_hint="--log-file") from None
     if replicas:
-        refuse("does not work with --replicas", grpc_port=grpc_port, trace=settings["trace"])
         arguments = settings | {
             "model": model,
             "replicas": replicas,
@@ -98,7 +102,6 @@ def serve(
             "log_level": log_level,
         }
         return _end(run_replicas(arguments, ray_address, host, port), log_file)
-    refuse("needs --replicas", ray_address=ray_address, replica_requests=replica_requests)
     life = Lifecycle(grace_seconds=grace_seconds, stuck_seconds=stuck_seconds)
     front = Front(life, api_key=api_key, admin_key=admin_key, log_content=settings["log_content"])
 

@@ -60,7 +60,8 @@ def test_the_builder_refuses_a_bad_argument_by_name(given, message):
         ("--replicas 2 --trace t.json", "--trace"),
         ("--replicas 2 --device cuda:0", "cuda:0"),
         ("--replicas 2 --ray-address local", "--ray-address"),
-        ("--ray-address auto", "--ray-address"),
+        ("--replicas 2 --role decode", "--role: it does not work"),
+        ("--ray-address 127.0.0.1:1", "--ray-address"),
         ("--replica-requests 4", "--replica-requests"),
     ],
 )

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
 
@@ -194,14 +195,18 @@ def test_a_common_prefix_finds_the_replica_that_has_it(client):
     assert [ask(f"{prefix} second") for prefix in prefixes] == [(home, 64) for home in homes]
 
 
-def test_a_full_replica_spills_and_a_client_that_leaves_aborts(fleet, client):
+def test_full_replicas_spill_queue_and_refuse_until_clients_leave(fleet, client, http):
     same = {"x-session-id": "same"}
     streams = [client.completions.create(**ENDLESS, stream=True, extra_headers=same) for _ in range(4)]
     homes = [stream.response.headers["x-replica-id"] for stream in streams]
     assert homes[0] == homes[1] != homes[2] == homes[3]
-    for stream in streams:
-        stream.close()
-        fleet.wait_for("request.aborted", request_id=stream.response.headers["x-request-id"])
+    with ThreadPoolExecutor(3) as pool:
+        more = [pool.submit(http.post, "/v1/completions", json={"prompt": "A"}) for _ in range(3)]
+        next(as_completed(more))
+        for stream in streams:
+            stream.close()
+            fleet.wait_for("request.aborted", request_id=stream.response.headers["x-request-id"])
+    assert sorted(each.result().status_code for each in more) == [200, 200, 429]
 
 
 def test_a_catalog_swap_reaches_every_replica(fleet, http, watched):
