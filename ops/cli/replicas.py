@@ -1,11 +1,11 @@
 """`headrace serve --replicas`, up to where Ray is needed."""
 
-import re
 from typing import Any
 
 import typer
 
 from ...pipeline import LoadError
+from .roles import is_address
 
 
 def refuse(reason: str, **flags: object) -> None:
@@ -18,7 +18,7 @@ def refuse(reason: str, **flags: object) -> None:
 def run_replicas(given: dict[str, Any], address: str | None, host: str, port: int) -> Exception | None:
     """Gives the error that ended the service, if any."""
     # Ray would take "local" for a new Ray with its own defaults, and cannot stream through "ray://".
-    if address is not None and not re.fullmatch(r"[^/\s]+:[0-9]{1,5}", address):
+    if address is not None and not is_address(address):
         message = f"{address!r} is not the head node's HOST:PORT"
         raise typer.BadParameter(message, param_hint="--ray-address")
     try:

@@ -45,7 +45,7 @@ def role_of(
         (name != "prefill" and peers, "--decode-peer", "it needs --role prefill"),
         (name == "both" and timeout, "--peer-timeout", "it needs --role prefill or decode"),
         (len(set(peers)) < len(peers), "--decode-peer", "a peer is given twice"),
-        *((not _is_address(peer), "--decode-peer", f"{peer!r} is not HOST:PORT") for peer in peers),
+        *((not is_address(peer), "--decode-peer", f"{peer!r} is not HOST:PORT") for peer in peers),
     ):
         if wrong:
             raise typer.BadParameter(problem, param_hint=flag)
@@ -59,5 +59,5 @@ def role_of(
     return DecodeRole(timeout) if name == "decode" else PrefillRole(peers, api_key, timeout)
 
 
-def _is_address(text: str) -> bool:
+def is_address(text: str) -> bool:
     return bool((match := _ADDRESS.fullmatch(text)) and 0 < int(match[2]) < 65536)

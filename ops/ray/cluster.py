@@ -1,14 +1,15 @@
 """The Ray that the command uses: one of its own on loopback, or a cluster that it joins."""
 
+import ipaddress
 import logging
 import os
+import socket
 from collections.abc import Mapping
 from typing import Any
 
 import ray
 from ray import serve
 from ray._private.ray_logging import global_worker_stdstream_dispatcher
-from ray._raylet import is_localhost
 
 from ...models.devices.host import usable_cores
 from ...pipeline import LoadError
@@ -18,6 +19,7 @@ from .loopback import stay_on_loopback, without_api_server
 
 # Only large bodies and catalogs pass through it, and it spills to disk. Ray's default is 30% of the memory.
 _OBJECT_STORE_BYTES = 512 << 20
+_CONNECT_SECONDS = 10
 
 
 def start(cpus: int) -> None:
@@ -34,11 +36,14 @@ def start(cpus: int) -> None:
 
 
 def join(address: str) -> None:
-    if is_localhost(address.rpartition(":")[0].strip("[]")):
-        stay_on_loopback()
+    host, _, port = address.rpartition(":")
     try:
+        # Tried here first, since Ray would wait for minutes on a wrong address.
+        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as trial:
+            if ipaddress.ip_address(trial.getpeername()[0]).is_loopback:
+                stay_on_loopback()
         _connect(address)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise LoadError(f"cannot join the Ray cluster at {address!r}: {error}") from None
 
 

@@ -12,7 +12,6 @@ import ray
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray._private import ray_constants
 from ray._private.node import Node
-from ray._raylet import build_address
 from ray.serve._private import replica
 
 
@@ -31,5 +30,6 @@ def without_api_server() -> Iterator[None]:
 
 def listen_on_node_address() -> None:
     """For a deployment's constructor, after which Serve would open a gRPC port on every interface."""
-    address = build_address(ray.util.get_node_ip_address(), 0)
+    host = ray.util.get_node_ip_address()
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
     vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port_to_grpc_server(server, address)

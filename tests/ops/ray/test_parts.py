@@ -1,6 +1,7 @@
 """What needs no running Ray: arguments, shares of a machine, affinity and the ledger."""
 
 import json
+import socket
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from headrace.ops.cli.app import app
-from headrace.ops.ray import shares
+from headrace.ops.ray import cluster, shares
 from headrace.ops.ray.affinity import session_id
 from headrace.ops.ray.app import build
 from headrace.ops.ray.arguments import Arguments
@@ -70,6 +71,14 @@ def test_the_command_refuses_a_flag_that_cannot_work(flags, named, monkeypatch):
     monkeypatch.setattr("headrace.ops.ray.command.serve_replicas", lambda *_: pytest.fail("it started"))
     done = CliRunner().invoke(app, ["serve", "any", "--port", "0", *flags.split()])
     assert (done.exit_code, named in done.output) == (2, True)
+
+
+def test_a_cluster_that_is_not_there_is_an_error_at_once(monkeypatch):
+    monkeypatch.setattr(cluster, "_connect", lambda *_: pytest.fail("Ray would wait"))
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        with pytest.raises(LoadError, match=r"cannot join .* refused"):
+            cluster.join(f"127.0.0.1:{unanswered.getsockname()[1]}")
 
 
 def test_without_ray_the_error_names_the_extra():
