@@ -21,9 +21,9 @@ import numpy as np
 from headrace.ops.grpc import Client
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LONG_PROMPT, PAIRS = 2048, 15
+LONG_PROMPT, PAIRS = 2048, 9
 STREAMS, STREAM_PROMPT, STREAM_TOKENS = 8, 32, 256
-ARRIVALS, ARRIVAL_SECONDS = 12, 2.5
+ARRIVALS, PREFILL_SHARE = 6, 0.75  # Long prompts come so often that they keep this share of one core busy.
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
@@ -115,9 +115,8 @@ async def cost():
             )
     whole, *parts = zip(*rows[1:], strict=True)
     alone = statistics.median(whole)
-    print(
-        f"{sent['sent_bytes']:,} bytes; medians of {PAIRS} pairs\nfirst token, not handed over: {alone:.0f} ms"
-    )
+    print(f"{sent['sent_bytes']:,} bytes; medians of {PAIRS} pairs")
+    print(f"first token, not handed over: {alone:.0f} ms")
     names = "added to the first token", "offer to last block sent", "offer to first token, on the peer"
     for name, values in zip(names, parts, strict=True):
         median = statistics.median(values)
@@ -135,7 +134,7 @@ async def keep_streaming(client, gaps):
                 gaps += [last - before] + [0] * (len(update.token_ids) - 1)
 
 
-async def under_load(name, clients):
+async def under_load(name, clients, interval):
     gaps, turns, arrivals = [], cycle(clients), []
     streams = [asyncio.create_task(keep_streaming(next(turns), gaps)) for _ in range(STREAMS)]
     await asyncio.sleep(2)
@@ -143,7 +142,7 @@ async def under_load(name, clients):
     began = time.perf_counter()
     for _ in range(ARRIVALS):
         arrivals.append(asyncio.create_task(first_token(next(turns), 16)))
-        await asyncio.sleep(ARRIVAL_SECONDS)
+        await asyncio.sleep(interval)
     waits, seconds = await asyncio.gather(*arrivals), time.perf_counter() - began
     for stream in streams:
         assert stream.cancel(), stream.exception()
@@ -158,9 +157,11 @@ async def under_load(name, clients):
 
 async def gaps(*flags):
     async with split() as (client, *_):
-        await under_load("split", [client])
+        interval = min([await first_token(client, 2) for _ in range(2)]) / PREFILL_SHARE
+        print(f"a long prompt every {interval:.1f} s")
+        await under_load("split", [client], interval)
     async with unsplit(flags) as clients:
-        await under_load(" ".join(["two whole servers", *flags]), clients)
+        await under_load(" ".join(["two whole servers", *flags]), clients, interval)
 
 
 if __name__ == "__main__":
