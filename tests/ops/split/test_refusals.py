@@ -173,6 +173,14 @@ async def mock_peer(status, answers):
         await server.stop(None)
 
 
+async def test_a_peer_with_a_stuck_step_gets_no_request(model, pair, errors):
+    status = await status_of(pair[1])
+    status.unhealthy = "a step has been stuck"
+    async with mock_peer(status, []) as address, embedded_prefill(model, address) as engine:
+        await GREEDY.on(engine)
+    assert (errors("peer.lost"), errors("request.failover")) == ([status.unhealthy], [])
+
+
 async def test_a_prefill_server_checks_what_it_is_answered(model, pair, errors):
     answers = {
         b"\xff": "malformed",
