@@ -3,8 +3,16 @@ import asyncio
 import pytest
 
 from headrace.pipeline import Engine
+from headrace.pipeline.handover import blocks, pieces
 from support.handover import SETTINGS, calls_of_each_kind, stock
 from support.sameness import Answer
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """The tiny model's blocks, vectors and catalogs then take several, as a real one's do."""
+    monkeypatch.setattr(blocks, "PIECE_BYTES", 13_000)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1001)
 
 
 @pytest.fixture(scope="session")

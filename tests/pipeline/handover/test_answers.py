@@ -16,6 +16,8 @@ from support.pictures import ask, noise, save_image_model
 from support.processors import Scripts
 from support.sameness import Answer, Call, all_at_once, one_by_one
 
+pytestmark = pytest.mark.usefixtures("small_pieces")
+
 CALLS = calls_of_each_kind()
 SHORT = {"max_new_tokens": 4, "ignore_eos": True, "temperature": 0}
 MODELS = {

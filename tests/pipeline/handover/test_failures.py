@@ -51,7 +51,7 @@ async def test_each_kind_of_request_goes_on_where_its_peer_was_lost(tiny, answer
         assert sum(record.output_tokens > 0 for record in failovers(caplog)) > 2 * len(CALLS)
 
 
-async def test_a_peer_may_be_lost_at_any_message(tiny, answers):
+async def test_a_peer_may_be_lost_at_any_message(tiny, answers, small_pieces):
     async with split(tiny, {"prefix_cache": False}) as both:
         for kind in ("vectors", "no keys", "scores", "catalog"):
             for count in range(6):
@@ -108,7 +108,7 @@ async def test_small_caches_on_both_sides_serve_a_crowd(tmp_path, model):
         assert both.engine.stats().preemptions + both.peers[0].engine.stats().preemptions
 
 
-async def test_a_caller_may_leave_at_any_message(tiny):
+async def test_a_caller_may_leave_at_any_message(tiny, small_pieces):
     async with split(tiny, {"prefix_cache": False, "max_requests": 1}, max_requests=1) as both:
         for count in range(6):
             task, seen = asyncio.create_task(both.engine.generate(random_tokens(100), **ENDLESS)), []
