@@ -91,6 +91,9 @@ struct Matrix {
 template <class W>
 struct PanelProduct {
   static constexpr int kStepBytes = kPanelColumns * kPack<W> * sizeof(W);
+  static constexpr bool kWidens = !std::is_same_v<W, Operand<W>>;
+  // From so many tiles on, the first keeps the widened panel for the others. Widening is exact.
+  static constexpr int kTilesToKeep = std::is_same_v<W, Int8> ? 2 : 6;
 
   const W* panel;
   int steps;
@@ -101,24 +104,24 @@ struct PanelProduct {
   ptrdiff_t out_stride;
 
   // Prefetches Lines cache lines a step from `ahead`, which moves on by `pace` bytes a step.
-  template <int Rows, int Lines>
+  template <int Rows, int Lines, bool Keep = false>
   [[gnu::noinline, gnu::flatten]] void multiply(const Operand<W>* x, int first, const char* ahead,
-                                                ptrdiff_t pace) const {
+                                                ptrdiff_t pace, Vec* kept = nullptr) const {
     Tile<Rows, kPanelVectors> tile{};
     if (start)
       tile.each([&](Vec& sum, int row, int column) {
         sum = load(start + (first + row) * start_stride + column, columns - column);
       });
-    tile.template accumulate<W>(
+    tile.template accumulate<W, Keep>(
         x + ptrdiff_t(first) * kOperandStride, kOperandStride, steps,
         [&](ptrdiff_t step, int v) { return panel + (step * kPanelColumns + v * kLanes) * kPack<W>; },
-        [&](int step) { unroll<Lines>([&](int i) { prefetch_to_l2(ahead + step * pace + i * 64); }); });
+        [&](int step) { unroll<Lines>([&](int i) { prefetch_to_l2(ahead + step * pace + i * 64); }); }, kept);
     tile.each([&](Vec& sum, int row, int column) {
       store(out + (first + row) * out_stride + column, sum, columns - column);
     });
   }
 
-  void run(const Operand<W>* x, int rows, const void* next_panel, int next_step_bytes) const {
+  void run(const Operand<W>* x, int rows, const W* next_panel) const {
     constexpr int kLines = ceil_div(kStepBytes, 64);
     const int tiles = ceil_div(rows, kLinearRows);
     if (tiles == 1) {  // Memory sets the pace: stay a little ahead in the stream of weights.
@@ -127,31 +130,33 @@ struct PanelProduct {
                                         [&]<int Rows>() { multiply<Rows, kLines>(x, 0, ahead, kStepBytes); });
     }
     // The tiles take turns at fetching the next panel, a part each.
-    const char* ahead = static_cast<const char*>(next_panel);
-    const int pace = ceil_div(next_step_bytes, tiles);
+    constexpr int kShare = ceil_div(kLines, 2);
+    const char* ahead = reinterpret_cast<const char*>(next_panel);
+    const int pace = ceil_div(kStepBytes, tiles);
+    thread_local Scratch scratch;
+    const bool keep = kWidens && tiles >= kTilesToKeep;
+    Vec* kept = keep ? scratch.get<Vec>(size_t(steps) * kParts<W> * kPanelVectors) : nullptr;
     for_row_tiles<kLinearRows>(rows, [&]<int Rows>(int first) {
-      multiply<Rows, ceil_div(kLines, 2)>(x, first, ahead, pace);
+      if (!keep)
+        multiply<Rows, kShare>(x, first, ahead, pace);
+      else if (first == 0)
+        multiply<Rows, kShare, kWidens>(x, first, ahead, pace, kept);
+      else
+        widened(kept).template multiply<Rows, kShare>(x, first, ahead, ceil_div(pace, kParts<W>));
       ahead += steps * pace;
     });
   }
-};
 
-// Runs a panel's product. An int8 panel that several tiles read is widened once, which is exact.
-template <class W>
-void multiply_panel(const PanelProduct<W>& product, const Operand<W>* x, int rows, const W* next_panel) {
-  if constexpr (std::is_same_v<W, Int8>) {
-    if (rows > kLinearRows) {
-      thread_local Scratch scratch;
-      const size_t size = size_t(product.steps) * kPanelColumns * kPack<W>;
-      BFloat16* wide = scratch.get<BFloat16>(size);
-      widen(wide, product.panel, size);
-      const auto& [panel, steps, columns, start, start_stride, out, out_stride] = product;
-      return PanelProduct<BFloat16>{wide, steps, columns, start, start_stride, out, out_stride}.run(
-          x, rows, next_panel, product.kStepBytes);
-    }
+  PanelProduct<Operand<W>> widened(const Vec* kept) const {
+    return {reinterpret_cast<const Operand<W>*>(kept),
+            steps * kParts<W>,
+            columns,
+            start,
+            start_stride,
+            out,
+            out_stride};
   }
-  product.run(x, rows, next_panel, product.kStepBytes);
-}
+};
 
 // out[rows][matrix.width()] = x[rows][depth] times the matrix, plus its bias, through its activation.
 template <class W>
@@ -194,8 +199,7 @@ void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int
           .out = sums,
           .out_stride = stride,
       };
-      multiply_panel(product, operands + size_t(first) * kOperandStride, count,
-                     matrix.panel((panel + 1) % panels, k));
+      product.run(operands + size_t(first) * kOperandStride, count, matrix.panel((panel + 1) % panels, k));
       if (k + depth < matrix.depth) return;
       if (matrix.scales) matrix.rescale(panel, sums, count, stride, product.columns);
       if (activated)

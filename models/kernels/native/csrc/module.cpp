@@ -58,7 +58,7 @@ struct AnyMatrix {
   }
 };
 
-// In elements. Both bfloat16 and int8 are packed in pairs.
+// In elements. Room for pairs is enough for both bfloat16 and int8.
 size_t packed_size(bool pairs, int columns, int depth) {
   return AnyMatrix{pairs, 0, 0, columns, depth}.visit(
       [](auto matrix) { return matrix.panels() * matrix.panel_size(); });

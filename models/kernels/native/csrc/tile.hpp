@@ -9,17 +9,8 @@
 
 namespace LEVEL {
 
-template <class W>
-constexpr int kPack = std::is_same_v<W, float> ? 1 : 2;
-
-// Where element (column, depth) lies among `columns` packed columns.
-template <class W>
-constexpr size_t packed_index(int column, int depth, int columns) {
-  return (size_t(depth / kPack<W>) * columns + column) * kPack<W> + depth % kPack<W>;
-}
-
 // The format of the other side. Without a bfloat16 dot product it stays float32, and the stored side
-// is widened in registers.
+// is widened to that.
 #if defined(__AVX512BF16__)
 template <class W>
 using Operand = std::conditional_t<std::is_same_v<W, float>, float, BFloat16>;
@@ -27,6 +18,19 @@ using Operand = std::conditional_t<std::is_same_v<W, float>, float, BFloat16>;
 template <class W>
 using Operand = float;
 #endif
+
+template <class W>
+constexpr int kPack = std::is_same_v<W, BFloat16> || std::is_same_v<Operand<W>, BFloat16> ? 2 : 1;
+
+// How many vectors of operands a vector of stored words widens to.
+template <class W>
+constexpr int kParts = kPack<W> / kPack<Operand<W>>;
+
+// Where element (column, depth) lies among `columns` packed columns.
+template <class W>
+constexpr size_t packed_index(int column, int depth, int columns) {
+  return (size_t(depth / kPack<W>) * columns + column) * kPack<W> + depth % kPack<W>;
+}
 
 // Part `part` of each word, in the format of the operand.
 template <class W>
@@ -39,34 +43,24 @@ inline Vec unpack(const W* words, int part) {
   return (Vec)(part == 0 ? pairs << 16 : pairs & 0xffff0000);
 }
 
-inline Vec unpack(const Int8* words, int part) {
-#if defined(__AVX512BF16__)
-  const auto half = [&](int i) {
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_epi8(words + i)));
-  };
-  return (Vec)_mm512_cvtne2ps_pbh(half(16), half(0));
-#else
+inline Vec to_floats(const Int8* from) {
 #if defined(__AVX512F__)
-  const Ints pairs = (Ints)_mm512_cvtepi16_epi32(_mm256_loadu_epi16(words));
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_epi8(from)));
 #elif defined(__AVX2__)
-  const Ints pairs = (Ints)_mm256_cvtepi16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(words)));
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
 #else
-  int16_t __attribute__((vector_size(kLanes * 2))) narrow;
-  std::memcpy(&narrow, words, sizeof narrow);
-  const Ints pairs = __builtin_convertvector(narrow, Ints);
-#endif
-  return __builtin_convertvector(part == 0 ? (Ints)((Words)pairs << 24) >> 24 : pairs >> 8, Vec);
+  Int8 __attribute__((vector_size(kLanes))) narrow;
+  std::memcpy(&narrow, from, sizeof narrow);
+  return __builtin_convertvector(__builtin_convertvector(narrow, Ints), Vec);
 #endif
 }
 
-// `count` is a multiple of two vectors.
-inline void widen(BFloat16* to, const Int8* from, size_t count) {
-  for (size_t i = 0; i < count; i += 2 * kLanes) {
-    Vec words = unpack(from + i, 0);
-    if constexpr (std::is_same_v<Operand<Int8>, float>)
-      words = (Vec)((Words)words >> 16 | (Words)unpack(from + i, 1));
-    std::memcpy(static_cast<void*>(to + i), &words, sizeof words);
-  }
+inline Vec unpack(const Int8* words, int) {
+#if defined(__AVX512BF16__)
+  return (Vec)_mm512_cvtne2ps_pbh(to_floats(words + kLanes), to_floats(words));
+#else
+  return to_floats(words);
+#endif
 }
 
 inline Vec multiply_add(const float* x, Vec stored, Vec sum) { return fma(splat(*x), stored, sum); }
@@ -98,15 +92,16 @@ struct Tile {
   }
 
   // Adds x[Rows][steps * kPack] times the stored side. `stored(step, v)` gives the address of the
-  // words for vector v; `prefetch(step)` is called once a step.
-  template <class W, class Stored, class Prefetch>
+  // words for vector v; `prefetch(step)` is called once a step. If Keep, the widened words go to `kept`.
+  template <class W, bool Keep = false, class Stored, class Prefetch>
   void accumulate(const Operand<W>* x, ptrdiff_t stride, int steps, const Stored& stored,
-                  const Prefetch& prefetch) {
+                  const Prefetch& prefetch, Vec* kept = nullptr) {
     for (int step = 0; step < steps; ++step, x += kPack<W>) {
       prefetch(step);
-      unroll<kPack<W> / kPack<Operand<W>>>([&](int part) {
+      unroll<kParts<W>>([&](int part) {
         Vec columns[Vectors];
         unroll<Vectors>([&](int v) { columns[v] = unpack(stored(step, v), part); });
+        if constexpr (Keep) unroll<Vectors>([&](int v) { *kept++ = columns[v]; });
         each([&](Vec& sum, int row, int column) {
           sum = multiply_add(x + row * stride + part, columns[column / kLanes], sum);
         });
