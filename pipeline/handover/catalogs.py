@@ -22,11 +22,15 @@ class ReceivedCatalogs:
         self._registry = registry
         self._kept: dict[str, Catalog] = {}  # By version. The one that was used last comes last.
         self._fetching = asyncio.Lock()  # After a swap all requests want the same, and one fetches it.
+        # It outlives the request that began it, or callers that give up sooner would never get the catalog.
+        self._building: asyncio.Task[Catalog] | None = None
 
     async def get(self, version: str, link: Downlink) -> Catalog:
         if catalog := self._find(version):
             return catalog
         async with self._fetching:
+            if self._building:
+                await asyncio.wait([self._building])
             return self._find(version) or await self._fetch(version, link)
 
     def _find(self, version: str) -> Catalog | None:
@@ -37,6 +41,16 @@ class ReceivedCatalogs:
     async def _fetch(self, version: str, link: Downlink) -> Catalog:
         await link.send(CatalogWanted())
         data = await receive_whole(link, "the catalog", MAX_CATALOG_BYTES)
+        self._building = asyncio.create_task(self._build(version, data), name="headrace catalog")
+        self._building.add_done_callback(self._built)
+        return await asyncio.shield(self._building)
+
+    def _built(self, task: asyncio.Task[Catalog]) -> None:
+        self._building = None
+        if not task.cancelled():
+            task.exception()  # Marks it as seen. Its request may have left, and the next one tries again.
+
+    async def _build(self, version: str, data: bytearray) -> Catalog:
         catalog = await asyncio.to_thread(lambda: self._registry.builder.build(_unpack(data)))
         if catalog.version != version:
             raise InvalidRequest(f"the catalog that has come is of version {catalog.version}", "catalog")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
@@ -9,7 +10,15 @@ import numpy as np
 import pytest
 
 from headrace.pipeline import Engine, EngineClosed, RequestFailed, RequestTimeout
-from headrace.pipeline.handover import BlocksWanted, Offer, PeerError, PrefillSide, Progress, fingerprint_of
+from headrace.pipeline.handover import (
+    BlocksWanted,
+    Offer,
+    PeerError,
+    PrefillSide,
+    Progress,
+    catalogs,
+    fingerprint_of,
+)
 from support.checkpoints import VOCAB_SIZE, random_model, random_tokens, save
 from support.handover import SETTINGS, calls_of_each_kind, split
 from support.sameness import Answer, Call, all_at_once, until_idle
@@ -134,6 +143,26 @@ async def test_a_caller_may_leave_during_the_prefill(tiny):
                 while both.engine.stats().computed_tokens < goal:  # noqa: ASYNC110
                     await asyncio.sleep(0)
         assert both.totals.handovers == 0
+
+
+async def test_a_catalog_is_built_once_though_its_first_caller_leaves(tiny, answers, monkeypatch):
+    loop, begun, left = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
+    builds, unpack = [], catalogs._unpack
+
+    def slowly(data):
+        builds.append(data)
+        loop.call_soon_threadsafe(begun.set)
+        left.wait(60)
+        return unpack(data)
+
+    monkeypatch.setattr(catalogs, "_unpack", slowly)
+    async with split(tiny, {}) as both:
+        async with both.engine.stream("Buy a", catalog="shop"):
+            await begun.wait()
+        await until_idle(both.engine)
+        left.set()
+        assert Answer.of(await CALLS["catalog"].on(both.engine)) == answers["catalog"]
+        assert (len(builds), both.totals.handovers) == (1, 1)
 
 
 async def test_errors_are_those_of_one_engine(tiny):
