@@ -54,6 +54,19 @@ class CatalogFile:
         return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def named_files(pairs: Iterable[str]) -> list[CatalogFile]:
+    """Each is `NAME=FILE`. Raises `ValueError`."""
+    files: dict[str, CatalogFile] = {}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not (name and path):
+            raise ValueError(f"{pair!r} is not NAME=FILE")
+        if name in files:
+            raise ValueError(f"the name {name!r} is given twice")
+        files[name] = CatalogFile(name, Path(path).expanduser())
+    return list(files.values())
+
+
 async def watch(engine: Engines, files: Iterable[CatalogFile], report: Report) -> None:
     """Runs until it is cancelled."""
     while True:

@@ -1,7 +1,6 @@
 """`headrace serve`."""
 
 import os
-import re
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
@@ -10,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ...pipeline import Engine
-from ..catalog_files import CatalogFile
+from ..catalog_files import CatalogFile, named_files
 from ..logs.render import Level
 from ..logs.setup import Format, configure_logging
 from ..server.catalogs import catalogs_loaded
+from ..server.headers import KEY_RULE, is_key
 from ..server.lifecycle import Lifecycle
 from ..server.process import loading_log, run_service, serve_to_the_end
 from .engine import flag, report, with_engine_flags
@@ -142,22 +142,17 @@ def _grpc_listening(
 def _check_key(kind: str, key: str | None) -> None:
     # Typer takes an empty variable for an absent one, so a secret that went missing would open the server.
     key = os.environ.get(f"HEADRACE_{kind.upper()}_KEY") if key is None else key
-    if key is not None and not re.fullmatch("[!-~]+", key):
-        raise typer.BadParameter(
-            "it has to be ASCII, not empty and without spaces", param_hint=f"--{kind}-key"
-        )
+    if key is not None and not is_key(key):
+        raise typer.BadParameter(f"it {KEY_RULE}", param_hint=f"--{kind}-key")
 
 
 def _catalog_files(flags: list[str]) -> list[CatalogFile]:
     """Finds what it can before the model is loaded."""
-    files: dict[str, CatalogFile] = {}
-    for given in flags:
-        name, _, path = given.partition("=")
-        if not (name and path):
-            raise typer.BadParameter(f"{given!r} is not NAME=FILE", param_hint="--catalog")
-        if name in files:
-            raise typer.BadParameter(f"the name {name!r} is given twice", param_hint="--catalog")
-        files[name] = file = CatalogFile(name, Path(path).expanduser())
+    try:
+        files = named_files(flags)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--catalog") from None
+    for file in files:
         if not file.path.is_file():
-            raise typer.BadParameter(f"there is no file {path!r}", param_hint="--catalog")
-    return list(files.values())
+            raise typer.BadParameter(f"there is no file {str(file.path)!r}", param_hint="--catalog")
+    return files

@@ -22,8 +22,10 @@ from ...pipeline import (
 from ...pipeline.prompts.content import image_parts
 from ...pipeline.prompts.reader import Prompt
 from ...stages.config import with_keywords
+from ..server.headers import KEY_RULE, is_key, is_request_id
 from .errors import decode_error
 from .options import encode_options
+from .pings import ping_options
 from .prompts import encode_prompt
 from .results import decode_origin, decode_result, decode_scores, decode_update
 from .v1 import generation_pb2 as pb
@@ -34,18 +36,17 @@ _SLACK_SECONDS = 1
 _LONGEST_SECONDS = 10**8  # gRPC takes a deadline that overflows its clock for one that has passed.
 _OPTIONS = {
     "grpc.max_receive_message_length": -1,
-    "grpc.keepalive_time_ms": 30_000,
-    "grpc.http2.max_pings_without_data": 0,
     "grpc.max_reconnect_backoff_ms": 2000,
+    **ping_options(every=30, patience=20),
 }
 
 
 class Client:
     """Get one from `Client.open`, and use it on that event loop."""
 
-    def __init__(self, channel: grpc.aio.Channel, api_key: str | None = None) -> None:
-        if api_key is not None and not re.fullmatch("[!-~]+", api_key):
-            raise InvalidRequest("api_key has to be ASCII, not empty and without spaces", "api_key")
+    def __init__(self, channel: grpc.aio.Channel, *, api_key: str | None = None) -> None:
+        if api_key is not None and not is_key(api_key):
+            raise InvalidRequest(f"api_key {KEY_RULE}", "api_key")
         self._generate = channel.unary_stream(
             "/headrace.v1.Generation/Generate",
             pb.GenerateRequest.SerializeToString,
@@ -67,7 +68,7 @@ class Client:
             if credentials
             else grpc.aio.insecure_channel(address, options)
         ) as channel:
-            yield cls(channel, api_key)
+            yield cls(channel, api_key=api_key)
 
     async def generate(
         self,
@@ -103,7 +104,7 @@ class Client:
     async def _call(self, request: pb.GenerateRequest, request_id: object) -> AsyncIterator["RemoteStream"]:
         metadata = list(self._metadata)
         if request_id is not None:
-            if not (isinstance(request_id, str) and re.fullmatch("[ -~]{1,200}", request_id)):
+            if not (isinstance(request_id, str) and is_request_id(request_id)):
                 raise InvalidRequest("request_id has to be 1 to 200 printable ASCII characters", "request_id")
             metadata.append(("x-request-id", request_id))
         timeout = request.options.timeout

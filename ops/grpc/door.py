@@ -10,7 +10,8 @@ import grpc
 from ...pipeline import Engine, EngineClosed, HeadraceError, InvalidRequest, Overloaded
 from ...pipeline.events import emit, failure
 from ..logs.refusals import log_refusal
-from ..server.front import Front, request_id_from
+from ..server.front import Front
+from ..server.headers import request_id_from
 from .errors import Unauthenticated, encode_error
 
 Context = grpc.aio.ServicerContext[Any, Any]

@@ -39,10 +39,15 @@ def encode_error(error: Exception) -> Status:
     return Status(code, details, ((_FIELD, field),) if field else ())
 
 
+def with_remedy(details: str) -> str:
+    """For gRPC's own words on the likeliest mistake."""
+    return f"{details}. Give the server's --grpc-port." if "connect an http1.x server" in details else details
+
+
 def decode_error(error: grpc.aio.AioRpcError) -> HeadraceError:
     """A server that cannot be reached is `EngineClosed`, like one that is shutting down."""
     kind = next((kind for kind, code in _CODES.items() if code == error.code()), RequestFailed)
-    message = error.details() or error.code().name
+    message = with_remedy(error.details() or error.code().name)
     if kind is not InvalidRequest:
         return kind(message)
     field = error.trailing_metadata().get(_FIELD)

@@ -12,21 +12,19 @@ from ..server.front import Front
 from .door import Door
 from .generation import Generation
 from .health import Health
+from .pings import MOST, ping_options
 from .values import MAX_REQUEST_BYTES
 
 _LAST_REPLIES_SECONDS = 2
-_MOST = 2**31 - 1
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
     # Or a second server on the same port would start, and take some of the first one's connections.
     "grpc.so_reuseport": 0,
     # Or a burst of calls that outruns the event loop would be cancelled, not queued or refused.
-    "grpc.server.max_pending_requests": _MOST,
-    "grpc.server.max_pending_requests_hard_limit": _MOST,
-    # Pings find a client whose machine is gone. Clients may ping too, during a long prefill.
-    "grpc.keepalive_time_ms": 30_000,
-    "grpc.http2.max_pings_without_data": 0,
-    "grpc.http2.min_ping_interval_without_data_ms": 500,
+    "grpc.server.max_pending_requests": MOST,
+    "grpc.server.max_pending_requests_hard_limit": MOST,
+    **ping_options(every=10, patience=20),
+    "grpc.http2.min_ping_interval_without_data_ms": 500,  # Clients may ping too, during a long prefill.
 }
 
 

@@ -57,6 +57,7 @@ def replicas(arguments: Arguments, attempts: int) -> serve.Application:
         max_ongoing_requests=min(requests, arguments.max_requests),
         max_queued_requests=arguments.max_requests,
         health_check_period_s=1,  # Ray replaces a replica after three failures.
+        health_check_timeout_s=10,  # No step holds up the event loop that answers.
         graceful_shutdown_wait_loop_s=0.5,
         graceful_shutdown_timeout_s=arguments.grace_seconds,
         max_constructor_retry_count=attempts,

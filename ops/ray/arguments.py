@@ -1,7 +1,6 @@
 """The application's arguments: the engine's settings, and the flags of `serve` that mean something on Ray."""
 
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +11,9 @@ from pydantic import Field, StrictBool, TypeAdapter, ValidationError, model_vali
 from ...pipeline import LoadError
 from ...pipeline.settings import Positive, Settings
 from ...stages.validated import Integer
-from ..catalog_files import CatalogFile
+from ..catalog_files import CatalogFile, named_files
 from ..logs.render import Level
+from ..server.headers import KEY_RULE, is_key
 
 _KEYS = ("api_key", "admin_key")
 
@@ -30,6 +30,7 @@ class Arguments(Settings):
     grace_seconds: Annotated[Integer, Field(ge=0)] = 25
     stuck_seconds: Positive = 120
     log_level: Level = "info"
+    isolate_grammars: StrictBool = True  # As in the commands, since a server's requests may be anybody's.
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
@@ -48,11 +49,14 @@ class Arguments(Settings):
         return cls(**values)
 
     def engine_settings(self) -> dict[str, Any]:
-        return {name: value for name, value in self.given().items() if name in Settings.model_fields}
+        values = ((name, getattr(self, name), field.default) for name, field in Settings.model_fields.items())
+        return {name: value for name, value, default in values if value != default}
 
     def catalog_files(self) -> list[CatalogFile]:
-        pairs = (each.partition("=") for each in self.catalog)
-        return [CatalogFile(name, Path(path).expanduser()) for name, _, path in pairs]
+        try:
+            return named_files(self.catalog)
+        except ValueError as error:
+            raise LoadError(f"catalog: {error}") from None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -61,13 +65,9 @@ class Arguments(Settings):
         if ":" in self.device:
             raise LoadError(f"device is {self.device!r}, but Ray picks each replica's GPU. Give 'cuda'.")
         for name in _KEYS:
-            if (key := getattr(self, name)) is not None and not re.fullmatch("[!-~]+", key):
-                raise LoadError(f"{name} has to be ASCII, not empty and without spaces")
-        if bad := [each for each in self.catalog if not re.fullmatch("[^=]+=.+", each)]:
-            raise LoadError(f"catalog has {bad[0]!r}, which is not NAME=FILE")
-        if len({file.name for file in self.catalog_files()}) < len(self.catalog):
-            raise LoadError("catalog gives a name twice")
-        if self.watch_catalogs and not self.catalog:
+            if (key := getattr(self, name)) is not None and not is_key(key):
+                raise LoadError(f"{name} {KEY_RULE}")
+        if not self.catalog_files() and self.watch_catalogs:
             raise LoadError("watch_catalogs needs a catalog to watch")
         return self
 

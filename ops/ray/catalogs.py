@@ -9,6 +9,7 @@ from typing import Any
 from ...pipeline import CatalogInfo, Engine, InvalidRequest
 from ..openai.wire import decode
 from .ledger import Change
+from .retry import until_answered
 
 
 class Catalogs:
@@ -30,7 +31,9 @@ class Catalogs:
 
     async def publish(self, change: Change) -> None:
         """For a change that was made here while `changing` was held, as it still has to be."""
-        self._made[change.name] = replace(change, revision=await self._ledger.record.remote(change))
+        # If the ledger dies now, its successor is told. Or this replica alone would have the change for good.
+        revision = await until_answered(lambda: self._ledger.record.remote(change))
+        self._made[change.name] = replace(change, revision=revision)
 
     async def catch_up(self) -> int:
         async with self.changing:

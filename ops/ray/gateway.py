@@ -3,7 +3,7 @@
 import asyncio
 import stat
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from .call import Call
 from .fleet import Fleet
 from .ledger import Change
 from .metrics import merged
+from .retry import until_answered
 
 _GENERATING = ("/v1/completions", "/v1/chat/completions")
 _SCRAPE_SECONDS = 5
@@ -49,11 +50,7 @@ class Gateway(Front):
     async def set_catalog(self, name: str, items: Path) -> CatalogInfo:
         """The file's bytes travel, so every replica gets the same ones, and none needs the path."""
         change = Change(name=name, content=await asyncio.to_thread(_read, items), file=str(items))
-        while True:
-            with suppress(ActorDiedError, ActorUnavailableError, BackPressureError):
-                outcome: CatalogInfo | str = await self.replicas.load_catalog.remote(change)
-                break
-            await asyncio.sleep(1)
+        outcome: CatalogInfo | str = await until_answered(lambda: self.replicas.load_catalog.remote(change))
         if isinstance(outcome, str):
             raise InvalidRequest(outcome)
         await self._spread()

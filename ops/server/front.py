@@ -1,9 +1,7 @@
 """What stands between the network and the API's app, as a plain ASGI app."""
 
 import logging
-import re
 import secrets
-import uuid
 from collections.abc import Awaitable
 from http import HTTPStatus
 
@@ -17,9 +15,8 @@ from ...pipeline.events import emit, failure
 from ..http.errors import describe
 from ..logs.refusals import log_refusal
 from ..metrics import CONTENT_TYPE, Metrics
+from .headers import request_id_from
 from .lifecycle import Lifecycle
-
-_REQUEST_ID = re.compile("[ -~]{1,200}")
 
 
 class Front:
@@ -114,11 +111,6 @@ class _Reply:
             headers = [*message.get("headers", ()), (b"x-request-id", self.request_id.encode())]
             message = {**message, "headers": headers}
         return self._send(message)
-
-
-def request_id_from(given: str) -> str:
-    """The client's, if it is fit for a header."""
-    return given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
 
 
 def _verdict(trouble: str | None) -> Response:

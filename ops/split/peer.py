@@ -11,7 +11,9 @@ from google.protobuf.message import DecodeError
 from ...pipeline import InvalidRequest
 from ...pipeline.events import emit
 from ...pipeline.handover import Answer, Fingerprint, Offer, PeerError, Uplink
-from ..server.front import request_id_from
+from ..grpc.errors import with_remedy
+from ..grpc.pings import ping_options
+from ..server.headers import request_id_from
 from .v1 import handover_pb2 as pb
 from .wire import SERVICE, decode_answer, decode_fingerprint, encode_offer
 
@@ -19,6 +21,7 @@ _RETRY_SECONDS = 1
 _OPTIONS = {
     "grpc.max_receive_message_length": 1 << 30,  # A search's results come as one message.
     "grpc.max_reconnect_backoff_ms": 1000 * _RETRY_SECONDS,
+    "grpc.dns_min_time_between_resolutions_ms": 1000 * _RETRY_SECONDS,
     "grpc.enable_http_proxy": 0,  # A proxy in the environment is for the hub, and not for the cache.
 }
 # With these a peer has answered, but will not do until somebody changes it.
@@ -41,7 +44,9 @@ class RemotePeer:
         self._own = own
         self._timeout = timeout
         self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
-        self._channel = grpc.aio.insecure_channel(address, list(_OPTIONS.items()))
+        # Without pings, each new watch would go down a lost peer's connection, and none to its successor.
+        options = _OPTIONS | ping_options(every=timeout, patience=timeout)
+        self._channel = grpc.aio.insecure_channel(address, list(options.items()))
         self._watch: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(
             f"/{SERVICE}/Watch"
         )
@@ -174,4 +179,4 @@ class _Uplink:
 
 
 def _describe(code: grpc.StatusCode, details: str | None) -> str:
-    return f"{code.name}: {details or 'the call has ended'}"
+    return f"{code.name}: {with_remedy(details or 'the call has ended')}"

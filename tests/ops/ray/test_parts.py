@@ -7,10 +7,11 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from ray.exceptions import ActorDiedError
 from typer.testing import CliRunner
 
 from headrace.ops.cli.app import app
-from headrace.ops.ray import cluster, shares
+from headrace.ops.ray import cluster, retry, shares
 from headrace.ops.ray.affinity import session_id
 from headrace.ops.ray.app import build
 from headrace.ops.ray.arguments import Arguments
@@ -108,6 +109,11 @@ def test_a_replica_takes_its_share_of_a_machine(monkeypatch, given, reserved, re
     assert {name: settings.get(name) for name in expected} == expected
 
 
+def test_the_builder_isolates_grammars_as_the_command_does():
+    assert Arguments.read({"model": "any"}).engine_settings() == {"isolate_grammars": True}
+    assert Arguments.read({"model": "any", "isolate_grammars": "false"}).engine_settings() == {}
+
+
 async def test_a_share_of_the_memory_is_as_a_smaller_machine(tiny, monkeypatch):
     async def tokens(free, **settings):
         monkeypatch.setattr(sizing, "free_memory", lambda: free)
@@ -152,6 +158,19 @@ class Handle:
 
     def __getattr__(self, method):
         return SimpleNamespace(remote=getattr(self.ledger, method))
+
+
+async def test_a_change_outlasts_a_ledger_that_dies_as_it_is_told(engine, monkeypatch):
+    async def die(change):
+        handle.ledger = Changes()
+        raise ActorDiedError
+
+    monkeypatch.setattr(retry, "PAUSE_SECONDS", 0)
+    handle = Handle()
+    handle.ledger.record = die
+    await Catalogs(engine, handle).load(Change(name="a", content=b"mug", file="a.txt"))
+    news, _ = await handle.ledger.compare({})
+    assert [change.content for change in news] == [b"mug"]
 
 
 async def test_a_lost_ledger_is_refilled_for_later_replicas(tiny, engine):
