@@ -6,7 +6,7 @@ from ...pipeline.handover import Answer, BlocksWanted, CatalogWanted, Fingerprin
 from ..grpc.options import decode_options, encode_options
 from ..grpc.results import decode_update, encode_update
 from ..grpc.v1.generation_pb2 import TokenIds
-from ..grpc.values import decode_tensor, encode_tensor, refuse_unknown_fields
+from ..grpc.values import converted, decode_ids, decode_tensor, each, encode_tensor, refuse_unknown_fields
 from .v1 import handover_pb2 as pb
 
 SERVICE = "headrace.split.v1.Handover"
@@ -23,7 +23,7 @@ def decode_fingerprint(message: pb.Fingerprint) -> Fingerprint:
 def encode_offer(offer: Offer) -> pb.Offer:
     return pb.Offer(
         sender=encode_fingerprint(offer.sender),
-        prompt=offer.prompt,
+        prompt=TokenIds(ids=offer.prompt),
         spans=[pb.Span(start=start, length=length) for start, length in offer.spans],
         chat=offer.chat,
         options=encode_options(offer.config),
@@ -34,17 +34,19 @@ def encode_offer(offer: Offer) -> pb.Offer:
 
 
 def decode_offer(message: pb.Offer, request_id: str) -> Offer:
+    """Its lists have the limits of a client's, since they are read on the event loop too."""
     refuse_unknown_fields(message.options)
+    outputs = each(lambda entry: (entry[0], tuple(decode_ids(entry[1]))))
     return Offer(
         sender=decode_fingerprint(message.sender),
         request_id=request_id,
-        prompt=message.prompt[:],
-        spans=[(span.start, span.length) for span in message.spans],
+        prompt=converted("prompt", decode_ids, message.prompt),
+        spans=converted("spans", each(lambda span: (span.start, span.length)), message.spans),
         chat=message.chat,
         config=decode_options(message.options),
         catalog_version=message.catalog_version or None,
-        outputs={index: tuple(output.ids) for index, output in message.outputs.items()},
-        ended=frozenset(message.ended),
+        outputs=dict(converted("outputs", outputs, message.outputs.items())),
+        ended=frozenset(converted("ended", each(int), message.ended)),
     )
 
 
@@ -68,9 +70,9 @@ def decode_answer(message: pb.DecodeResponse) -> Answer:
         case "catalog_wanted":
             return CatalogWanted()
         case "blocks_wanted":
-            return BlocksWanted([group.places[:] for group in message.blocks_wanted.groups])
+            return BlocksWanted(each(lambda group: group.places[:])(message.blocks_wanted.groups))
         case "progress":
             progress = message.progress
             state = decode_tensor(progress.hidden_state) if progress.HasField("hidden_state") else None
-            return Progress([decode_update(update) for update in progress.updates], state)
+            return Progress(each(decode_update)(progress.updates), state)
     raise ValueError("it is of no known kind")

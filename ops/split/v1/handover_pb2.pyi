@@ -71,14 +71,14 @@ class Offer(_message.Message):
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
     sender: Fingerprint
-    prompt: _containers.RepeatedScalarFieldContainer[int]
+    prompt: _generation_pb2.TokenIds
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     chat: bool
     options: _generation_pb2.Options
     catalog_version: str
     outputs: _containers.MessageMap[int, _generation_pb2.TokenIds]
     ended: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, sender: _Optional[_Union[Fingerprint, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., chat: _Optional[bool] = ..., options: _Optional[_Union[_generation_pb2.Options, _Mapping]] = ..., catalog_version: _Optional[str] = ..., outputs: _Optional[_Mapping[int, _generation_pb2.TokenIds]] = ..., ended: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, sender: _Optional[_Union[Fingerprint, _Mapping]] = ..., prompt: _Optional[_Union[_generation_pb2.TokenIds, _Mapping]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., chat: _Optional[bool] = ..., options: _Optional[_Union[_generation_pb2.Options, _Mapping]] = ..., catalog_version: _Optional[str] = ..., outputs: _Optional[_Mapping[int, _generation_pb2.TokenIds]] = ..., ended: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("start", "length")

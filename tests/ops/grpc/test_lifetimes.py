@@ -187,7 +187,7 @@ async def test_a_fault_is_logged_and_not_shown(service, monkeypatch, caplog):
 
 async def test_a_closed_client_ends_its_streams(service, engine):
     async with held(engine), grpc.aio.insecure_channel(service.address) as channel:
-        client = Client(channel, "sesame")
+        client = Client(channel, api_key="sesame")
         async with client.stream("Hello") as stream:
             await channel.close()
             with pytest.raises(EngineClosed):

@@ -11,6 +11,7 @@ import pytest
 import typer
 
 from headrace.ops.cli.roles import role_of
+from headrace.ops.grpc import Client
 from headrace.ops.split.v1 import handover_pb2 as pb
 from headrace.ops.split.wire import SERVICE, decode_fingerprint, encode_fingerprint
 from headrace.pipeline import EngineClosed
@@ -81,6 +82,14 @@ async def test_an_unreachable_peer_leaves_the_request_here(model, errors):
     assert [error.partition(":")[0] for error in errors("peer.lost")] == ["UNAVAILABLE"]
 
 
+async def test_the_http_port_is_named_as_the_mistake(model, pair, errors):
+    address = pair[1].url.removeprefix("http://")
+    async with embedded_prefill(model, address), Client.open(address) as client:
+        with pytest.raises(EngineClosed, match="--grpc-port"):
+            await client.generate("Hi")
+    assert "--grpc-port" in errors("peer.lost")[0]
+
+
 async def test_a_request_that_outlasts_the_role_fails_and_is_not_cut_short(model, pair):
     async with asyncio.timeout(60), embedded_prefill(model, address_of(pair[1])) as engine:
         running = engine.stream("Go on", max_new_tokens=1000, ignore_eos=True, num_return_sequences=4)
@@ -107,7 +116,7 @@ async def test_a_decode_server_checks_what_it_is_sent(pair):
         options = {"max_new_tokens": 4, "reuse_cache": False}
         fields = {
             "sender": encode_fingerprint(sender),
-            "prompt": random_tokens(40),
+            "prompt": {"ids": random_tokens(40)},
             "options": options,
         } | fields
         return pb.DecodeRequest(offer=pb.Offer(**fields)).SerializeToString()
@@ -133,7 +142,9 @@ async def test_a_decode_server_checks_what_it_is_sent(pair):
             ([offer(), piece(100)], "has 100 bytes"),
             ([offer(), piece(1 << 20)], "has 1,048,576 bytes"),
             ([offer(spans=[{"start": 0, "length": 2**31 - 1}])], "fit the prompt"),
-            ([offer(prompt=[-1])], "token ids"),
+            ([offer(spans=[{}] * 100_000)], "spans: there are 100,000 entries"),
+            ([offer(prompt={"ids": [-1]})], "token ids"),
+            ([offer(prompt={})], "prompt"),
             ([offer(options={"num_return_sequences": 10**6})], "num_return_sequences"),
             ([offer(replace(own, cache_layout="another"))], "cache_layout"),
         ]:

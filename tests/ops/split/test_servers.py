@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import asynccontextmanager, suppress
 
 import httpx
 
@@ -114,6 +115,43 @@ async def test_a_stalled_peer_meets_the_timeout_and_is_taken_back(model, pair, c
             while not decode.events("request.finished", request_id="back"):
                 await engine.generate("Again", request_id="back", max_new_tokens=50)
         await until_idle(engine)
+
+
+@asynccontextmanager
+async def cable(server):
+    """An address that leads to the server, and a function that silences the connections made so far."""
+    ends, tasks = [], []
+
+    async def copy(reader, writer):
+        with suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+
+    async def connect(reader, writer):
+        back, onward = await asyncio.open_connection(*address_of(server).split(":"))
+        ends.extend([writer, onward])
+        tasks.extend(map(asyncio.create_task, [copy(reader, onward), copy(back, writer)]))
+
+    def cut():
+        for task in tasks:
+            task.cancel()
+
+    async with await asyncio.start_server(connect, "127.0.0.1", 0) as listener:
+        try:
+            yield f"127.0.0.1:{listener.sockets[0].getsockname()[1]}", cut
+        finally:
+            cut()
+            for end in ends:
+                end.close()
+
+
+async def test_a_connection_that_stays_silent_is_replaced(model, pair):
+    """As when a peer's machine is gone, and its successor has the same name."""
+    async with cable(pair[1]) as (address, cut), embedded_prefill(model, address, seconds=1) as engine:
+        cut()
+        async with asyncio.timeout(30):
+            while not pair[1].events("request.finished", request_id="anew"):
+                await engine.generate("Again", request_id="anew", max_new_tokens=50)
 
 
 async def test_a_recurrent_model_whose_peers_are_killed_one_after_the_other(tmp_path):
