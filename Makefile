@@ -7,29 +7,30 @@ export PROMPT
 
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+EDITABLE := PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --editable
 PACKAGES := ops pipeline stages models
 KERNELS := $(wildcard models/kernels/native/csrc/*)
 PROTOS := $(shell find ops -name '*.proto')
 STUBS ?= .
 
-.PHONY: run test test-gpu lint format proto install triton
+.PHONY: run test test-gpu lint format proto install dev triton
 
 run: install
 	@$(BIN)/headrace generate --temperature 0 -- "$$PROMPT"
 
 # The suite holds the CPU's kernels to their promises, so it must not pick a GPU.
-test: install triton
+test: triton
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest
 
 test-gpu: export HF_HUB_OFFLINE := 1
-test-gpu: install
+test-gpu: dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} sees no CUDA device")'
 	$(BIN)/pytest tests/gpu tests/models/kernels
 	cd tests && $(BIN)/python -m gpu.benchmark $(BENCHMARK)
 
 # The four folders are one package only once installed, so the checkers see them through links.
 # As in the wheel, `headrace` is a namespace: it has no __init__.py.
-lint: install triton
+lint: triton
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/lint/headrace && mkdir -p build/lint/headrace
@@ -37,24 +38,30 @@ lint: install triton
 	cd build/lint && $(BIN)/mypy --strict --config-file $(CURDIR)/pyproject.toml -p headrace
 	cd build/lint && $(BIN)/lint-imports --config $(CURDIR)/pyproject.toml
 
-format: install
+format: dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
 # Protos and their stubs name each other by their installed paths, which begin with headrace/.
-proto: install
+proto: dev
 	out=$$(mktemp -d) && ln -s "$(abspath $(STUBS))" $$out/headrace \
 	&& $(BIN)/python -m grpc_tools.protoc -Iheadrace/ops=ops --python_out=$$out --pyi_out=$$out \
 		$(PROTOS:%=headrace/%) && rm -r $$out
 
-triton: install
+triton: dev
 	@$(BIN)/pip show --quiet triton 2>/dev/null || $(PIP) --constraint tests/constraints.txt "triton; sys_platform == 'linux'"
 
 install: .venv/.installed
+dev: .venv/.dev
 
 .venv/.installed: pyproject.toml constraints.txt $(KERNELS)
 	@echo "Installing Headrace into .venv and building its kernels. The first time takes a few minutes."
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(PIP) scikit-build-core nanobind cmake ninja
-	PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[dev]"
+	$(EDITABLE) ".[vision]"
+	touch $@
+
+# Apart from the engine, so that a first answer does not wait for Ray and the checkers.
+.venv/.dev: .venv/.installed
+	$(EDITABLE) ".[dev]"
 	touch $@
