@@ -64,3 +64,17 @@ def test_every_option_setting_and_field_is_documented():
     names = [*GenerationConfig.model_fields, *Settings.model_fields]
     names += [field.name for report in reports for field in dataclasses.fields(report)]
     assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+def test_every_link_has_its_target():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
