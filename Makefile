@@ -20,7 +20,7 @@ run: install
 
 # The suite holds the CPU's kernels to their promises, so it must not pick a GPU.
 test: triton
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-gpu: export HF_HUB_OFFLINE := 1
 test-gpu: dev
@@ -36,7 +36,7 @@ lint: triton
 	rm -rf build/lint/headrace && mkdir -p build/lint/headrace
 	for folder in $(PACKAGES); do ln -sfn $(CURDIR)/$$folder build/lint/headrace/$$folder; done
 	cd build/lint && $(BIN)/mypy --strict --config-file $(CURDIR)/pyproject.toml -p headrace
-	cd build/lint && $(BIN)/lint-imports --config $(CURDIR)/pyproject.toml
+	cd build/lint && $(BIN)/lint-imports $(CURDIR)/pyproject.toml
 
 format: dev
 	$(BIN)/ruff check --fix-only .
