@@ -10,7 +10,7 @@ from ..models.checkpoint import Checkpoint
 from ..models.errors import LoadError
 from ..stages.catalogs.catalog import Catalog
 from ..stages.config import GenerationConfig, with_keywords
-from ..stages.errors import InvalidRequest, RequestFailed
+from ..stages.errors import InvalidRequest, processor_fault
 from ..stages.keys import PromptKeys
 from ..stages.output_options import output_format
 from ..stages.processors.builtin import processors_for
@@ -97,7 +97,7 @@ class Admission:
         try:
             states = tuple(processor.start(token_ids) for processor in processors)
         except BaseException as error:  # On this thread even an exit is the processor's own.
-            raise RequestFailed(f"a logits processor raised {error!r}") from error
+            raise processor_fault(error) from error
         return Request(
             prompt=token_ids,
             config=config,

@@ -59,8 +59,7 @@ def open_device(where: torch.device, torch_threads: int) -> Device:
 
 
 def _choose_device(settings: Settings) -> torch.device:
-    asks_for_native = settings.kernels == "native" or settings.instruction_level != "auto"
-    if settings.device == "cpu" or (settings.device == "auto" and asks_for_native):
+    if settings.device == "cpu" or (settings.device == "auto" and settings.asks_for_native):
         return torch.device("cpu")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if settings.device == "auto" and not count:

@@ -75,6 +75,11 @@ class Settings(Validated):
     )
     log_content: StrictBool = Field(default=False, description="Put prompts and outputs in the log.")
 
+    @property
+    def asks_for_native(self) -> bool:
+        """Then `device="auto"` is the CPU, even beside a GPU."""
+        return self.kernels == "native" or self.instruction_level != "auto"
+
     @field_validator("device")
     @classmethod
     def _check_device(cls, device: str) -> str:

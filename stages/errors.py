@@ -29,3 +29,9 @@ class RequestFailed(HeadraceError):
 
 class EngineClosed(HeadraceError):
     """The engine was closed, or has stopped on a fault, which is then this error's cause."""
+
+
+def processor_fault(cause: BaseException) -> RequestFailed:
+    error = RequestFailed(f"a logits processor raised {cause!r}")
+    error.__cause__ = cause
+    return error

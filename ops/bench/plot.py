@@ -36,9 +36,8 @@ def _timeline(axes: Axes, requests: list[Json]) -> None:
             axes.hlines(numbers, starts, ends, color=_COLOURS[name], linewidth=thickness, label=name)
             if name == "failed":  # A refusal is too quick to leave a line.
                 axes.plot(ends, numbers, "x", color=_COLOURS[name])
-    axes.locator_params("y", integer=True, min_n_ticks=1)
     axes.set(title="The last round", xlabel="seconds", ylabel="request")
-    axes.locator_params(axis="y", integer=True)
+    axes.locator_params(axis="y", integer=True, min_n_ticks=1)
     axes.invert_yaxis()
     axes.legend()
 

@@ -1,6 +1,5 @@
 """`headrace bench`."""
 
-import gc
 import json
 import re
 from dataclasses import asdict
@@ -19,6 +18,7 @@ from ..bench.embedded import Embedded
 from ..bench.load import BenchError, Form, Lengths, Load
 from ..bench.machine import measure
 from ..bench.report import latencies, limit_reached, lines, summarise
+from ..collector import resume_collector
 from ..openai.wire import Json
 from .engine import console, flag, open_engine, run, with_engine_flags
 from .talk import DEFAULT_MODEL
@@ -94,8 +94,7 @@ def bench(
     async def over_http(load: Load, url: str) -> tuple[Json, list[Round]]:
         from ..bench.remote import Remote
 
-        gc.freeze()
-        gc.enable()
+        resume_collector()
         async with Remote.open(url, model, api_key, vocabulary) as server:
             sent = await send(server, load)
         return summarise({"model": server.model, "url": url}, load, sent), sent

@@ -1,7 +1,6 @@
 """What the commands that open an engine share: a flag for each setting, load progress, and errors."""
 
 import asyncio
-import gc
 import inspect
 import signal
 import warnings
@@ -16,6 +15,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 
 from ...pipeline import Engine, HeadraceError
 from ...pipeline.settings import Settings, SettingsKeywords
+from ..collector import resume_collector
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -66,8 +66,7 @@ async def open_engine(model: str, settings: dict[str, Any]) -> AsyncIterator[Eng
 
         async with Engine.open(model, progress=progress, **settings) as engine:
             bar.stop()
-            gc.freeze()
-            gc.enable()
+            resume_collector()
             info = engine.info
             kernels = f"{info.kernels} kernels" + (
                 f" ({info.instruction_level})" if info.instruction_level else ""

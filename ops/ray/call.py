@@ -7,6 +7,8 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Scope
 
+from ..server.front import route_of
+
 _CARRIED = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string")
 _CATALOGS = "/v1/catalogs"
 
@@ -60,8 +62,3 @@ class Call:
             task.result()
         finally:
             task.cancel()
-
-
-def route_of(scope: Scope) -> str:
-    """The path within the application."""
-    return str(scope["path"]).removeprefix(scope.get("root_path", ""))

@@ -1,7 +1,6 @@
 """`headrace serve --replicas`. The command's process is the gateway, so Ray's HTTP proxy is not needed."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -17,6 +16,7 @@ from ray.serve.exceptions import RayServeException
 
 from ...pipeline import LoadError
 from ...pipeline.events import emit
+from ..collector import resume_collector
 from ..server.catalogs import catalogs_loaded
 from ..server.listener import listening
 from ..server.process import limit_closing, run_service
@@ -36,8 +36,7 @@ def serve_replicas(arguments: Arguments, address: str | None, host: str, port: i
     gateway = Gateway(arguments, fleet)
 
     async def service() -> None:
-        gc.freeze()
-        gc.enable()
+        resume_collector()
         async with listening(gateway, host, port), _connected(arguments, address, name):
             # From here on there are replicas to take down, so a signal no longer exits at once.
             for number in (signal.SIGTERM, signal.SIGINT):

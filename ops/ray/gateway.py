@@ -1,7 +1,6 @@
 """The one door to the replicas: keys, probes and metrics, and each request's way through Ray's router."""
 
 import asyncio
-import stat
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
 from ...pipeline import CatalogInfo, InvalidRequest
-from ...pipeline.catalogs.sources.read import MAX_FILE_BYTES
+from ...pipeline.catalogs.sources.read import checked_file
 from ..http.body import read_body, until_disconnect
 from ..http.errors import describe
 from ..openai.wire import encode
@@ -138,14 +137,6 @@ class _Relayed:
         raise error
 
 
-def _read(path: Path) -> bytes:
-    try:
-        if not stat.S_ISREG((status := path.stat()).st_mode):
-            raise InvalidRequest(f"{path}: this is not a regular file")
-        if status.st_size > MAX_FILE_BYTES:
-            raise InvalidRequest(
-                f"{path}: the file has {status.st_size:,} bytes; the limit is {MAX_FILE_BYTES:,}"
-            )
+def _read(file: Path) -> bytes:
+    with checked_file(str(file)) as path:
         return path.read_bytes()
-    except OSError as error:
-        raise InvalidRequest(f"{path}: cannot read it: {error.strerror}") from None

@@ -32,6 +32,6 @@ def own_settings(arguments: Arguments, replicas: int) -> dict[str, Any]:
 def _wants_gpu(arguments: Arguments) -> bool:
     if arguments.device != "auto":
         return arguments.device == "cuda"
-    if arguments.kernels == "native" or arguments.instruction_level != "auto":
+    if arguments.asks_for_native:
         return False
     return "GPU" in ray.cluster_resources() if ray.is_initialized() else torch.cuda.is_available()

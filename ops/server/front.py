@@ -19,6 +19,11 @@ from .headers import request_id_from
 from .lifecycle import Lifecycle
 
 
+def route_of(scope: Scope) -> str:
+    """The path within the application."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
+
+
 class Front:
     """Answers the probes, and lets other requests in by the service's state and their key."""
 
@@ -43,7 +48,7 @@ class Front:
             return
         headers = Headers(scope=scope)
         reply = _Reply(send, request_id_from(headers.get("x-request-id", "")))
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = route_of(scope)
         if path in ("/health", "/ready", "/metrics") and scope["method"] in ("GET", "HEAD"):
             await (await self._probe(path))(scope, receive, reply)
             return

@@ -1,7 +1,6 @@
 """A service as the whole of a process: its signals, and an exit that nothing can hold up."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -11,6 +10,7 @@ from typing import Any, NoReturn
 
 from ...pipeline import Engine, HeadraceError
 from ...pipeline.events import emit
+from ..collector import resume_collector
 from .lifecycle import Lifecycle
 
 _CLOSING_SECONDS = 20
@@ -41,9 +41,7 @@ def run_service(service: Coroutine[Any, Any, None], life: Lifecycle) -> Exceptio
 
 async def serve_to_the_end(life: Lifecycle, engine: Engine) -> None:
     """After this the process has a limited time, since closing the engine waits for a step, stuck or not."""
-    # What imports and loading made never dies, so the collector need not walk it.
-    gc.freeze()
-    gc.enable()
+    resume_collector()
     try:
         await life.serve(engine)
     finally:

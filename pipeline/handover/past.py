@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from ...stages.errors import RequestFailed
+from ...stages.errors import processor_fault
 from ...stages.request import Delivery, Ending, Request, Token
 from ...stages.sampler_gatherer.states import advanced
 from ..reports import EngineInfo
@@ -84,6 +84,6 @@ def restored(request: Request, outputs: Mapping[int, Sequence[int]], ended: Iter
         for position, index in draws if request.processors else ():
             states[index] = advanced(request, states[index], outputs[index][position])
     except Exception as error:
-        raise RequestFailed(f"a logits processor raised {error!r}") from error
+        raise processor_fault(error) from error
     own = {index: tuple(outputs[index]) for index in followed}
     return replace(request, past=replace(request.past, outputs=own, ended=ended, states=states))

@@ -35,12 +35,6 @@ def no_token(request: Request) -> RequestFailed:
     return RequestFailed(message)
 
 
-def processor_fault(cause: BaseException) -> RequestFailed:
-    error = RequestFailed(f"a logits processor raised {cause!r}")
-    error.__cause__ = cause
-    return error
-
-
 def _top(tokens: NDArray[np.int32], logprobs: NDArray[np.float32]) -> dict[int, float]:
     pairs = zip(tokens.tolist(), logprobs.tolist(), strict=True)
     return {token: logprob for token, logprob in pairs if logprob > -math.inf}

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from ...models.sampling import CANDIDATE, CANDIDATE_WORDS
 from ..beam import ROOT, Beam
+from ..errors import processor_fault
 from ..messages import Faults, Regrouped
 from ..plan import Selection
 from ..request import Request, Token
 from .follower import Follower
-from .records import no_token, processor_fault, read_tokens
+from .records import no_token, read_tokens
 
 
 class Search:

@@ -7,13 +7,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import RequestFailed
+from ..errors import RequestFailed, processor_fault
 from ..messages import Drawn, Faults, Outcome, Proposed, Sampled, Settled
 from ..plan import Plan, Sampling, Scoring, Selection
 from ..processors.interface import NothingLeft
 from ..request import Delivery, Ending, Request
 from .follower import Follower
-from .records import no_token, processor_fault, read_tokens
+from .records import no_token, read_tokens
 from .search import Search
 
 

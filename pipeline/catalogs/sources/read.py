@@ -2,7 +2,8 @@
 
 import os
 import stat
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -50,22 +51,29 @@ def read_source(source: Source, ids: object = None) -> RawItems:
     return replace(raw, ids=_read_ids(ids, len(raw.items)))
 
 
-def _read_file(file: str) -> RawItems:
-    path = Path(file)
-    if (suffix := path.suffix.lower()) not in (*_READERS, ".npy"):
-        raise refusal(file, f"a catalog's file ends in {', '.join(filter(None, _READERS))} or .npy")
+@contextmanager
+def checked_file(file: str) -> Iterator[Path]:
+    """The path of a regular file within the limit. A failure to read it in the block is a refusal too."""
     try:
-        path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
+        path = Path(os.path.expanduser(Path(file)))  # noqa: PTH111 (pathlib's raises for an unknown user)
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise refusal(file, "this is not a regular file")
         if status.st_size > MAX_FILE_BYTES:
             raise refusal(file, f"the file has {status.st_size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
-        if suffix == ".npy":
-            return _from_array(file, _load_array(file, path), lambda row: f"{file}, row {row}")
-        text = path.read_text(encoding="utf-8-sig")
+        yield path
     except OSError as error:
         raise refusal(file, f"cannot read it: {error.strerror}") from None
+
+
+def _read_file(file: str) -> RawItems:
+    if (suffix := Path(file).suffix.lower()) not in (*_READERS, ".npy"):
+        raise refusal(file, f"a catalog's file ends in {', '.join(filter(None, _READERS))} or .npy")
+    try:
+        with checked_file(file) as path:
+            if suffix == ".npy":
+                return _from_array(file, _load_array(file, path), lambda row: f"{file}, row {row}")
+            text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise refusal(on_line(file, line), "this is not UTF-8. Save the file as UTF-8.") from None
