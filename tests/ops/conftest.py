@@ -5,14 +5,10 @@ from support.commands import PATIENCE, serving
 
 
 @pytest.fixture(scope="session")
-def catalog_file(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("catalog") / "watched.txt").write_text("mug")
-    return path
-
-
-@pytest.fixture(scope="session")
-def server(tiny, catalog_file):
-    catalogs = "--catalog", f"watched={catalog_file}", "--watch-catalogs", "--admin-key", "secret"
+def server(tiny, tmp_path_factory):
+    """Shared by files that run in any order, so a test leaves it as it found it."""
+    (path := tmp_path_factory.mktemp("catalog") / "shop.txt").write_text("mug")
+    catalogs = "--catalog", f"shop={path}", "--admin-key", "secret"
     with serving(tiny, "--kv-cache-tokens", 16384, *catalogs) as server:
         yield server
 

@@ -1,4 +1,3 @@
-import asyncio
 import json
 from dataclasses import asdict
 
@@ -10,7 +9,7 @@ from typer.testing import CliRunner
 from headrace.ops.catalog_files import CatalogFile
 from headrace.ops.cli.app import app
 from headrace.ops.http.app import create_app
-from support.commands import PATIENCE
+from support.commands import PATIENCE, serving
 
 ROUTE = "/v1/catalogs/shop"
 ADMIN = {"Authorization": "Bearer secret"}
@@ -110,18 +109,22 @@ async def test_a_watched_file_is_read_once_it_stands_still(engine, tmp_path):
     assert await polls(3) == [1]
 
 
-async def test_serve_loads_and_watches_its_catalogs(client, catalog_file):
-    async def found():
-        reply = await client.post("/v1/completions", json={"prompt": "Hi", "catalog": "watched"})
+def test_serve_loads_and_watches_its_catalogs(tiny, tmp_path):
+    def found():
+        reply = client.post("/v1/completions", json={"prompt": "Hi", "catalog": "shop"})
         return reply.json()["choices"][0]["text"]
 
-    assert await found() == "mug"
-    catalog_file.write_text("tent")
-    async with asyncio.timeout(PATIENCE):
-        while await found() == "mug":
-            pass
-    assert await found() == "tent"
-    assert (await client.delete("/v1/catalogs/watched", headers=ADMIN)).status_code == 200
+    (path := tmp_path / "shop.txt").write_text("mug")
+    flags = "--catalog", f"shop={path}", "--watch-catalogs", "--admin-key", "secret"
+    with (
+        serving(tiny, "--kv-cache-tokens", 1024, *flags) as server,
+        httpx.Client(base_url=server.url, timeout=PATIENCE, trust_env=False) as client,
+    ):
+        assert found() == "mug"
+        path.write_text("tent")
+        server.wait_for("catalog.loaded", after=1)
+        assert found() == "tent"
+        assert client.delete(ROUTE, headers=ADMIN).status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ BODIES = {
     "/v1/completions": [
         COMPLETION,
         COMPLETION | STREAM,
-        {"prompt": "Hi", "catalog": "watched", "num_beams": 2},
+        {"prompt": "Hi", "catalog": "shop", "num_beams": 2},
     ],
     "/tokenize": [{"prompt": "Hi"}],
     "/detokenize": [{"tokens": [1]}],
