@@ -22,6 +22,7 @@ class Matrix:
     scales: Tensor | None = None  # float32 [columns], if the data is int8
     activation: Activation | None = None
     gated: bool = False  # The first half of the columns is activated, and multiplied by the second.
+    table: bool = False  # `embed` reads it, and has to give each row as it was stored.
 
     @property
     def width(self) -> int:

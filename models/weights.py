@@ -97,6 +97,10 @@ class Weights:
         )
         return self._declared(matrix, parts, keep)
 
+    def table(self, name: str, rows: int, width: int) -> Matrix:
+        """Embeddings, which may also serve as a matrix."""
+        return self._declared(replace(self._plain(rows, width), table=True), {name: rows})
+
     def matrices(
         self, experts: Sequence[Mapping[str, int]], depth: int, *, gate: Activation | None = None
     ) -> tuple[Matrix, ...]:

@@ -14,7 +14,7 @@ from ..stages.validated import Integer, Validated
 
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 KernelsName = Literal["auto", "native", "triton", "reference"]
-LevelName = Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"]
+LevelName = Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"]
 Defaults = Literal["checkpoint", "neutral"]
 Positive = Annotated[Integer, Field(ge=1)]
 if TYPE_CHECKING:

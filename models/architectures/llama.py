@@ -52,7 +52,7 @@ class Llama(Decoder):
                 rotary_table, config, size, context, self.kernels.device, partly=self.turns_part_of_a_head
             )
         )
-        self.embedding = self.weights.matrix({"embed_tokens": config.vocab_size}, config.hidden_size)
+        self.embedding = self.weights.table("embed_tokens", config.vocab_size, config.hidden_size)
         self.layers = [self.layer(config, index) for index in range(config.num_hidden_layers)]
         self.final_norm = self.norm(config, "norm")
 

@@ -12,7 +12,7 @@ from headrace.models.quantize import quantize, store
 from headrace.pipeline import Engine, LoadError
 from support.checkpoints import random_model, random_tokens, save
 from support.interpreter import HAS_TRITON, TRITON_DEVICE
-from support.kernels import REFERENCE, Bench, assert_rows_close, new_row, noise
+from support.kernels import REFERENCE, Bench, assert_rows_close, factors, new_row, noise
 from support.sameness import Call, assert_same_answers
 
 SETS = {level: partial(NativeKernels, level, torch.bfloat16, 2) for level in supported_levels()}
@@ -49,7 +49,7 @@ def test_no_weight_moves_by_more_than_half_a_step():
 @pytest.mark.parametrize("activation", [{}, {"activation": "silu", "gated": True}], ids=["plain", "gated"])
 def test_linear(bench, columns, depth, activation):
     matrix, plain = both_matrices(bench, noise(columns, depth) / 8, noise(columns, seed=1), **activation)
-    x = noise(270 if depth < 100 else 20, depth, seed=2)
+    x = factors(270 if depth < 100 else 20, depth, seed=2)
     whole = bench.kernels.linear(bench.activations(x), matrix)
     assert_rows_close(whole, REFERENCE.bench().kernels.linear(x, plain))
     for rows in (1, 5) if bench.kernels.name == "native" else ():  # These widen in registers.

@@ -87,12 +87,15 @@ class Bench:
     def activations(self, x):
         return self.put(x, self._activation_dtype)
 
-    def matrix(self, weight, bias=None, **activation):
+    def matrix(self, weight, bias=None, **fields):
         columns, depth = weight.shape
         data = self.kernels.new_matrix(columns, depth)
-        matrix = Matrix(data=data, bias=self.put(bias), columns=columns, depth=depth, **activation)
+        matrix = Matrix(data=data, bias=self.put(bias), columns=columns, depth=depth, **fields)
         self.kernels.fill(matrix, weight)
         return matrix
+
+    def table(self, rows):
+        return self.matrix(rows, table=True)
 
     def norm(self, width, *, bias=False, seed=0):
         weight, shift = noise(2, width, seed=seed) / 4
@@ -165,6 +168,11 @@ def draws(count, **fields):
 def noise(*shape, seed=0):
     """Normal values that bfloat16 holds exactly, so that every set starts from the same numbers."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).bfloat16().float()
+
+
+def factors(*shape, seed=0):
+    """Noise that 16-bit fixed point holds exactly too, so that no level rounds a product's operands."""
+    return (noise(*shape, seed=seed) * 512).round() / 512
 
 
 def assert_rows_close(found, expected, *, roundings=0):

@@ -191,9 +191,8 @@ class NativeKernels:
         data, bias = _address(matrix.data, self.storage), _address(matrix.bias)
         activation = self._native.Activation[matrix.activation or "none"]
         shape = matrix.columns, matrix.depth
-        return self._native.Matrix(
-            self._bfloat16, data, bias, *shape, activation, matrix.gated, _address(matrix.scales)
-        )
+        storage = _address(matrix.scales), matrix.table
+        return self._native.Matrix(self._bfloat16, data, bias, *shape, activation, matrix.gated, *storage)
 
     def _norm(self, norm: Norm | None) -> Any:
         if norm is None:

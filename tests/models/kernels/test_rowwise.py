@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from headrace.models.row import Span
-from support.kernels import assert_rows_close, new_row, noise
+from support.kernels import assert_rows_close, factors, new_row, noise
 
 WIDTHS = [3, 16, 37, 577]
 
@@ -26,10 +26,10 @@ def assert_matches(found, expected):
 )
 @pytest.mark.parametrize("biased", [False, True])
 def test_linear(bench, oracle, row_counts, columns, depth, biased):
-    weight, bias = noise(columns, depth), noise(columns, seed=1) if biased else None
+    weight, bias = factors(columns, depth), noise(columns, seed=1) if biased else None
     matrix, plain = bench.matrix(weight, bias), oracle.matrix(weight, bias)
     for rows in row_counts:
-        x = noise(rows, depth, seed=2)
+        x = factors(rows, depth, seed=2)
         assert_matches(bench.kernels.linear(bench.activations(x), matrix), oracle.kernels.linear(x, plain))
 
 
@@ -38,8 +38,8 @@ def test_linear(bench, oracle, row_counts, columns, depth, biased):
 def test_embed_takes_given_and_just_sampled_tokens(bench, width, learned_positions):
     tokens, positions = noise(131, width), noise(20, width, seed=1)
     batch = bench.batch([new_row(3, (0, 130, 64), (0,)), new_row(19, (~1,), (1, 2))], previous=(5, 77))
-    table = bench.matrix(positions) if learned_positions else None
-    found = bench.kernels.embed(batch, bench.matrix(tokens), table)
+    table = bench.table(positions) if learned_positions else None
+    found = bench.kernels.embed(batch, bench.table(tokens), table)
     assert torch.equal(found.cpu(), tokens[[0, 130, 64, 77]] + learned_positions * positions[[3, 4, 5, 19]])
 
 
@@ -48,8 +48,8 @@ def test_embed_takes_supplied_vectors(bench, learned_positions):
     tokens, positions, vectors = noise(131, 37), noise(20, 37, seed=1), noise(3, 37, seed=2) / 3
     first = new_row(3, (1, 2, 3), (0,), (Span(4, vectors[:2].numpy()),))
     second = new_row(9, (4, 5), (1,), (Span(9, vectors[2:].numpy()),))
-    table = bench.matrix(positions) if learned_positions else None
-    found = bench.kernels.embed(bench.batch([first, second]), bench.matrix(tokens), table)
+    table = bench.table(positions) if learned_positions else None
+    found = bench.kernels.embed(bench.batch([first, second]), bench.table(tokens), table)
     expected = torch.stack([tokens[1], *vectors, tokens[5]])
     assert torch.equal(found.cpu(), expected + learned_positions * positions[[3, 4, 5, 9, 10]])
 
@@ -71,7 +71,7 @@ def test_add_norm(bench, oracle, width, bias, adds):
 def test_embed_scales_tokens_and_not_supplied_vectors(bench):
     tokens, vector = noise(5, 37), noise(1, 37, seed=1)
     batch = bench.batch([new_row(0, (4, 2), (0,), (Span(1, vector.numpy()),))])
-    found = bench.kernels.embed(batch, bench.matrix(tokens), None, 1.7)
+    found = bench.kernels.embed(batch, bench.table(tokens), None, 1.7)
     assert torch.equal(found.cpu(), torch.cat([tokens[4:] * 1.7, vector]))
 
 
@@ -91,10 +91,10 @@ def test_gate(bench):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("width", "depth"), [(16, 8), (37, 33), (577, 16), (70, 2101)])
 def test_linear_with_an_activation(bench, oracle, kind, gated, width, depth):
-    weight, bias = noise(width * (1 + gated), depth) / 8, noise(width * (1 + gated), seed=1)
+    weight, bias = factors(width * (1 + gated), depth) / 8, noise(width * (1 + gated), seed=1)
     # The larger rows overflow a naive exponential. Their products still have to fit the dtype.
     largest = 8 if bench.kernels.dtype == torch.float16 else 1024
-    x = noise(4, depth, seed=2) * torch.tensor([[2**-6], [1], [8], [largest]])
+    x = factors(4, depth, seed=2) * torch.tensor([[2**-6], [1], [8], [largest]])
 
     def case(on):
         return on.kernels.linear(on.activations(x), on.matrix(weight, bias, activation=kind, gated=gated))

@@ -1,19 +1,10 @@
-// Packed weight matrices: products with them, and their rows as embeddings.
+// Products with a packed matrix.
 #pragma once
 
-#include "pool.hpp"
-#include "rowwise.hpp"
-#include "tile.hpp"
+#include "matrix.hpp"
 
 namespace LEVEL {
 
-// A tall, narrow tile spreads the cost of widening over more rows. The dot product widens nothing.
-#if defined(__AVX512BF16__)
-constexpr int kPanelVectors = 4;
-#else
-constexpr int kPanelVectors = 2;
-#endif
-constexpr int kPanelColumns = kPanelVectors * kLanes;
 constexpr int kLinearRows = kAccumulators / kPanelVectors;
 
 // Deeper products run in slices, so that a panel and a band of rows stay in the L2 cache together.
@@ -24,68 +15,12 @@ constexpr int kBandBytes = 384 << 10;
 // they fall in different cache sets.
 constexpr int kOperandStride = kSliceDepth + 32;
 
-// A [columns][depth] weight, stored as panels of kPanelColumns packed columns over zeroed memory.
-// If it is gated, each panel holds some gates and then their values.
 template <class W>
-struct Matrix {
-  W* data;
-  const float* bias;  // May be null.
-  int columns, depth;
-  Activation activation;
-  bool gated;
-  const float* scales;  // Of each column, if W is Int8.
+constexpr bool kFixed = std::is_same_v<Operand<W>, Int16>;
 
-  int width() const { return columns >> gated; }
-  int panels() const { return ceil_div(columns, kPanelColumns); }
-  int panel_outputs() const { return kPanelColumns >> gated; }
-  size_t panel_size() const { return size_t(round_up(depth, kPack<W>)) * kPanelColumns; }
-  W* panel(int index, int k) const { return data + index * panel_size() + size_t(k) * kPanelColumns; }
-
-  // Calls visit(place in the panel, column) for the panel's columns.
-  template <class Visit>
-  void each_column(int panel, const Visit& visit) const {
-    const int outputs = panel_outputs(), first = panel * outputs, count = std::min(outputs, width() - first);
-    for (int half = 0; half <= gated; ++half)
-      for (int i = 0; i < count; ++i) visit(half * outputs + i, half * width() + first + i);
-  }
-
-  // A value for each column, such as its bias, in the panel's order.
-  const float* in_panel(const float* values, int panel, float (&room)[kPanelColumns]) const {
-    if (!values) return nullptr;
-    std::fill_n(room, kPanelColumns, 0.0f);
-    each_column(panel, [&](int place, int column) { room[place] = values[column]; });
-    return room;
-  }
-
-  // Turns the sums of an int8 panel into its products.
-  void rescale(int panel, float* sums, int rows, int stride, int count) const {
-    float scale[kPanelColumns], shift[kPanelColumns] = {};
-    in_panel(scales, panel, scale);
-    in_panel(bias, panel, shift);
-    for (; rows > 0; --rows, sums += stride)
-      for (int i = 0; i < count; i += kLanes)
-        store(sums + i, fma(load(sums + i, count - i), load(scale + i), load(shift + i)), count - i);
-  }
-
-  void pack(Pool& pool, const W* weight) const {
-    pool.run(panels(), [&](int index) {
-      each_column(index, [&](int place, size_t column) {
-        const W* from = weight + column * depth;
-        W* to = panel(index, 0) + place * kPack<W>;
-        int k = 0;
-        for (; k + kPack<W> <= depth; k += kPack<W>)
-          std::memcpy(to + k * kPanelColumns, from + k, kPack<W> * sizeof(W));
-        if (k < depth) to[k * kPanelColumns] = from[k];
-      });
-    });
-  }
-
-  void add_row(int column, float* out) const {
-    const W* from = panel(column / kPanelColumns, 0) + column % kPanelColumns * kPack<W>;
-    const float scale = scales ? scales[column] : 1;
-    for (int k = 0; k < depth; ++k) out[k] += scale * float(from[packed_index<W>(0, k, kPanelColumns)]);
-  }
-};
+// A row of fixed-point operands has its units behind it.
+static_assert(kSliceDepth / kStretch * sizeof(float) <= (kOperandStride - kSliceDepth) * sizeof(Int16));
+inline float* units_of(const Int16* row) { return (float*)(row + kSliceDepth); }
 
 // One panel's share of a slice of the product.
 template <class W>
@@ -107,15 +42,42 @@ struct PanelProduct {
   template <int Rows, int Lines, bool Keep = false>
   [[gnu::noinline, gnu::flatten]] void multiply(const Operand<W>* x, int first, const char* ahead,
                                                 ptrdiff_t pace, Vec* kept = nullptr) const {
-    Tile<Rows, kPanelVectors> tile{};
-    if (start)
-      tile.each([&](Vec& sum, int row, int column) {
-        sum = load(start + (first + row) * start_stride + column, columns - column);
-      });
-    tile.template accumulate<W, Keep>(
-        x + ptrdiff_t(first) * kOperandStride, kOperandStride, steps,
-        [&](ptrdiff_t step, int v) { return panel + (step * kPanelColumns + v * kLanes) * kPack<W>; },
-        [&](int step) { unroll<Lines>([&](int i) { prefetch_to_l2(ahead + step * pace + i * 64); }); }, kept);
+    using Sums = Tile<Rows, kPanelVectors>;
+    x += ptrdiff_t(first) * kOperandStride;
+    const auto accumulate = [&](Sums& tile, int begin, int end) {
+      const W* words = panel + ptrdiff_t(begin) * kPanelColumns * kPack<W>;
+      const auto stored = [&](ptrdiff_t step, int v) {
+        return words + (step * kPanelColumns + v * kLanes) * kPack<W>;
+      };
+      const auto prefetch = [&](int step) {
+        unroll<Lines>([&](int i) { prefetch_to_l2(ahead + i * 64); });
+        ahead += pace;
+        // A step of fixed point is so short that even the L2 cache is late.
+        if constexpr (std::is_same_v<W, Int16>)
+          unroll<kPanelVectors>([&](int v) { __builtin_prefetch(stored(step + 8, v)); });
+      };
+      tile.template accumulate<W, Keep>(x + begin * kPack<W>, kOperandStride, end - begin, stored, prefetch,
+                                        Keep ? kept + begin * kParts<W> * kPanelVectors : nullptr);
+    };
+    Sums tile;
+    tile.each([&](Vec& sum, int row, int column) {
+      sum = start ? load(start + (first + row) * start_stride + column, columns - column) : Vec{};
+    });
+    if constexpr (kFixed<W>) {
+      constexpr int kSteps = kStretch / kPack<W>;
+      for (int step = 0; step < steps; step += kSteps) {
+        Sums integers{};
+        asm volatile("" : "+m"(tile));  // Leaves the registers to the integers.
+        accumulate(integers, step, std::min(steps, step + kSteps));
+        asm volatile("" : "+m"(tile));
+        tile.each([&](Vec& sum, int row, int column) {
+          const Vec stretch = __builtin_convertvector((Ints)integers.sums[row][column / kLanes], Vec);
+          sum = fma(stretch, splat(units_of(x + row * kOperandStride)[step / kSteps]), sum);
+        });
+      }
+    } else {
+      accumulate(tile, 0, steps);
+    }
     tile.each([&](Vec& sum, int row, int column) {
       store(out + (first + row) * out_stride + column, sum, columns - column);
     });
@@ -162,8 +124,9 @@ struct PanelProduct {
 template <class W>
 void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int rows) {
   if (rows == 0) return;
-  const int slice = round_up(ceil_div(matrix.depth, ceil_div(matrix.depth, kSliceDepth)), 32);
-  const int band_limit = kBandBytes / (slice * sizeof(Operand<W>));
+  // Whole stretches, so that they are those that the weights' units were chosen for.
+  const int slice = round_up(ceil_div(matrix.depth, ceil_div(matrix.depth, kSliceDepth)), kStretch);
+  const int band_limit = kBandBytes / (std::min(slice, matrix.depth) * sizeof(Operand<W>));
   const int band = round_up(ceil_div(rows, ceil_div(rows, band_limit)), kLinearRows);
   const int tiles = band / kLinearRows;
   const int panels = matrix.panels(), width = matrix.width(), outputs = matrix.panel_outputs();
@@ -176,7 +139,11 @@ void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int
   for (int k = 0; k < matrix.depth; k += slice) {
     const int depth = std::min(slice, matrix.depth - k);
     pool.run_rows(rows, depth, [&](size_t row) {
-      convert(operands + row * kOperandStride, x + row * matrix.depth + k, depth);
+      Operand<W>* to = operands + row * kOperandStride;
+      if constexpr (kFixed<W>)
+        to_fixed(to, units_of(to), x + row * matrix.depth + k, depth);
+      else
+        convert(to, x + row * matrix.depth + k, depth);
     });
     pool.run_evenly(ceil_div(rows, band) * panels, tiles, [&](int task, int begin, int end) {
       const int panel = task % panels, top = task / panels * band, height = std::min(band, rows - top);

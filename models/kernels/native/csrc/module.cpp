@@ -48,25 +48,35 @@ struct AnyMatrix {
   Activation activation = Activation::none;
   bool gated = false;
   Address scales = 0;  // With them, the storage is int8.
+  bool table = false;  // Its rows are looked up, so bfloat16 does not become fixed point.
+
+  template <class W>
+  Matrix<W> as() const {
+    Matrix<W> matrix{at<W>(data), at(bias), columns, depth, activation, gated, at(scales)};
+    // Fixed point has its units behind the last panel.
+    if (std::is_same_v<W, Int16>) matrix.scales = at(data + matrix.size() * sizeof(W));
+    return matrix;
+  }
 
   template <class Visit>
   auto visit(const Visit& visit) const {
-    const auto typed = [&]<class W>() {
-      return visit(Matrix<W>{at<W>(data), at(bias), columns, depth, activation, gated, at(scales)});
-    };
-    return scales ? typed.template operator()<Int8>() : with_storage(bfloat16, typed);
+    if (scales) return visit(as<Int8>());
+    if (!bfloat16) return visit(as<float>());
+    return table ? visit(as<BFloat16>()) : visit(as<Multiplied>());
   }
 };
 
-// In elements. Room for pairs is enough for both bfloat16 and int8.
+// In elements. Room for pairs is enough for bfloat16, fixed point and int8.
 size_t packed_size(bool pairs, int columns, int depth) {
-  return AnyMatrix{pairs, 0, 0, columns, depth}.visit(
-      [](auto matrix) { return matrix.panels() * matrix.panel_size(); });
+  return AnyMatrix{pairs, 0, 0, columns, depth}.visit([]<class W>(Matrix<W> matrix) {
+    return matrix.size() + std::is_same_v<W, Int16> * 2 * matrix.columns;
+  });
 }
 
 Op pack_op(AnyMatrix matrix, Address weight) {
   return matrix.visit([=]<class W>(Matrix<W> typed) {
-    return Op{[=](Pool& pool, Step&) { typed.pack(pool, at<W>(weight)); }};
+    using Given = std::conditional_t<std::is_same_v<W, Int16>, BFloat16, W>;
+    return Op{[=](Pool& pool, Step&) { typed.pack(pool, at<Given>(weight)); }};
   });
 }
 
@@ -183,6 +193,7 @@ std::vector<std::string> supported_levels() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (avx512) levels.push_back("avx512");
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) levels.insert(levels.begin(), "avx512_vnni");
   // Intel's bfloat16 dot product has half the rate of its float32 multiply-add. AMD's has twice.
   if (avx512 && __builtin_cpu_supports("avx512bf16"))
     levels.insert(__builtin_cpu_is("intel") ? levels.end() : levels.begin(), "avx512_bf16");
@@ -205,7 +216,7 @@ void bind(nb::module_& m) {
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh);
   nb::class_<AnyMatrix>(m, "Matrix")
-      .def(nb::init<bool, Address, Address, int, int, Activation, bool, Address>());
+      .def(nb::init<bool, Address, Address, int, int, Activation, bool, Address, bool>());
   nb::class_<Heads>(m, "Heads").def(nb::init<int, int, int>()).def("padded", &Heads::padded);
   nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, Address weight, Address bias, float epsilon) {
     new (self) Norm{at(weight), at(bias), epsilon};

@@ -9,18 +9,21 @@
 
 namespace LEVEL {
 
-// The format of the other side. Without a bfloat16 dot product it stays float32, and the stored side
-// is widened to that.
+// The format of the other side: what the level has a dot product for, or else float32. The stored
+// side is widened to it.
 #if defined(__AVX512BF16__)
 template <class W>
 using Operand = std::conditional_t<std::is_same_v<W, float>, float, BFloat16>;
+#elif defined(__AVX512VNNI__)
+template <class W>
+using Operand = std::conditional_t<std::is_integral_v<W>, Int16, float>;
 #else
 template <class W>
 using Operand = float;
 #endif
 
 template <class W>
-constexpr int kPack = std::is_same_v<W, BFloat16> || std::is_same_v<Operand<W>, BFloat16> ? 2 : 1;
+constexpr int kPack = sizeof(W) == 2 || sizeof(Operand<W>) == 2 ? 2 : 1;
 
 // How many vectors of operands a vector of stored words widens to.
 template <class W>
@@ -58,6 +61,8 @@ inline Vec to_floats(const Int8* from) {
 inline Vec unpack(const Int8* words, int) {
 #if defined(__AVX512BF16__)
   return (Vec)_mm512_cvtne2ps_pbh(to_floats(words + kLanes), to_floats(words));
+#elif defined(__AVX512VNNI__)
+  return (Vec)_mm512_cvtepi8_epi16(_mm256_loadu_epi8(words));
 #else
   return to_floats(words);
 #endif
@@ -70,6 +75,14 @@ inline Vec multiply_add(const BFloat16* x, Vec stored, Vec sum) {
   int32_t pair;
   std::memcpy(&pair, x, sizeof pair);
   return _mm512_dpbf16_ps(sum, (__m512bh)stored, (__m512bh)_mm512_set1_epi32(pair));
+}
+#elif defined(__AVX512VNNI__)
+// The sums are int32. In assembly, since GCC copies every sum around the intrinsic.
+inline Vec multiply_add(const Int16* x, Vec stored, Vec sum) {
+  int32_t pair;
+  std::memcpy(&pair, x, sizeof pair);
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(stored), "v"(_mm512_set1_epi32(pair)));
+  return sum;
 }
 #endif
 

@@ -156,6 +156,12 @@ struct BFloat16 {
 };
 
 using Int8 = int8_t;
+using Int16 = int16_t;
+
+#if defined(__AVX512VNNI__)
+// Rounds to the nearest, ties to even.
+inline void store(Int16* to, Vec v) { _mm256_storeu_epi16(to, _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(v))); }
+#endif
 
 inline void store(BFloat16* to, Vec v) {
 #if defined(__AVX512BF16__)

@@ -1,0 +1,99 @@
+// Weight matrices, packed for their product, and their rows as embeddings.
+#pragma once
+
+#include "fixed.hpp"
+#include "pool.hpp"
+#include "rowwise.hpp"
+#include "tile.hpp"
+
+namespace LEVEL {
+
+// A tall, narrow tile spreads the cost of widening over more rows. The bfloat16 dot product widens nothing.
+#if defined(__AVX512BF16__)
+constexpr int kPanelVectors = 4;
+#else
+constexpr int kPanelVectors = 2;
+#endif
+constexpr int kPanelColumns = kPanelVectors * kLanes;
+
+// A [columns][depth] weight, stored as panels of kPanelColumns packed columns over zeroed memory.
+// If it is gated, each panel holds some gates and then their values.
+template <class W>
+struct Matrix {
+  W* data;
+  const float* bias;  // May be null.
+  int columns, depth;
+  Activation activation;
+  bool gated;
+  float* scales;  // Of each column, if W is an integer.
+
+  int width() const { return columns >> gated; }
+  int panels() const { return ceil_div(columns, kPanelColumns); }
+  int panel_outputs() const { return kPanelColumns >> gated; }
+  size_t panel_size() const { return size_t(round_up(depth, kPack<W>)) * kPanelColumns; }
+  size_t size() const { return panels() * panel_size(); }
+  W* panel(int index, int k) const { return data + index * panel_size() + size_t(k) * kPanelColumns; }
+
+  // Calls visit(place in the panel, column) for the panel's columns.
+  template <class Visit>
+  void each_column(int panel, const Visit& visit) const {
+    const int outputs = panel_outputs(), first = panel * outputs, count = std::min(outputs, width() - first);
+    for (int half = 0; half <= gated; ++half)
+      for (int i = 0; i < count; ++i) visit(half * outputs + i, half * width() + first + i);
+  }
+
+  // A value for each column, such as its bias, in the panel's order.
+  const float* in_panel(const float* values, int panel, float (&room)[kPanelColumns]) const {
+    if (!values) return nullptr;
+    std::fill_n(room, kPanelColumns, 0.0f);
+    each_column(panel, [&](int place, int column) { room[place] = values[column]; });
+    return room;
+  }
+
+  // Turns the sums of a panel of integers into its products.
+  void rescale(int panel, float* sums, int rows, int stride, int count) const {
+    float scale[kPanelColumns], shift[kPanelColumns] = {};
+    in_panel(scales, panel, scale);
+    in_panel(bias, panel, shift);
+    for (; rows > 0; --rows, sums += stride)
+      for (int i = 0; i < count; i += kLanes)
+        store(sums + i, fma(load(sums + i, count - i), load(scale + i), load(shift + i)), count - i);
+  }
+
+  template <class Given>
+  void pack(Pool& pool, const Given* weight) const {
+    pool.run(panels(), [&](int index) {
+      each_column(index, [&](int place, size_t column) {
+        const W* from = as_stored(weight + column * depth, column);
+        W* to = panel(index, 0) + place * kPack<W>;
+        int k = 0;
+        for (; k + kPack<W> <= depth; k += kPack<W>)
+          std::memcpy(to + k * kPanelColumns, from + k, kPack<W> * sizeof(W));
+        if (k < depth) to[k * kPanelColumns] = from[k];
+      });
+    });
+  }
+
+  // A column of weights in this matrix's format. Valid until this thread's next call.
+  template <class Given>
+  const W* as_stored(const Given* weights, size_t column) const {
+    if constexpr (std::is_same_v<Given, W>) {
+      return weights;
+    } else {
+      thread_local Scratch float_memory, fixed_memory;
+      float* floats = float_memory.get<float>(depth);
+      W* fixed = fixed_memory.get<W>(depth + kLanes);
+      std::transform(weights, weights + depth, floats, [](Given weight) { return float(weight); });
+      scales[column] = to_fixed(fixed, floats, depth);
+      return fixed;
+    }
+  }
+
+  void add_row(int column, float* out) const {
+    const W* from = panel(column / kPanelColumns, 0) + column % kPanelColumns * kPack<W>;
+    const float scale = scales ? scales[column] : 1;
+    for (int k = 0; k < depth; ++k) out[k] += scale * float(from[packed_index<W>(0, k, kPanelColumns)]);
+  }
+};
+
+}  // namespace LEVEL
