@@ -57,6 +57,15 @@ def test_parallel_operands_of_every_size_do_not_overflow(multiply, filled):
     torch.testing.assert_close(multiply(x, weight).double(), exact, rtol=half_a_unit, atol=0)
 
 
+@pytest.mark.parametrize("depth", [2304, 4400])
+def test_no_sum_overflows_wherever_the_large_operands_lie(multiply, depth):
+    """A deep product runs in slices, whose stretches have to be those that the weights' units allow for."""
+    past_start = torch.arange(depth) - torch.arange(0, depth - STRETCH, 32)[:, None]
+    filled = ((past_start >= 0) & (past_start < STRETCH)).float()
+    x, weight = filled * (45 / 32), filled * (63 / 32)
+    assert torch.equal(multiply(x, weight), x @ weight.T)
+
+
 @pytest.mark.parametrize("small", [0.0, 1e-44, 1e-30])
 def test_vanishing_operands_give_a_vanishing_product(multiply, small):
     tiny, plain = torch.full((2, 300), small), noise(2, 300)

@@ -131,7 +131,7 @@ void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int
   const int tiles = band / kLinearRows;
   const int panels = matrix.panels(), width = matrix.width(), outputs = matrix.panel_outputs();
   const bool activated = matrix.activation != Activation::none, sliced = slice < matrix.depth;
-  thread_local Scratch operand_memory, shared_sums, own_sums;
+  thread_local Scratch operand_memory, shared_sums;
   Operand<W>* operands = operand_memory.get<Operand<W>>(size_t(rows) * kOperandStride);
   float* carried =
       activated && sliced ? shared_sums.get<float>(size_t(panels) * rows * kPanelColumns) : nullptr;
@@ -152,6 +152,7 @@ void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int
       const int columns = std::min(outputs, width - panel * outputs);
       float* corner = out + size_t(first) * width + panel * outputs;
       // Sums that await their activation stay in this core's cache, unless a later slice needs them.
+      thread_local Scratch own_sums;
       float* sums = !activated ? corner
                     : sliced   ? carried + (size_t(panel) * rows + first) * kPanelColumns
                                : own_sums.get<float>(band * kPanelColumns);
