@@ -40,7 +40,7 @@ def place(settings: Settings, saved_dtype: torch.dtype | None) -> Placement:
         kernels = _triton_kernels(where)
     elif name != "reference" and (level := _choose_level(settings, where)):
         if int8 and settings.dtype == "float32":
-            raise LoadError("the native kernels multiply int8 weights in bfloat16. Leave dtype at 'auto'.")
+            raise LoadError("on the native kernels, int8 weights need bfloat16. Leave dtype at 'auto'.")
         dtype = torch.bfloat16 if int8 else dtype
         # Torch's threads spin as they wait, and would take the cores from the native kernels' own.
         return Placement(open_device(where, 1), partial(NativeKernels, level, dtype, threads, int8), threads)

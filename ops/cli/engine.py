@@ -71,8 +71,9 @@ async def open_engine(model: str, settings: dict[str, Any]) -> AsyncIterator[Eng
             kernels = f"{info.kernels} kernels" + (
                 f" ({info.instruction_level})" if info.instruction_level else ""
             )
+            numbers = info.dtype + (f" with {info.quantize} weights" if info.quantize else "")
             console.print(
-                f"{info.model}: {info.dtype} on {info.device}, {kernels}, {info.threads} threads, "
+                f"{info.model}: {numbers} on {info.device}, {kernels}, {info.threads} threads, "
                 f"a cache of {info.kv_cache_tokens:,} tokens",
                 style="dim",
             )

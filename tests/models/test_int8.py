@@ -88,6 +88,6 @@ async def test_same_answers_under_any_load(tiny):
 
 
 async def test_float32_is_refused_on_the_native_kernels(tiny):
-    with pytest.raises(LoadError, match="int8 weights in bfloat16"):
+    with pytest.raises(LoadError, match="int8 weights need bfloat16"):
         async with Engine.open(tiny, quantize="int8", dtype="float32", device="cpu"):
             pass
