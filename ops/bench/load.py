@@ -1,5 +1,6 @@
 """What a benchmark asks for: its requests, and when they are sent."""
 
+import math
 import random
 from dataclasses import dataclass
 from itertools import accumulate
@@ -58,10 +59,12 @@ class Load:
     def __post_init__(self) -> None:
         if self.clients and self.rate:
             raise BenchError("give --clients or --rate, not both")
-        if self.rate is not None and not self.rate > 0:
-            raise BenchError(f"--rate is {self.rate}; it has to be above 0")
+        if self.rate is not None and not 0 < self.rate < math.inf:
+            raise BenchError(f"--rate is {self.rate}; it has to be finite and above 0")
         if self.beams > 1 and (self.n > 1 or self.temperature or self.top_k or self.top_p is not None):
             raise BenchError("beams are not sampled, and all are returned. Leave out -n and sampling flags.")
+        if not self.temperature and (self.top_k is not None or self.top_p is not None):
+            raise BenchError("--top-k and --top-p need a --temperature above 0, or the load is greedy")
 
     @property
     def sequences(self) -> int:

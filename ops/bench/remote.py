@@ -81,7 +81,7 @@ async def _first_model(session: aiohttp.ClientSession, base: str) -> str:
             return str(_parsed(await response.read())["data"][0]["id"])
     except (aiohttp.ClientError, BenchError, TimeoutError, LookupError, TypeError, ValueError) as error:
         cause = str(error) or type(error).__name__
-        raise BenchError(f"{base}/models names no model: {cause}") from error
+        raise BenchError(f"cannot list the models at {base}/models: {cause}") from error
 
 
 def _body(load: Load, request: Request) -> Json:

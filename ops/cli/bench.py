@@ -148,6 +148,8 @@ def _check_files(json_file: Path | None, plot: Path | None) -> None:
     for path in filter(None, (json_file, plot)):
         if path.is_dir() or not path.parent.is_dir():
             raise BenchError(f"cannot write {path}: name a file in a folder that exists")
+    if json_file and plot and json_file.resolve() == plot.resolve():
+        raise BenchError(f"--json and --plot both name {plot}")
     if plot:
         _need("matplotlib", "--plot")
         if plot.suffix.lower() not in _PLOT_FORMATS:

@@ -151,7 +151,17 @@ async def test_a_reply_that_never_comes_has_failed():
         await Driver(Silent(), 0).warm_up(ONE)
 
 
-@pytest.mark.parametrize("change", [{"rate": 1}, {"beams": 2, "n": 2}, {"clients": None, "rate": 0}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rate": 1},
+        {"beams": 2, "n": 2},
+        {"clients": None, "rate": 0},
+        {"clients": None, "rate": float("inf")},
+        {"top_k": 5},
+        {"top_p": 0.9},
+    ],
+)
 def test_a_load_that_contradicts_itself_is_refused(change):
     with pytest.raises(BenchError):
         replace(LOAD, **change)
