@@ -108,7 +108,7 @@ async def test_a_stalled_peer_meets_the_timeout_and_is_taken_back(model, pair, c
                 await assert_undisturbed(model, stream, updates)
             finally:
                 decode.process.send_signal(signal.SIGCONT)
-        (failover,) = (record for record in caplog.records if record.event == "request.failover")
+        (failover,) = (each for each in caplog.records if getattr(each, "event", None) == "request.failover")
         assert "silent for 2 s" in failover.error
         await until_free(decode)
         async with asyncio.timeout(PATIENCE):
