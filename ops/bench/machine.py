@@ -18,8 +18,9 @@ from ...models.layers import Matrix
 
 Shape = tuple[int, int, int]  # Rows, columns, depth.
 
-# On the CPU the operands stay in a core's own cache. A GPU needs large ones to fill it.
-_PRODUCTS: dict[str, Shape] = {"cpu": (192, 512, 256), "cuda": (8192, 8192, 8192)}
+# On the CPU, small operands stay in a core's own cache, and larger ones hide what a product costs to start.
+# A GPU needs very large ones to fill it.
+_PRODUCTS: dict[str, list[Shape]] = {"cpu": [(192, 512, 256), (96, 2048, 2048)], "cuda": [(8192, 8192, 8192)]}
 _READ_DEPTH = 1024
 _MOST_READ_BYTES = 1 << 30  # Past any cache.
 
@@ -36,12 +37,12 @@ def measure(device: torch.device, threads: int, weight_bytes: int, seconds: floa
     It reads as many bytes as the weights have, so a cache that holds them counts for the limit too.
     """
     workers = min(threads, usable_cores()) if device.type == "cpu" else 1
-    product = _PRODUCTS[device.type]
     operations, reads = [], []
     for new_kernels, dtype in _ways(device):
-        operations.append(
-            2 * math.prod(product) * _products_per_second(new_kernels, product, workers, seconds)
-        )
+        for shape in _PRODUCTS[device.type]:
+            operations.append(
+                2 * math.prod(shape) * _products_per_second(new_kernels, shape, workers, seconds)
+            )
         column_bytes = _READ_DEPTH * dtype.itemsize
         columns = math.ceil(min(weight_bytes, _MOST_READ_BYTES) / workers / column_bytes)
         passes = _products_per_second(new_kernels, (1, columns, _READ_DEPTH), workers, seconds)
@@ -50,7 +51,7 @@ def measure(device: torch.device, threads: int, weight_bytes: int, seconds: floa
 
 
 def _ways(device: torch.device) -> Iterator[tuple[Callable[[], Kernels], torch.dtype]]:
-    """Which dtype is faster differs by processor: float32 on many of Intel's, bfloat16 on AMD's."""
+    """Which dtype is faster differs by processor."""
     levels = supported_levels() if device.type == "cpu" else []
     for dtype in (torch.bfloat16, torch.float32):
         yield partial(ReferenceKernels, device, dtype), dtype
