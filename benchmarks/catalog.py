@@ -17,7 +17,7 @@ from headrace.pipeline import Engine
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ITEMS, CODES = 10_000_000, 8192  # Each of an item's three tokens has a codebook of its own.
 PROMPT = list(range(100, 108))  # Short, so that it hides little of a step's cost.
-SECONDS_PER_LOAD = 4
+SECONDS_PER_LOAD = 20
 LOADS = {
     "one stream": {},
     "n=32": {"num_return_sequences": 32},

@@ -15,12 +15,6 @@ def beside(logits: Tensor, values: ArrayLike) -> Tensor:
 
 def keep_only(rows: NDArray[np.int64], tokens: NDArray[np.int64], logits: Tensor, *, out: Tensor) -> None:
     """Fills `out`, which may be `logits` itself, with these logits, and masks all others."""
-    if logits.is_cpu and logits.dtype == torch.float32:
-        # A forward empties the caches, and numpy then has much less code to fetch than torch.
-        values, target = logits.numpy()[rows, tokens], out.numpy()
-        target.fill(-np.inf)
-        target[rows, tokens] = values
-        return
     places = beside(logits, rows * logits.shape[1] + tokens)
     kept = logits.take(places)
     out.fill_(-torch.inf).put_(places, kept.float())

@@ -12,6 +12,7 @@ from ..beam import Beam
 from ..plan import Selection
 from ..processors.tensors import beside
 from ..request import Request
+from .processed import ProcessedRows
 from .states import States, advanced, allowed_alone, apply_all
 
 
@@ -26,7 +27,7 @@ class BeamSelector:
     def __init__(self) -> None:
         self._rounds: WeakKeyDictionary[Request, _Round] = WeakKeyDictionary()
 
-    def select(self, selection: Selection, logits: Tensor, processed: Tensor, samples: Tensor) -> None:
+    def select(self, selection: Selection, logits: Tensor, processed: ProcessedRows, samples: Tensor) -> None:
         """Follows the sampling kernel, whose greedy draw of each beam normalises its row."""
         request, rows = selection.request, selection.logit_rows
         beams = [selection.beams[draw.sequence] for draw in selection.draws]
@@ -39,9 +40,9 @@ class BeamSelector:
         states = self._states(request, selection.draws[0].position, beams)
         if allowed := allowed_alone(request, states):
             return continuations.select_among(beside(logits, allowed[0]), beside(logits, allowed[1]), out)
-        continuations.write_logprobs(processed[rows])
-        apply_all(request, states, processed[rows])
-        return continuations.select_processed(processed[rows], out)
+        continuations.write_logprobs(logprobs := processed.writable(rows))
+        apply_all(request, states, logprobs)
+        return continuations.select_processed(logprobs, out)
 
     def _states(self, request: Request, position: int, beams: list[Beam]) -> list[States]:
         current = self._rounds.setdefault(request, _Round())

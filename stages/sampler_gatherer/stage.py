@@ -11,6 +11,7 @@ from ..messages import Faults, Forwarded, Sampled
 from ..plan import Plan, Sampling
 from .beams import BeamSelector
 from .draws import write_draws
+from .processed import ProcessedRows
 from .states import ProcessorStates
 from .turns import sample_in_turn
 
@@ -21,6 +22,7 @@ class SamplerGatherer:
         self._runner = runner
         self._buffers = buffers
         self._states = ProcessorStates()
+        self._processed = ProcessedRows(runner.processed)
         self._selector = BeamSelector()
         self._unseen: Sampled | None = None  # The last step, if it has tokens that processors need.
 
@@ -49,17 +51,18 @@ class SamplerGatherer:
 
     def _sample(self, plan: Plan, outputs: Outputs, buffers: BufferSet) -> Faults:
         logits, draws, samples = outputs.logits, buffers.device_draws, buffers.device_samples
+        kernels, processed = self._runner.kernels, self._processed
         faults: Faults = {}
         drawn = slice(plan.draw_count)
         for sampling in _processed_together(plan):
-            faults |= self._states.apply(sampling, logits, self._runner.processed)
-        self._runner.kernels.sample(logits, self._runner.processed, draws[drawn], samples[drawn])
+            faults |= self._states.apply(sampling, logits, processed)
+        kernels.sample(logits, processed.all, draws[drawn], samples[drawn])
         for sampling in plan.samplings:
             if sampling.request.config.in_turn:
-                faults |= sample_in_turn(sampling, self._states, self._runner, logits, buffers)
+                faults |= sample_in_turn(sampling, self._states, kernels, logits, processed, buffers)
         for selection in plan.selections:
             try:
-                self._selector.select(selection, logits, self._runner.processed, samples)
+                self._selector.select(selection, logits, processed, samples)
             except BaseException as error:
                 faults[selection.first_sample] = error
         for scoring in plan.scorings:

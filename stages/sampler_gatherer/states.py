@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..catalogs.space import Allowed
 from ..plan import Sampling
-from ..processors.tensors import keep_only
 from ..request import Request
+from .processed import ProcessedRows
 
 States = tuple[Any, ...]  # One for each of a request's processors.
 
@@ -34,7 +34,7 @@ class ProcessorStates:
             if not ends or request.config.in_turn:
                 states[draw.sequence] = _after(request, before, token)
 
-    def apply(self, sampling: Sampling, logits: Tensor, processed: Tensor) -> dict[int, BaseException]:
+    def apply(self, sampling: Sampling, logits: Tensor, processed: ProcessedRows) -> dict[int, BaseException]:
         """Fills the sampling's rows of `processed`. Returns the faults, by sample."""
         request, rows = sampling.request, sampling.logit_rows
         states = self._of(request)
@@ -45,10 +45,10 @@ class ProcessorStates:
                 if draw.draft is None
                 else _after(request, by_row[draw.logit_row - 1], draw.draft)
             )
-        if (fault := _apply(request, list(by_row.values()), logits[rows], processed[rows])) is None:
+        if (fault := _apply(request, list(by_row.values()), logits, processed, rows)) is None:
             return {}
         faults = {
-            row: _apply(request, [own], logits[row : row + 1], processed[row : row + 1])
+            row: _apply(request, [own], logits, processed, slice(row, row + 1))
             for row, own in by_row.items()
             if len(by_row) > 1
         }
@@ -89,7 +89,11 @@ def apply_all(request: Request, states: Sequence[States], logits: Tensor) -> Non
 
 
 def _apply(
-    request: Request, states: Sequence[States | BaseException], logits: Tensor, processed: Tensor
+    request: Request,
+    states: Sequence[States | BaseException],
+    logits: Tensor,
+    processed: ProcessedRows,
+    rows: slice,
 ) -> BaseException | None:
     sound = []
     for each in states:
@@ -98,9 +102,9 @@ def _apply(
         sound.append(each)
     try:
         if allowed := allowed_alone(request, sound):
-            keep_only(*allowed, logits, out=processed)
+            processed.keep_only(rows, allowed, logits)
         else:
-            apply_all(request, sound, processed.copy_(logits))
+            apply_all(request, sound, processed.writable(rows).copy_(logits[rows]))
     except BaseException as error:
         return error
     return None

@@ -2,23 +2,29 @@
 
 from torch import Tensor
 
-from ...models.runner import Runner
+from ...models.kernels.interface import Kernels
 from ..buffers import BufferSet
 from ..messages import Faults
 from ..plan import Sampling
+from .processed import ProcessedRows
 from .states import ProcessorStates
 
 
 def sample_in_turn(
-    sampling: Sampling, states: ProcessorStates, runner: Runner, logits: Tensor, buffers: BufferSet
+    sampling: Sampling,
+    states: ProcessorStates,
+    kernels: Kernels,
+    logits: Tensor,
+    processed: ProcessedRows,
+    buffers: BufferSet,
 ) -> Faults:
     """Replaces the step's draws with ones made one at a time. Reading each token synchronises the device."""
     faults: Faults = {}
     for sample, draw in enumerate(sampling.draws, sampling.first_sample):
         turn = Sampling(sampling.request, (draw,), sample, processed=True)
-        faults |= states.apply(turn, logits, runner.processed)
+        faults |= states.apply(turn, logits, processed)
         if sample not in faults:
             result = buffers.device_samples[turn.samples]
-            runner.kernels.sample(logits, runner.processed, buffers.device_draws[turn.samples], result)
+            kernels.sample(logits, processed.all, buffers.device_draws[turn.samples], result)
             states.advance(turn, result[:, 0].tolist())
     return faults
