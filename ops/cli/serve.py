@@ -14,7 +14,7 @@ from ..logs.render import Level
 from ..logs.setup import Format, configure_logging
 from ..server.catalogs import catalogs_loaded
 from ..server.headers import KEY_RULE, is_key
-from ..server.lifecycle import Lifecycle
+from ..server.lifecycle import GRACE_SECONDS, STUCK_SECONDS, Lifecycle
 from ..server.process import loading_log, run_service, serve_to_the_end
 from .engine import flag, report, with_engine_flags
 from .replicas import refuse, run_replicas
@@ -58,8 +58,12 @@ def serve(
         list[str] | None, flag("catalog", "A catalog to serve. May be repeated.", metavar="NAME=FILE")
     ] = None,
     watch_catalogs: Annotated[bool, flag("watch_catalogs", "Read a catalog's file when it changes.")] = False,
-    grace_seconds: Annotated[int, flag("grace_seconds", "For running requests, after SIGTERM.", min=0)] = 25,
-    stuck_seconds: Annotated[int, flag("stuck_seconds", "A longer step fails /health.", min=1)] = 120,
+    grace_seconds: Annotated[
+        int, flag("grace_seconds", "For running requests, after SIGTERM.", min=0)
+    ] = GRACE_SECONDS,
+    stuck_seconds: Annotated[
+        int, flag("stuck_seconds", "A longer step fails /health.", min=1)
+    ] = STUCK_SECONDS,
     log_file: Annotated[Path | None, flag("log_file", "Append the log here, not to standard error.")] = None,
     log_level: Annotated[Level, flag("log_level", "debug adds each step.", case_sensitive=False)] = "info",
     log_format: Annotated[Format, flag("log_format", "Auto is text on a terminal, else JSON.")] = "auto",

@@ -14,6 +14,7 @@ from ...stages.validated import Integer
 from ..catalog_files import CatalogFile, named_files
 from ..logs.render import Level
 from ..server.headers import KEY_RULE, is_key
+from ..server.lifecycle import GRACE_SECONDS, STUCK_SECONDS
 
 _KEYS = ("api_key", "admin_key")
 
@@ -27,8 +28,8 @@ class Arguments(Settings):
     admin_key: Annotated[str | None, Field(repr=False)] = None
     catalog: list[str] = []  # noqa: RUF012
     watch_catalogs: StrictBool = False
-    grace_seconds: Annotated[Integer, Field(ge=0)] = 25
-    stuck_seconds: Positive = 120
+    grace_seconds: Annotated[Integer, Field(ge=0)] = GRACE_SECONDS
+    stuck_seconds: Positive = STUCK_SECONDS
     log_level: Level = "info"
     isolate_grammars: StrictBool = True  # As in the commands, since a server's requests may be anybody's.
 

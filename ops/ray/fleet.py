@@ -11,13 +11,13 @@ from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
 
 from ...pipeline import EngineClosed, LoadError
 from ...pipeline.events import emit
-from ..server.lifecycle import Lifecycle
+from ..server.lifecycle import GRACE_SECONDS, Lifecycle
 
 _POLL_SECONDS = 0.5
 
 
 class Fleet(Lifecycle):
-    def __init__(self, application: str, *, grace_seconds: float = 25) -> None:
+    def __init__(self, application: str, *, grace_seconds: float = GRACE_SECONDS) -> None:
         super().__init__(grace_seconds=grace_seconds)
         self.application = application
         self.opened = False

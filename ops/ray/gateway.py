@@ -18,6 +18,7 @@ from ..http.body import read_body, until_disconnect
 from ..http.errors import describe
 from ..openai.wire import encode
 from ..server.front import Front
+from ..server.headers import without_request_id
 from .affinity import session_id
 from .arguments import Arguments
 from .call import Call
@@ -120,7 +121,7 @@ class _Relayed:
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self._begun = self._state["logged"] = True
-            message["headers"] = [each for each in message["headers"] if each[0] != b"x-request-id"]
+            message["headers"] = without_request_id(message["headers"])
         else:
             self._ended = not message.get("more_body")
         await self._send(message)

@@ -10,6 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ..logs.setup import configure_logging
 from ..server.catalogs import catalogs_loaded
+from ..server.headers import without_request_id
 from .arguments import Arguments
 from .fleet import Fleet
 from .gateway import Gateway
@@ -47,7 +48,7 @@ class _Through(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def without_id(message: Message) -> None:
             if message["type"] == "http.response.start":  # The proxy adds the same one.
-                message["headers"] = [each for each in message["headers"] if each[0] != b"x-request-id"]
+                message["headers"] = without_request_id(message["headers"])
             await send(message)
 
         await self._gateway(scope, receive, without_id)

@@ -1,7 +1,6 @@
 """One engine with the plain server's routes, as a deployment."""
 
 import asyncio
-import gc
 import logging
 import os
 from collections.abc import AsyncIterator
@@ -15,6 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ...pipeline import CatalogInfo, Engine, EngineClosed, InvalidRequest
 from ...pipeline.events import emit
+from ..collector import resume_collector
 from ..http.app import create_app
 from ..logs.setup import configure_logging
 from ..server.front import Front
@@ -50,7 +50,7 @@ class Replica:
             engine, served_model_names=arguments.served_model_name, admin_key=arguments.admin_key
         )
         self._stack.callback(asyncio.create_task(self._keep_up()).cancel)
-        gc.freeze()
+        resume_collector()
         emit(logging.INFO, "replica.ready", pid=os.getpid())
 
     async def answer(self, call: Call) -> AsyncIterator[list[Message]]:

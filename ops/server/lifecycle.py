@@ -8,11 +8,13 @@ from contextlib import contextmanager, suppress
 from ...pipeline import Engine, EngineClosed, Stats
 from ...pipeline.events import emit
 
+GRACE_SECONDS = 25
+STUCK_SECONDS = 120
 _POLL_SECONDS = 0.2
 
 
 class Lifecycle:
-    def __init__(self, *, grace_seconds: float = 25, stuck_seconds: float = 120) -> None:
+    def __init__(self, *, grace_seconds: float = GRACE_SECONDS, stuck_seconds: float = STUCK_SECONDS) -> None:
         self._grace_seconds = grace_seconds
         self._stuck_seconds = stuck_seconds
         self._engine: Engine | None = None
