@@ -12,7 +12,7 @@ import time
 from unittest.mock import patch
 
 from headrace.pipeline import Engine
-from headrace.stages.scheduler.speculation import Pace
+from headrace.stages.decoding.speculative.budget import DraftBudget
 
 MODEL, DRAFT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 MISSPELT = (
@@ -57,7 +57,9 @@ async def compare(speculate, cases):
 
 
 async def acceptance():
-    with patch.object(Pace, "depth", return_value=(1, 1.0)):  # One draft at every step, whatever it costs.
+    with patch.object(
+        DraftBudget, "depth", return_value=(1, 1.0)
+    ):  # One draft at every step, whatever it costs.
         async with Engine.open(MODEL, speculate=DRAFT_MODEL) as engine:
             options = {"temperature": 0.8, "max_new_tokens": 128, "num_return_sequences": 4}
             await asyncio.gather(*(answer(engine, [question], **options) for question in OPEN_ENDED))

@@ -5,8 +5,8 @@ from typing import Literal
 
 from torch import Tensor
 
+from .cache.groups import Paged, Recurrent
 from .errors import LoadError
-from .groups import Paged, Recurrent
 
 Activation = Literal["silu", "gelu_tanh"]
 

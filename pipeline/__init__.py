@@ -1,15 +1,15 @@
 """Headrace's public API."""
 
 from ..models.errors import HeadraceError, LoadError
-from ..stages.config import GenerationConfig, GenerationOptions
-from ..stages.errors import EngineClosed, InvalidRequest, Overloaded, RequestFailed, RequestTimeout
-from ..stages.input_embedding import InputEmbedding
 from ..stages.processors.interface import Item, LogitsProcessor
+from ..stages.requests.config import GenerationConfig, GenerationOptions
+from ..stages.requests.errors import EngineClosed, InvalidRequest, Overloaded, RequestFailed, RequestTimeout
+from ..stages.requests.input_embedding import InputEmbedding
 from .catalogs.registry import CatalogInfo
 from .engine import Engine
-from .reports import EngineInfo, Histogram, StageStats, Stats
 from .results import Result, Sequence, Update, Usage
 from .stream import Stream
+from .telemetry.reports import EngineInfo, Histogram, StageStats, Stats
 
 __all__ = [
     "CatalogInfo",

@@ -9,26 +9,26 @@ from typing import Any, Unpack
 from numpy.typing import ArrayLike
 
 from ..models.errors import LoadError
-from ..models.update import NewWeights
-from ..stages.config import GenerationConfig, GenerationOptions
-from ..stages.errors import EngineClosed, InvalidRequest
+from ..models.loading.update import NewWeights
+from ..stages.requests.config import GenerationConfig, GenerationOptions
+from ..stages.requests.errors import EngineClosed, InvalidRequest
+from .admission.prompts.reader import Prompt
 from .catalogs.registry import CatalogInfo
 from .catalogs.sources import Source
-from .loading import Progress, load
-from .prompts.reader import Prompt
-from .reports import EngineInfo, Stats
 from .results import Result
-from .service import Service
+from .runtime.core import EngineCore
 from .settings import Settings, SettingsKeywords
+from .startup.loading import Progress, load
 from .stream import Stream
+from .telemetry.reports import EngineInfo, Stats
 
 
 class Engine:
     """A model behind the five stages. Get one from `Engine.open`, and use it on that event loop."""
 
-    def __init__(self, service: Service, info: EngineInfo) -> None:
+    def __init__(self, service: EngineCore, info: EngineInfo) -> None:
         self.info = info
-        self._service: Service | None = service
+        self._service: EngineCore | None = service
 
     @classmethod
     @asynccontextmanager
@@ -47,7 +47,7 @@ class Engine:
             raise LoadError("progress has to be a function of (phase, share)")
         checked = Settings(**settings)
         async with load(os.fspath(model), checked, progress or (lambda phase, share: None)) as loaded:
-            service = Service(loaded, checked)
+            service = EngineCore(loaded, checked)
             engine = cls(service, loaded.info)
             try:
                 yield engine
@@ -148,12 +148,12 @@ class Engine:
         """Raises `EngineClosed` once the engine has stopped, so it also serves as a health check."""
         return self._open_service().stats()
 
-    def _open_service(self) -> Service:
+    def _open_service(self) -> EngineCore:
         if self._service is None:
             raise EngineClosed("the engine is closed")
         return self._service
 
 
-def service_of(engine: Engine) -> Service:
+def service_of(engine: Engine) -> EngineCore:
     """For the parts of Headrace that work below the public API."""
     return engine._open_service()

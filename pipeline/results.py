@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..stages.processors.interface import Item
-from ..stages.request import FinishReason
+from ..stages.requests.request import FinishReason
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

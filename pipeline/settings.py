@@ -9,8 +9,8 @@ from pydantic import Field, StrictBool, field_validator
 from pydantic_core import PydanticCustomError
 
 from ..models.errors import LoadError
-from ..models.limits import BLOCK_TOKENS
-from ..stages.validated import Integer, Validated
+from ..models.step.limits import BLOCK_TOKENS
+from ..stages.requests.validated import Integer, Validated
 
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 KernelsName = Literal["auto", "native", "triton", "reference"]

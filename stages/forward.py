@@ -3,8 +3,8 @@
 import anyio
 
 from ..models.devices.interface import Device
+from ..models.execution.runner import Runner
 from ..models.kernels.interface import Outputs
-from ..models.runner import Runner
 from .messages import Forwarded, Staged
 
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .beam import Beam
-from .parcel import Parcel
-from .plan import Plan
-from .request import Request
+from .decoding.beam.beam import Beam
+from .requests.request import Request
+from .requests.transfer import KVTransfer
+from .step.plan import Plan
 
 if TYPE_CHECKING:
     import anyio
     import numpy as np
     from numpy.typing import NDArray
 
-    from ..models.batch import Batch
     from ..models.devices.interface import Fence
     from ..models.kernels.interface import Outputs
+    from ..models.step.batch import Batch
 
 Faults = dict[int, BaseException]  # What processors raised, by sample.
 
@@ -25,26 +25,28 @@ Faults = dict[int, BaseException]  # What processors raised, by sample.
 @dataclass(frozen=True, slots=True)
 class Submit:
     request: Request
-    parcel: Parcel | None = None  # With its prompt's blocks, which are written. The scheduler takes it back.
+    transfer: KVTransfer | None = (
+        None  # With its prompt's blocks, which are written. The scheduler takes it back.
+    )
 
 
 @dataclass(frozen=True, slots=True)
-class Fill:
+class Prefill:
     """Compute the parcel's prompt, and hold its blocks."""
 
-    parcel: Parcel
+    transfer: KVTransfer
 
 
 @dataclass(frozen=True, slots=True)
 class Reserve:
     """Hold blocks for the parcel's prompt: those that are cached, and blank ones for the rest."""
 
-    parcel: Parcel
+    transfer: KVTransfer
 
 
 @dataclass(frozen=True, slots=True)
 class Discard:
-    parcel: Parcel
+    transfer: KVTransfer
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,5 +117,5 @@ class Settled:
     outcomes: tuple[Outcome | Proposed, ...]
 
 
-Order = Submit | Abort | Drain | Fill | Reserve | Discard
-ToScheduler = Order | Settled
+Command = Submit | Abort | Drain | Prefill | Reserve | Discard
+ToScheduler = Command | Settled

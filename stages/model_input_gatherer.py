@@ -1,10 +1,10 @@
 """The second stage: writes a plan into a host buffer and starts its upload."""
 
-from ..models.batch import write_batch
 from ..models.devices.interface import Device
-from .buffers import StagingBuffers
+from ..models.step.batch import write_batch
 from .messages import Staged
-from .plan import Plan
+from .step.buffers import StagingBuffers
+from .step.plan import Plan
 
 
 class ModelInputGatherer:

@@ -1,6 +1,6 @@
 """The architectures, by the `model_type` of their configuration."""
 
-from ..checkpoint import Composite
+from ..loading.checkpoint import Composite
 from .decoder import Decoder
 from .gemma3 import Gemma3
 from .gpt2 import GPT2

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..batch import Batch
-from ..checkpoint import reading
+from ..cache.groups import Kind
 from ..errors import LoadError
-from ..groups import Kind
 from ..kernels.interface import Kernels
 from ..layers import Activation, Matrix, Norm
-from ..weights import Weights
+from ..loading.checkpoint import reading
+from ..loading.weights import Weights
+from ..step.batch import Batch
 from .parts import Layer
 
 _ACTIVATIONS: dict[str, Activation] = {

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..layers import Experts, Router
-from ..weights import Weights
+from ..loading.weights import Weights
 from .decoder import activation_named
 from .llama import Biases, Llama, Qwen3
 from .parts import FeedForward, Mixture

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batch import Batch
 from ..layers import Matrix
+from ..step.batch import Batch
 from .llama import Llama
 from .mixtures import Glm4Moe
 

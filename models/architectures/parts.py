@@ -5,10 +5,10 @@ from typing import Self
 
 from torch import Tensor
 
-from ..batch import Batch
-from ..groups import Kind
+from ..cache.groups import Kind
 from ..kernels.interface import Kernels
 from ..layers import Attention, DeltaRule, Experts, Matrix, Norm
+from ..step.batch import Batch
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..batch import Batch
 from ..layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm
-from ..limits import StepLimits
+from ..step.batch import Batch
+from ..step.limits import StepLimits
 
 
 class Outputs(NamedTuple):

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..batch import SUPPLIED, Batch
 from ..layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm, Router
-from ..limits import BLOCK_TOKENS, StepLimits
-from ..sampling import DRAW, SAMPLE
+from ..step.batch import SUPPLIED, Batch
+from ..step.limits import BLOCK_TOKENS, StepLimits
+from ..step.records import DRAW, SAMPLE
 from .interface import Forward
 
 

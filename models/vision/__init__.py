@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..checkpoint import Checkpoint
+from ..loading.checkpoint import Checkpoint
 from .idefics3 import Idefics3, SmolVLM
 from .interface import Encoder
 

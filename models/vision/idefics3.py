@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..checkpoint import Checkpoint, TensorFiles, bare_name, reading
 from ..errors import LoadError
+from ..loading.checkpoint import Checkpoint, TensorFiles, bare_name, reading
 from .interface import Layout
 
 if TYPE_CHECKING:

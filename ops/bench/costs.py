@@ -7,10 +7,10 @@ import torch
 
 from ...models.architectures import ARCHITECTURES, COMPOSITES
 from ...models.architectures.parts import FeedForward, Mixer, Mixture
-from ...models.checkpoint import open_checkpoint
-from ...models.groups import Kind, Paged
+from ...models.cache.groups import Kind, Paged
 from ...models.kernels.reference import ReferenceKernels
 from ...models.layers import Matrix
+from ...models.loading.checkpoint import open_checkpoint
 from ...pipeline import EngineInfo
 
 

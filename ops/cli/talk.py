@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from ...pipeline import Engine, GenerationConfig, InvalidRequest, Result
-from ...pipeline.prompts.reader import Prompt
+from ...pipeline.admission.prompts.reader import Prompt
 from .engine import console, open_engine, report, run, with_engine_flags
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

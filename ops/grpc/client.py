@@ -19,9 +19,9 @@ from ...pipeline import (
     Result,
     Update,
 )
-from ...pipeline.prompts.content import image_parts
-from ...pipeline.prompts.reader import Prompt
-from ...stages.config import with_keywords
+from ...pipeline.admission.prompts.reader import Prompt
+from ...pipeline.text.content import image_parts
+from ...stages.requests.config import with_keywords
 from ..server.headers import KEY_RULE, is_key, is_request_id
 from .errors import decode_error
 from .options import encode_options

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from ...pipeline import Engine, EngineClosed, HeadraceError, InvalidRequest, Overloaded
-from ...pipeline.events import emit, failure
+from ...pipeline.telemetry.events import emit, failure
 from ..logs.refusals import log_refusal
 from ..server.front import Front
 from ..server.headers import request_id_from

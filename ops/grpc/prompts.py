@@ -7,8 +7,8 @@ from io import BytesIO
 from typing import Any
 
 from ...pipeline import InvalidRequest
-from ...pipeline.prompts.content import ImagePart, parts_of
-from ...pipeline.prompts.reader import Prompt
+from ...pipeline.admission.prompts.reader import Prompt
+from ...pipeline.text.content import ImagePart, parts_of
 from .v1 import generation_pb2 as pb
 from .values import converted, decode_ids, decode_json, each, encode_json
 
@@ -88,7 +88,7 @@ def _as_png(part: ImagePart) -> bytes:
     """The pixels that an embedded engine would read."""
     if not find_spec("PIL"):
         raise TypeError(f"{part.name} has a {type(part.source).__name__} as its image; give a data: URL")
-    from ...pipeline.prompts.image_files import decode, own_copy
+    from ...pipeline.admission.prompts.image_files import decode, own_copy
 
     file = BytesIO()
     decode(part.name, own_copy(part)).save(file, "PNG", compress_level=1)

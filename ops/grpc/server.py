@@ -7,7 +7,7 @@ from typing import Protocol
 
 import grpc
 
-from ...pipeline.events import emit
+from ...pipeline.telemetry.events import emit
 from ..server.front import Front
 from .door import Door
 from .generation import Generation

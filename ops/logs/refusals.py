@@ -3,7 +3,7 @@
 import logging
 import re
 
-from ...pipeline.events import emit
+from ...pipeline.telemetry.events import emit
 
 _QUOTED = re.compile(r"""(?<!\w)(['"]).*\1""", re.DOTALL)
 _MOST_CHARACTERS = 500

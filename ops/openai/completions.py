@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from ...pipeline import Engine, GenerationConfig, InvalidRequest, Sequence, Stream, Update
-from ...pipeline.prompts.reader import Prompt
+from ...pipeline.admission.prompts.reader import Prompt
 from .exchange import Exchange
 from .fields import CompletionFields
 from .logprobs import Offsets, completion_logprobs

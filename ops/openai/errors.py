@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ...pipeline import EngineClosed, HeadraceError, InvalidRequest, Overloaded, RequestTimeout
-from ...stages.errors import ContextExceeded
+from ...stages.requests.errors import ContextExceeded
 from .options import HTTP_NAMES
 from .wire import Json
 

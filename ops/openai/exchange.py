@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, ClassVar, Protocol
 
 from ...pipeline import GenerationConfig, Result, Sequence, Stream, Update
-from ...pipeline.prompts.reader import Prompt
+from ...pipeline.admission.prompts.reader import Prompt
 from .fields import GenerationFields
 from .models import Served
 from .vectors import hidden_states_field

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, SkipValidation, StrictBool
 
-from ...models.limits import MAX_TOP_LOGPROBS
+from ...models.step.limits import MAX_TOP_LOGPROBS
 from ...pipeline import InvalidRequest
-from ...stages.validated import Integer, Validated
+from ...stages.requests.validated import Integer, Validated
 from .options import PYTHON_NAMES
 from .wire import Json
 

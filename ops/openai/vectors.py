@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from ...pipeline import InputEmbedding, InvalidRequest, Result
-from ...stages.input_embedding import refusal
-from ...stages.validated import Integer, Validated
+from ...stages.requests.input_embedding import refusal
+from ...stages.requests.validated import Integer, Validated
 from .wire import MAX_BODY_BYTES
 
 # numpy has no bfloat16, which is the upper half of a float32.

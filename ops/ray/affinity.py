@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from ...models.limits import BLOCK_TOKENS
+from ...models.step.limits import BLOCK_TOKENS
 from ...pipeline import InvalidRequest
 from ..openai.wire import Json, decode
 

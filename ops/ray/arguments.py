@@ -10,7 +10,7 @@ from pydantic import Field, StrictBool, TypeAdapter, ValidationError, model_vali
 
 from ...pipeline import LoadError
 from ...pipeline.settings import Positive, Settings
-from ...stages.validated import Integer
+from ...stages.requests.validated import Integer
 from ..catalog_files import CatalogFile, named_files
 from ..logs.render import Level
 from ..server.headers import KEY_RULE, is_key

@@ -13,7 +13,7 @@ from ray._private.ray_logging import global_worker_stdstream_dispatcher
 
 from ...models.devices.host import usable_cores
 from ...pipeline import LoadError
-from ...pipeline.events import emit
+from ...pipeline.telemetry.events import emit
 from ..logs.reading import parse
 from .loopback import stay_on_loopback, without_api_server
 

@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from ...pipeline import LoadError
-from ...pipeline.events import emit
+from ...pipeline.telemetry.events import emit
 from ..collector import resume_collector
 from ..server.catalogs import catalogs_loaded
 from ..server.listener import listening

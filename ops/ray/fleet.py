@@ -10,7 +10,7 @@ from ray.serve._private.common import ReplicaState
 from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
 
 from ...pipeline import EngineClosed, LoadError
-from ...pipeline.events import emit
+from ...pipeline.telemetry.events import emit
 from ..server.lifecycle import GRACE_SECONDS, Lifecycle
 
 _POLL_SECONDS = 0.5

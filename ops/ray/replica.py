@@ -13,7 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import Message, Receive, Scope, Send
 
 from ...pipeline import CatalogInfo, Engine, EngineClosed, InvalidRequest
-from ...pipeline.events import emit
+from ...pipeline.telemetry.events import emit
 from ..collector import resume_collector
 from ..http.app import create_app
 from ..logs.setup import configure_logging

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from ...pipeline import CatalogInfo, EngineClosed, InvalidRequest
-from ...pipeline.events import emit
+from ...pipeline.telemetry.events import emit
 from ..catalog_files import CatalogFile, Engines, watch
 
 

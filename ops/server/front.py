@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...pipeline import EngineClosed, RequestFailed, RequestTimeout
-from ...pipeline.events import emit, failure
+from ...pipeline.telemetry.events import emit, failure
 from ..http.errors import describe
 from ..logs.refusals import log_refusal
 from ..metrics import CONTENT_TYPE, Metrics

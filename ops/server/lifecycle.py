@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ...pipeline import Engine, EngineClosed, Stats
-from ...pipeline.events import emit
+from ...pipeline.telemetry.events import emit
 
 GRACE_SECONDS = 25
 STUCK_SECONDS = 120

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
-from ...pipeline.events import emit
+from ...pipeline.telemetry.events import emit
 
 # Longer than clients and load balancers keep an idle connection, or they would send on one as it closes.
 _KEEP_ALIVE_SECONDS = 75

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from ...pipeline import Engine, HeadraceError
-from ...pipeline.events import emit
+from ...pipeline.telemetry.events import emit
 from ..collector import resume_collector
 from .lifecycle import Lifecycle
 

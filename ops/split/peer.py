@@ -9,8 +9,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from ...pipeline import InvalidRequest
-from ...pipeline.events import emit
 from ...pipeline.handover import Answer, Fingerprint, Offer, PeerError, Uplink
+from ...pipeline.telemetry.events import emit
 from ..grpc.errors import with_remedy
 from ..grpc.pings import ping_options
 from ..server.headers import request_id_from

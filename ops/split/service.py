@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from ...pipeline import InvalidRequest, RequestTimeout
 from ...pipeline.handover import Answer, DecodeSide
-from ...pipeline.stream import Aborted
+from ...pipeline.runtime.mailbox import Aborted
 from ..grpc.door import Context, Door
 from .v1 import handover_pb2 as pb
 from .wire import SERVICE, decode_offer, encode_answer, encode_fingerprint

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...pipeline.grammars.lark import json_rule, literal
-from ...pipeline.markup import CALL_CLOSES, CALL_OPENS, PYTHON_TAG, Markup
+from ...pipeline.admission.grammars.lark import json_rule, literal
+from ...pipeline.text.markup import CALL_CLOSES, CALL_OPENS, PYTHON_TAG, Markup
 from .offer import Offer, Tool
 
 _ANYTHING = "/(?s:.*)/"

@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass, field
 
-from ...pipeline.markup import CALL_CLOSES, CALL_OPENS, PYTHON_TAG, Markup
+from ...pipeline.text.markup import CALL_CLOSES, CALL_OPENS, PYTHON_TAG, Markup
 from .calls import parse_call
 from .grammar import is_tagged
 from .offer import Offer

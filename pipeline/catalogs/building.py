@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...stages.catalogs.catalog import Catalog
-from ...stages.catalogs.ids import Id, Ids
-from ...stages.catalogs.tree import Ambiguous, Numbers, Tree, build_tree
-from ...stages.errors import InvalidRequest
-from ..prompts.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
+from ...stages.processors.catalog.catalog import Catalog
+from ...stages.processors.catalog.ids import Id, Ids
+from ...stages.processors.catalog.tree import Ambiguous, Numbers, Tree, build_tree
+from ...stages.requests.errors import InvalidRequest
+from ..text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 from .sources import RawItems
 
 MAX_CATALOG_TOKENS = 2**30  # Nodes are numbered in 32 bits.
@@ -24,7 +24,7 @@ _Flat = tuple[NDArray[np.integer[Any]], Numbers]  # All items' tokens, and the o
 
 
 @dataclass(frozen=True, slots=True)
-class Builder:
+class CatalogBuilder:
     tokenizer: Tokenizer | None
     vocab_size: int
     context: int

@@ -6,9 +6,9 @@ import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...stages.catalogs.catalog import Catalog
-from ...stages.errors import InvalidRequest
-from .building import Builder
+from ...stages.processors.catalog.catalog import Catalog
+from ...stages.requests.errors import InvalidRequest
+from .building import CatalogBuilder
 from .sources import Source, read_source
 
 _NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
@@ -23,10 +23,10 @@ class CatalogInfo:
     longest_item: int  # In tokens.
 
 
-class Registry:
+class CatalogRegistry:
     """Changed on the event loop, and read by admission. A request holds on to the catalog that it found."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: CatalogBuilder) -> None:
         self.builder = builder
         self._catalogs: dict[str, Catalog] = {}
         self._building = asyncio.Lock()  # Bounds the memory, and makes the last call the one that stays.

@@ -8,10 +8,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...models.blocks import Indices, Slabs
-from ...models.runner import Runner
-from ...stages.errors import InvalidRequest
-from ...stages.parcel import Parcel
+from ...models.cache.blocks import Indices, Slabs
+from ...models.execution.runner import Runner
+from ...stages.requests.errors import InvalidRequest
+from ...stages.requests.transfer import KVTransfer
 from .messages import PIECE_BYTES, PeerError
 
 
@@ -20,17 +20,19 @@ class Blocks:
         pairs = zip(runner.caches, runner.groups, strict=True)
         self._groups = [Slabs(memory, group.kind, runner.kernels) for memory, group in pairs]
 
-    def read(self, parcel: Parcel, missing: Sequence[Sequence[int]]) -> Iterator[bytes]:
-        if len(missing) != len(parcel.blocks) or not all(map(_ascending_within, missing, parcel.blocks)):
+    def read(self, transfer: KVTransfer, missing: Sequence[Sequence[int]]) -> Iterator[bytes]:
+        if len(missing) != len(transfer.blocks) or not all(map(_ascending_within, missing, transfer.blocks)):
             raise PeerError("it asked for blocks that the prompt does not have")
-        for slabs, layers, blocks in self._slabs(parcel, missing):
+        for slabs, layers, blocks in self._slabs(transfer, missing):
             count = max(1, PIECE_BYTES // slabs.size())
             for start in range(0, len(blocks), count):
                 yield slabs.read(layers[start : start + count], blocks[start : start + count])
 
-    async def write(self, parcel: Parcel, receive: Callable[[], Awaitable[bytes]], kernels: str) -> None:
+    async def write(
+        self, transfer: KVTransfer, receive: Callable[[], Awaitable[bytes]], kernels: str
+    ) -> None:
         """`kernels` names the sender's set."""
-        for slabs, layers, blocks in self._slabs(parcel, parcel.missing):
+        for slabs, layers, blocks in self._slabs(transfer, transfer.missing):
             size = slabs.size(kernels)
             while len(blocks):
                 count, rest = divmod(len(piece := await receive()), size)
@@ -41,10 +43,10 @@ class Blocks:
                 layers, blocks = layers[count:], blocks[count:]
 
     def _slabs(
-        self, parcel: Parcel, missing: Sequence[Sequence[int]]
+        self, transfer: KVTransfer, missing: Sequence[Sequence[int]]
     ) -> Iterator[tuple[Slabs, Indices, Indices]]:
         """For each group, the layer and the block of each slab."""
-        for slabs, held, places in zip(self._groups, parcel.blocks, missing, strict=True):
+        for slabs, held, places in zip(self._groups, transfer.blocks, missing, strict=True):
             blocks = np.array([held[place] for place in places], np.int64)
             yield slabs, np.arange(slabs.layers).repeat(len(blocks)), np.tile(blocks, slabs.layers)
 

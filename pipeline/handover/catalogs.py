@@ -5,10 +5,10 @@ import json
 
 import numpy as np
 
-from ...stages.catalogs.catalog import Catalog
-from ...stages.catalogs.tree import Numbers, Tree
-from ...stages.errors import InvalidRequest
-from ..catalogs.registry import Registry
+from ...stages.processors.catalog.catalog import Catalog
+from ...stages.processors.catalog.tree import Numbers, Tree
+from ...stages.requests.errors import InvalidRequest
+from ..catalogs.registry import CatalogRegistry
 from ..catalogs.sources import RawItems
 from .messages import CatalogWanted, Downlink
 from .pieces import receive_whole
@@ -18,7 +18,7 @@ KEPT_CATALOGS = 8
 
 
 class ReceivedCatalogs:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: CatalogRegistry) -> None:
         self._registry = registry
         self._kept: dict[str, Catalog] = {}  # By version. The one that was used last comes last.
         self._fetching = asyncio.Lock()  # After a swap all requests want the same, and one fetches it.

@@ -7,22 +7,22 @@ from itertools import accumulate
 import numpy as np
 
 from ...models.errors import HeadraceError
-from ...stages.catalogs.catalog import Catalog
-from ...stages.config import GenerationConfig
-from ...stages.errors import InvalidRequest, Overloaded
-from ...stages.input_embedding import InputEmbedding
 from ...stages.messages import Discard, Reserve
-from ...stages.parcel import Parcel
-from ...stages.request import Delivery, Ending, Request
+from ...stages.processors.catalog.catalog import Catalog
+from ...stages.requests.config import GenerationConfig
+from ...stages.requests.errors import InvalidRequest, Overloaded
+from ...stages.requests.input_embedding import InputEmbedding
+from ...stages.requests.request import Delta, Finish, Request
+from ...stages.requests.transfer import KVTransfer
 from ..engine import Engine, service_of
-from ..service import Service
-from ..stream import Mailbox
+from ..runtime.core import EngineCore
+from ..runtime.mailbox import Mailbox
 from .blocks import Blocks
 from .catalogs import ReceivedCatalogs
 from .fingerprint import Fingerprint
 from .messages import BlocksWanted, Downlink, Offer, Progress
-from .past import restored
 from .pieces import receive_whole
+from .resume import restored
 
 
 class DecodeSide:
@@ -43,7 +43,7 @@ class DecodeSide:
         arrival = _Arrival(self._service, offer, config, catalog)
         async with self._service.request(offer.prompt, config, offer.request_id, False, arrival) as mailbox:
             try:
-                await self._unload(arrival.parcel, mailbox, link, offer.sender.kernels)
+                await self._unload(arrival.transfer, mailbox, link, offer.sender.kernels)
             except HeadraceError as error:
                 mailbox.fail(error)  # Or the log would call it aborted.
                 raise
@@ -62,7 +62,7 @@ class DecodeSide:
         vectors = np.frombuffer(data, np.float32).reshape(rows, width)
         return map(InputEmbedding, starts, np.split(vectors, list(accumulate(lengths[:-1]))))
 
-    async def _unload(self, parcel: Parcel, mailbox: Mailbox, link: Downlink, kernels: str) -> None:
+    async def _unload(self, transfer: KVTransfer, mailbox: Mailbox, link: Downlink, kernels: str) -> None:
         """Has the parcel's blocks written, and then lets its request run."""
 
         def check_held() -> None:
@@ -74,19 +74,19 @@ class DecodeSide:
             check_held()
             return piece
 
-        await parcel.ready.wait()
+        await transfer.ready.wait()
         check_held()
-        if not parcel.blocks:
+        if not transfer.blocks:
             raise Overloaded("the cache has no room for the request now (kv_cache_tokens)")
-        await link.send(BlocksWanted(parcel.missing))
-        await self._blocks.write(parcel, receive, kernels)
+        await link.send(BlocksWanted(transfer.missing))
+        await self._blocks.write(transfer, receive, kernels)
         check_held()
-        self._service.submit(parcel.request, mailbox, parcel)
+        self._service.submit(transfer.request, mailbox, transfer)
 
 
 @dataclass
 class _Arrival:
-    service: Service
+    service: EngineCore
     offer: Offer
     config: GenerationConfig
     catalog: Catalog | None
@@ -104,18 +104,18 @@ class _Arrival:
         return restored(request, offer.outputs, offer.ended)
 
     def route(self, request: Request, mailbox: Mailbox) -> None:
-        self.parcel = parcel = Parcel.of(request)
+        self.transfer = transfer = KVTransfer.of(request)
         for index in request.past.ended:
-            mailbox.generated(index, Delivery(ending=Ending("stop")))
+            mailbox.generated(index, Delta(ending=Finish("stop")))
         mailbox.unread_updates()  # The sender has those endings.
 
         def abort() -> None:
-            self.service.send(Discard(parcel))
-            parcel.ready.set()
+            self.service.send(Discard(transfer))
+            transfer.ready.set()
             mailbox.released()
 
         mailbox.abort = abort
-        self.service.send(Reserve(parcel))
+        self.service.send(Reserve(transfer))
 
 
 def _check_past(offer: Offer, request: Request) -> None:

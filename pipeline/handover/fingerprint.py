@@ -8,12 +8,12 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from ...models.blocks import LAYOUTS
-from ...models.checkpoint import Checkpoint, TensorFiles, bare_name
-from ...models.groups import Kind, Paged
-from ...models.limits import BLOCK_TOKENS
+from ...models.cache.blocks import LAYOUTS
+from ...models.cache.groups import Kind, Paged
+from ...models.loading.checkpoint import Checkpoint, TensorFiles, bare_name
+from ...models.step.limits import BLOCK_TOKENS
 from ..engine import Engine, service_of
-from ..prompts.tokenizer import Tokenizer
+from ..text.tokenizer import Tokenizer
 
 # Raise it whenever a message, a slab's layout or the meaning of an option changes.
 PROTOCOL = 1

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...models.errors import HeadraceError
-from ...stages.config import GenerationConfig
+from ...stages.requests.config import GenerationConfig
 from ..results import Update
 from .fingerprint import Fingerprint
 

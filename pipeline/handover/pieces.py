@@ -1,6 +1,6 @@
 """Bytes of any length over a link. An empty piece ends them."""
 
-from ...stages.errors import InvalidRequest
+from ...stages.requests.errors import InvalidRequest
 from .messages import PIECE_BYTES, Downlink, Uplink
 
 

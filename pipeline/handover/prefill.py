@@ -7,21 +7,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...models.errors import HeadraceError
-from ...stages.config import GenerationConfig
-from ...stages.errors import EngineClosed, RequestFailed
-from ...stages.messages import Discard, Fill
-from ...stages.output_options import output_format
-from ...stages.parcel import Parcel
-from ...stages.request import Past, Request
+from ...stages.messages import Discard, Prefill
+from ...stages.requests.config import GenerationConfig
+from ...stages.requests.errors import EngineClosed, RequestFailed
+from ...stages.requests.output_options import output_format
+from ...stages.requests.request import Request, ResumeState
+from ...stages.requests.transfer import KVTransfer
 from ..engine import Engine, service_of
-from ..events import emit
-from ..stream import Mailbox
+from ..runtime.mailbox import Mailbox
+from ..telemetry.events import emit
 from .blocks import Blocks
 from .catalogs import pack
 from .fingerprint import Fingerprint
 from .messages import BlocksWanted, CatalogWanted, Offer, Peer, PeerError, Progress, Uplink
-from .past import Relay, restored
 from .pieces import send_whole
+from .resume import OutputRelay, restored
 
 # Admission has done all that these ask for, or this side sees to them.
 _NOT_SENT = (
@@ -76,8 +76,8 @@ class _Journey:
         self._service = side.service
         self._request = request
         self._mailbox = mailbox
-        self._relay = Relay(request, side.info)
-        self._parcel: Parcel | None = None
+        self._relay = OutputRelay(request, side.info)
+        self._transfer: KVTransfer | None = None
         self._here = False  # The scheduler has the request, and will release it.
 
     def begin(self) -> None:
@@ -92,12 +92,12 @@ class _Journey:
     async def _travel(self) -> None:
         tried: list[Peer] = []
         while self._side.least_loaded(tried):
-            parcel = self._parcel or await self._fill()
+            transfer = self._transfer or await self._fill()
             if not (peer := self._side.least_loaded(tried)):  # Much may have changed during the prefill.
                 break
             tried.append(peer)
             try:
-                await self._decode_on(peer, parcel)
+                await self._decode_on(peer, transfer)
                 return
             except PeerError as error:
                 self._side.totals.failovers += 1
@@ -105,16 +105,16 @@ class _Journey:
                 self._log(logging.WARNING, "request.failover", peer, error=str(error), output_tokens=given)
         await self._decode_here()
 
-    async def _fill(self) -> Parcel:
-        parcel = self._parcel = Parcel.of(self._request)
-        self._service.send(Fill(parcel))
-        await parcel.ready.wait()
+    async def _fill(self) -> KVTransfer:
+        transfer = self._transfer = KVTransfer.of(self._request)
+        self._service.send(Prefill(transfer))
+        await transfer.ready.wait()
         # The caller has the prompt's scores now, and the totals have its tokens.
         config = self._request.config.model_copy(update={"prompt_logprobs": False})
-        self._request = replace(self._request, config=config, past=Past(started=True))
-        return parcel
+        self._request = replace(self._request, config=config, past=ResumeState(started=True))
+        return transfer
 
-    async def _decode_on(self, peer: Peer, parcel: Parcel) -> None:
+    async def _decode_on(self, peer: Peer, transfer: KVTransfer) -> None:
         began = time.perf_counter()
         async with peer.offer(self._offer()) as link:
             if spans := self._request.spans:
@@ -125,16 +125,16 @@ class _Journey:
                 answer = await link.receive()
             if not isinstance(answer, BlocksWanted):
                 raise PeerError(f"it sent {type(answer).__name__} in place of BlocksWanted")
-            size = await self._send_blocks(link, parcel, answer)
-            self._count(peer, parcel, answer, size, time.perf_counter() - began)
+            size = await self._send_blocks(link, transfer, answer)
+            self._count(peer, transfer, answer, size, time.perf_counter() - began)
             while self._mailbox.listening:
                 if not isinstance(answer := await link.receive(), Progress):
                     raise PeerError(f"it sent {type(answer).__name__} in place of Progress")
                 self._relay.add(answer)
 
-    async def _send_blocks(self, link: Uplink, parcel: Parcel, wanted: BlocksWanted) -> int:
+    async def _send_blocks(self, link: Uplink, transfer: KVTransfer, wanted: BlocksWanted) -> int:
         size = 0
-        for piece in self._side.blocks.read(parcel, wanted.missing):
+        for piece in self._side.blocks.read(transfer, wanted.missing):
             await link.send(piece)
             size += len(piece)
         self._discard()
@@ -147,8 +147,8 @@ class _Journey:
                 lambda: restored(self._request, relay.outputs, relay.ended)
             )
         self._side.totals.local_decodes += 1
-        self._service.submit(request, self._mailbox, self._parcel)
-        self._parcel, self._here = None, True
+        self._service.submit(request, self._mailbox, self._transfer)
+        self._transfer, self._here = None, True
 
     def _offer(self) -> Offer:
         request = self._request
@@ -165,9 +165,9 @@ class _Journey:
         )
 
     def _discard(self) -> None:
-        if self._parcel:
-            self._service.send(Discard(self._parcel))
-            self._parcel = None
+        if self._transfer:
+            self._service.send(Discard(self._transfer))
+            self._transfer = None
 
     def _end(self, task: asyncio.Task[None]) -> None:
         self._discard()
@@ -181,9 +181,11 @@ class _Journey:
             self._mailbox.fail(cause if isinstance(cause, HeadraceError) else error)
         self._mailbox.released()
 
-    def _count(self, peer: Peer, parcel: Parcel, wanted: BlocksWanted, size: int, seconds: float) -> None:
+    def _count(
+        self, peer: Peer, transfer: KVTransfer, wanted: BlocksWanted, size: int, seconds: float
+    ) -> None:
         sent = sum(map(len, wanted.missing))
-        spared = sum(map(len, parcel.blocks)) - sent
+        spared = sum(map(len, transfer.blocks)) - sent
         totals = self._side.totals
         totals.handovers += 1
         totals.sent_blocks += sent

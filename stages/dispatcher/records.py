@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import RequestFailed
-from ..request import Request, Token
+from ..requests.errors import RequestFailed
+from ..requests.request import Request, Token
 
 # The options that rule tokens out.
 _MASKS = (

@@ -7,20 +7,20 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import RequestFailed, processor_fault
+from ..decoding.beam.output import Search
 from ..messages import Drawn, Faults, Outcome, Proposed, Sampled, Settled
-from ..plan import Plan, Sampling, Scoring, Selection
 from ..processors.interface import NothingLeft
-from ..request import Delivery, Ending, Request
-from .follower import Follower
+from ..requests.errors import RequestFailed, processor_fault
+from ..requests.request import Delta, Finish, Request
+from ..step.plan import Plan, Sampling, Scoring, Selection
+from .follower import SequenceOutput
 from .records import no_token, read_tokens
-from .search import Search
 
 
 class Dispatcher:
     def __init__(self) -> None:
         # The followers of a request's unfinished sequences, by index.
-        self._followers: WeakKeyDictionary[Request, dict[int, Follower]] = WeakKeyDictionary()
+        self._followers: WeakKeyDictionary[Request, dict[int, SequenceOutput]] = WeakKeyDictionary()
         self._searches: WeakKeyDictionary[Request, Search] = WeakKeyDictionary()
 
     async def __call__(self, sampled: Sampled) -> Settled:
@@ -43,7 +43,7 @@ class Dispatcher:
     def _deliver(self, sampling: Sampling, samples: NDArray[np.void], faults: Faults) -> Iterator[Outcome]:
         request = sampling.request
         if request not in self._followers:
-            start, outputs = Follower.start(request), request.unfinished()
+            start, outputs = SequenceOutput.start(request), request.unfinished()
             self._followers[request] = {index: start.after(request, outputs[index]) for index in outputs}
         followers = self._followers[request]
         tokens = read_tokens(request, samples[sampling.samples])
@@ -52,9 +52,9 @@ class Dispatcher:
             if not (follower := followers.get(draw.sequence)):
                 continue  # Computed past a stop.
             if request.max_new_tokens == 0:  # Its one draw only marks the end of the prompt.
-                delivery = Delivery(ending=Ending("length"))
+                delivery = Delta(ending=Finish("length"))
             elif isinstance(faults.get(sample), NothingLeft):
-                delivery = follower.end(request, Ending("stop"), Delivery())
+                delivery = follower.end(request, Finish("stop"), Delta())
             elif sample in faults:
                 raise processor_fault(faults[sample])
             elif math.isnan(token.logprob):

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..config import GenerationConfig
+from ..requests.config import GenerationConfig
 from .interface import LogitsProcessor
-from .tensors import beside
+from .tensors import to_device_of
 
 Tokens = NDArray[np.int64]
 
@@ -42,7 +42,7 @@ class LogitBias:
         return None
 
     def apply(self, states: Sequence[None], logits: Tensor) -> None:
-        logits[:, beside(logits, self._tokens)] += beside(logits, self._amounts)
+        logits[:, to_device_of(logits, self._tokens)] += to_device_of(logits, self._amounts)
 
     def advance(self, state: None, token: int) -> None:
         return None
@@ -61,7 +61,7 @@ class MinNewTokens:
     def apply(self, states: Sequence[int], logits: Tensor) -> None:
         for row, length in enumerate(states):
             if length < self._minimum:
-                logits[row].index_fill_(0, beside(logits, self._tokens), -torch.inf)
+                logits[row].index_fill_(0, to_device_of(logits, self._tokens), -torch.inf)
 
     def advance(self, state: int, token: int) -> int:
         return state + 1
@@ -92,7 +92,7 @@ class RepetitionPenalty(_ByHistory):
 
     def apply(self, states: Sequence[History], logits: Tensor) -> None:
         for row, history in zip(logits, states, strict=True):
-            tokens = beside(logits, history.whole())
+            tokens = to_device_of(logits, history.whole())
             seen = row[tokens]
             row[tokens] = torch.where(seen > 0, seen / self._factor, seen * self._factor)
 
@@ -108,7 +108,7 @@ class CountPenalty(_ByHistory):
         for row, history in zip(logits, states, strict=True):
             tokens, counts = np.unique(history.output, return_counts=True)
             penalties = (self._presence + self._frequency * counts).astype(np.float32)
-            row[beside(logits, tokens)] -= beside(logits, penalties)
+            row[to_device_of(logits, tokens)] -= to_device_of(logits, penalties)
 
 
 class NoRepeatNgram(_ByHistory):
@@ -119,7 +119,7 @@ class NoRepeatNgram(_ByHistory):
 
     def apply(self, states: Sequence[History], logits: Tensor) -> None:
         for row, history in zip(logits, states, strict=True):
-            row.index_fill_(0, beside(logits, self._banned(history.whole())), -torch.inf)
+            row.index_fill_(0, to_device_of(logits, self._banned(history.whole())), -torch.inf)
 
     def _banned(self, tokens: Tokens) -> Tokens:
         # The places whose preceding size - 1 tokens equal the last size - 1.

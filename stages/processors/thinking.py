@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .interface import Constraint, Item, LogitsProcessor
-from .tensors import beside
+from .tensors import to_device_of
 
 
 class ThinkingTokens(NamedTuple):
@@ -20,7 +20,7 @@ class ThinkingTokens(NamedTuple):
     gap: tuple[int, ...]  # The line breaks that the model was taught to put before its answer.
 
 
-class Thought(NamedTuple):
+class ReasoningState(NamedTuple):
     """Where a sequence is. With nothing but `answer`, it is answering."""
 
     answer: Any  # The state of the answer's rules.
@@ -34,18 +34,18 @@ class Thought(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Thinking:
+class ReasoningProcessor:
     rules: LogitsProcessor[Any] | None  # Of the answer. They mask in place.
     tokens: ThinkingTokens
     opened: bool  # By the prompt.
     budget: int | None
     eos_token_ids: Collection[int]
 
-    def start(self, prompt: Sequence[int]) -> Thought:
+    def start(self, prompt: Sequence[int]) -> ReasoningState:
         answer = self.rules.start(prompt) if self.rules else None
-        return Thought(answer, spent=0) if self.opened else Thought(answer, may_open=True)
+        return ReasoningState(answer, spent=0) if self.opened else ReasoningState(answer, may_open=True)
 
-    def apply(self, states: Sequence[Thought], logits: Tensor) -> None:
+    def apply(self, states: Sequence[ReasoningState], logits: Tensor) -> None:
         start = 0
         for under_rules, run in groupby(states, lambda state: state.under_rules):
             own = list(run)
@@ -56,18 +56,18 @@ class Thinking:
                 for state, row in zip(own, rows, strict=True):
                     self._think(state, row)
 
-    def advance(self, state: Thought, token: int) -> Thought:
+    def advance(self, state: ReasoningState, token: int) -> ReasoningState:
         if state.may_open and token == self.tokens.opens:
-            return Thought(state.answer, spent=0)
+            return ReasoningState(state.answer, spent=0)
         if state.under_rules:
-            return Thought(self.rules.advance(state.answer, token) if self.rules else None)
+            return ReasoningState(self.rules.advance(state.answer, token) if self.rules else None)
         if state.spent is None:
-            return Thought(state.answer, gap=state.gap[1:])
+            return ReasoningState(state.answer, gap=state.gap[1:])
         if token == self.tokens.closes:
-            return Thought(state.answer, gap=self.tokens.gap if self.rules else ())
-        return Thought(state.answer, spent=state.spent + 1)
+            return ReasoningState(state.answer, gap=self.tokens.gap if self.rules else ())
+        return ReasoningState(state.answer, spent=state.spent + 1)
 
-    def _answer(self, states: Sequence[Thought], logits: Tensor) -> None:
+    def _answer(self, states: Sequence[ReasoningState], logits: Tensor) -> None:
         if not self.rules:
             return
         opening = logits[:, self.tokens.opens].clone()
@@ -76,33 +76,33 @@ class Thinking:
             if state.may_open:
                 logits[row, self.tokens.opens] = opening[row]
 
-    def _think(self, state: Thought, row: Tensor) -> None:
+    def _think(self, state: ReasoningState, row: Tensor) -> None:
         if state.spent is None:
             _force(row, state.gap[0])
         elif self.budget is not None and state.spent >= self.budget:
             _force(row, self.tokens.closes)
         elif self.rules:  # An answer has to follow.
-            row.index_fill_(0, beside(row, np.fromiter(self.eos_token_ids, np.int64)), -torch.inf)
+            row.index_fill_(0, to_device_of(row, np.fromiter(self.eos_token_ids, np.int64)), -torch.inf)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class ThinkingFirst(Thinking):
+class ReasoningConstraint(ReasoningProcessor):
     """For rules that the dispatcher follows too."""
 
     rules: Constraint[Any]
 
-    def allowed(self, states: Sequence[Thought]) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+    def allowed(self, states: Sequence[ReasoningState]) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
         if all(state.under_rules and not state.may_open for state in states):
             return self.rules.allowed([state.answer for state in states])
         return None
 
-    def item(self, state: Thought) -> Item | None:
+    def item(self, state: ReasoningState) -> Item | None:
         return self.rules.item(state.answer)
 
-    def ended(self, state: Thought) -> bool:
+    def ended(self, state: ReasoningState) -> bool:
         return self.rules.ended(state.answer)
 
-    def closes(self, state: Thought) -> bool:
+    def closes(self, state: ReasoningState) -> bool:
         return self.rules.closes(state.answer)
 
 

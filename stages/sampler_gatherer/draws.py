@@ -6,9 +6,9 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
-from ...models.runner import SCORING_ROWS
-from ..plan import Plan
-from ..request import Request
+from ...models.execution.runner import SCORING_ROWS
+from ..requests.request import Request
+from ..step.plan import Plan
 
 _LARGEST_INT32 = 2**31 - 1
 _STREAM = struct.Struct("<QII")

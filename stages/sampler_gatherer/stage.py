@@ -3,17 +3,17 @@
 import torch
 
 from ...models.devices.interface import Device
+from ...models.execution.runner import Runner
 from ...models.kernels.interface import Outputs
-from ...models.runner import Runner
-from ...models.sampling import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
-from ..buffers import BufferSet, StagingBuffers
+from ...models.step.records import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
+from ..decoding.beam.sampler import BeamSelector
+from ..decoding.distinct.sampler import sample_in_turn
 from ..messages import Faults, Forwarded, Sampled
-from ..plan import Plan, Sampling
-from .beams import BeamSelector
+from ..processors.processed import ProcessedLogits
+from ..step.buffers import BufferSet, StagingBuffers
+from ..step.plan import Plan, Sampling
 from .draws import write_draws
-from .processed import ProcessedRows
 from .states import ProcessorStates
-from .turns import sample_in_turn
 
 
 class SamplerGatherer:
@@ -22,7 +22,7 @@ class SamplerGatherer:
         self._runner = runner
         self._buffers = buffers
         self._states = ProcessorStates()
-        self._processed = ProcessedRows(runner.processed)
+        self._processed = ProcessedLogits(runner.processed)
         self._selector = BeamSelector()
         self._unseen: Sampled | None = None  # The last step, if it has tokens that processors need.
 

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from ..catalogs.space import Allowed
-from ..plan import Sampling
-from ..request import Request
-from .processed import ProcessedRows
+from ..processors.catalog.trie import Allowed
+from ..processors.processed import ProcessedLogits
+from ..requests.request import Request
+from ..step.plan import Sampling
 
 States = tuple[Any, ...]  # One for each of a request's processors.
 
@@ -34,7 +34,9 @@ class ProcessorStates:
             if not ends or request.config.in_turn:
                 states[draw.sequence] = _after(request, before, token)
 
-    def apply(self, sampling: Sampling, logits: Tensor, processed: ProcessedRows) -> dict[int, BaseException]:
+    def apply(
+        self, sampling: Sampling, logits: Tensor, processed: ProcessedLogits
+    ) -> dict[int, BaseException]:
         """Fills the sampling's rows of `processed`. Returns the faults, by sample."""
         request, rows = sampling.request, sampling.logit_rows
         states = self._of(request)
@@ -92,7 +94,7 @@ def _apply(
     request: Request,
     states: Sequence[States | BaseException],
     logits: Tensor,
-    processed: ProcessedRows,
+    processed: ProcessedLogits,
     rows: slice,
 ) -> BaseException | None:
     sound = []

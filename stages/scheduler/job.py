@@ -9,13 +9,13 @@ run in order, and a step writes before it attends, so whoever finds such a block
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ...models.limits import BLOCK_TOKENS
-from ...models.row import spans_within
+from ...models.step.limits import BLOCK_TOKENS
+from ...models.step.row import spans_within
+from ..cache import BlockTables, CacheManager, PendingFrees, release
 from ..messages import Drawn, Outcome
-from ..plan import Draw
-from ..request import Request
-from .builder import PlanBuilder
-from .cache import Cache, Returned, Tables, release
+from ..requests.request import Request
+from ..step.builder import PlanBuilder
+from ..step.plan import Draw
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -25,7 +25,7 @@ class Sequence:
     in_flight: int = 0  # Tokens that are planned but not settled.
     last_sample: int = 0  # Which of its step's samples is the newest of those.
     computed: int = 0  # Output tokens whose keys and values are planned.
-    tables: Tables = field(default_factory=Tables)
+    tables: BlockTables = field(default_factory=BlockTables)
     keys: list[bytes] = field(default_factory=list)  # Published, from the end of the prompt's full blocks.
 
     @property
@@ -34,7 +34,7 @@ class Sequence:
 
 
 class Job:
-    def __init__(self, request: Request, cache: Cache) -> None:
+    def __init__(self, request: Request, cache: CacheManager) -> None:
         self.request = request
         self.sequences = {index: Sequence(index, [*output]) for index, output in request.unfinished().items()}
         self.last_step = -1  # The newest step that has a row of this job.
@@ -43,7 +43,7 @@ class Job:
         self.received: tuple[bytes, ...] = ()  # The keys under which a parcel has left its prompt.
         self._cache = cache
         self._computed = 0  # Prompt positions that are planned or reused.
-        self._tables = Tables()  # The prompt's, until its sequences fork from them.
+        self._tables = BlockTables()  # The prompt's, until its sequences fork from them.
         self._keys = request.keys.blocks if request.keys else ()
         # Positions before this one need no logits. It starts at 0 if the prompt is to be scored.
         self._scored = 0 if request.config.prompt_logprobs else len(request.prompt) - 1
@@ -82,7 +82,7 @@ class Job:
         if len(step.rows) > before:
             self.last_step = step.number
 
-    def settle(self, outcome: Outcome) -> Returned:
+    def settle(self, outcome: Outcome) -> PendingFrees:
         """Records a sampled token. Returns the blocks that the job no longer needs."""
         assert isinstance(outcome, Drawn)
         sequence = self.sequences[outcome.sequence]
@@ -91,7 +91,7 @@ class Job:
         self._publish_output(sequence)
         return self.sequences.pop(sequence.index).tables.leave() if outcome.finished else []
 
-    def stop(self) -> Returned:
+    def stop(self) -> PendingFrees:
         """Gives up every block. If the job starts again, it computes what is no longer cached."""
         returned, self._computed = self._tables.leave(), 0
         for sequence in self.sequences.values():
@@ -118,7 +118,7 @@ class Job:
         self._computed = end
         for index in range(start // BLOCK_TOKENS, min(end // BLOCK_TOKENS, len(self._keys))):
             self._tables.publish(index, self._keys[index])
-        self._tables.trim(step.moves, end)
+        self._tables.trim(step.cache_ops, end)
         if self._scored < (scored := min(end, len(prompt) - 1)):
             step.add_scoring(self.request, self._scored, scored)
             self._scored = scored
@@ -152,7 +152,7 @@ class Job:
             return False
         sequence.computed += len(token_ids)
         self._publish_output(sequence)
-        sequence.tables.trim(step.moves, start + len(token_ids))
+        sequence.tables.trim(step.cache_ops, start + len(token_ids))
         return True
 
     def _plan_draws(self, step: PlanBuilder, sequences: list[Sequence]) -> None:

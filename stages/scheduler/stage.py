@@ -2,9 +2,9 @@
 
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from ..messages import Abort, Discard, Drain, Fill, Reserve, Settled, Submit, ToScheduler
-from ..meter import Meter
-from ..plan import Plan
+from ..messages import Abort, Discard, Drain, Prefill, Reserve, Settled, Submit, ToScheduler
+from ..step.meter import StageMeter
+from ..step.plan import Plan
 from .policy import Scheduler
 
 
@@ -12,7 +12,7 @@ async def run_scheduler(
     scheduler: Scheduler,
     inbox: MemoryObjectReceiveStream[ToScheduler],
     outbox: MemoryObjectSendStream[Plan],
-    meter: Meter,
+    meter: StageMeter,
 ) -> None:
     """The outbox has room for every step in flight, so a settle message never waits behind a send."""
     drain: Drain | None = None
@@ -21,21 +21,21 @@ async def run_scheduler(
             queued = [inbox.receive_nowait() for _ in range(inbox.statistics().current_buffer_used)]
             for each in (message, *queued):
                 match each:
-                    case Submit(request, parcel):
-                        scheduler.submit(request, parcel)
+                    case Submit(request, transfer):
+                        scheduler.submit(request, transfer)
                     case Abort(request):
                         scheduler.drop(request)
                     case Settled():
                         scheduler.settle(each)
-                    case Fill(parcel):
-                        scheduler.parcels.fill(parcel)
-                    case Reserve(parcel):
-                        scheduler.parcels.reserve(parcel)
-                    case Discard(parcel):
-                        scheduler.parcels.discard(parcel)
+                    case Prefill(transfer):
+                        scheduler.transfers.fill(transfer)
+                    case Reserve(transfer):
+                        scheduler.transfers.reserve(transfer)
+                    case Discard(transfer):
+                        scheduler.transfers.discard(transfer)
                     case Drain():
                         drain = each
-            if drain and scheduler.roster.idle:
+            if drain and scheduler.queues.idle:
                 scheduler.cache.forget()
                 drain.done.set()
                 drain = None

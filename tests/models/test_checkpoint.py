@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from headrace.models.architectures import ARCHITECTURES
-from headrace.models.checkpoint import open_checkpoint
 from headrace.models.errors import LoadError
+from headrace.models.loading.checkpoint import open_checkpoint
 from headrace.pipeline import Engine, InvalidRequest
 from support.checkpoints import EOS, random_model, random_tokens, save
 

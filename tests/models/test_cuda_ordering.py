@@ -10,7 +10,7 @@ import pytest
 from headrace.models.devices.cuda import CudaDevice, CudaFence
 from headrace.pipeline import Engine, HeadraceError
 from headrace.stages import forward
-from headrace.stages.buffers import StagingBuffers
+from headrace.stages.step.buffers import StagingBuffers
 from support.checkpoints import random_tokens
 from support.sameness import Call, all_at_once
 from support.streams import LateDriver, stand_in_for_cuda

@@ -8,7 +8,7 @@ import torch
 from headrace.models.kernels.native import NativeKernels, supported_levels
 from headrace.models.kernels.reference import ReferenceKernels
 from headrace.models.layers import Matrix
-from headrace.models.quantize import quantize, store
+from headrace.models.quantization.int8 import quantize, store
 from headrace.pipeline import Engine, LoadError
 from support.checkpoints import random_model, random_tokens, save
 from support.interpreter import HAS_TRITON, TRITON_DEVICE

@@ -8,7 +8,7 @@ from transformers.modeling_layers import MtpModel
 
 from headrace.models.kernels.native import NativeKernels
 from headrace.pipeline import Engine, LoadError
-from headrace.stages.scheduler.speculation import Pace
+from headrace.stages.decoding.speculative.budget import DraftBudget
 from support.checkpoints import random_model, random_tokens, save
 from support.kernels import noise
 from support.sameness import Answer, Call, all_at_once, until_idle
@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def two_drafts(monkeypatch):
-    monkeypatch.setattr(Pace, "depth", lambda *_: (2, 1e9))
+    monkeypatch.setattr(DraftBudget, "depth", lambda *_: (2, 1e9))
 
 
 async def test_the_drafts_logits_match_transformers(folder, two_drafts, monkeypatch):

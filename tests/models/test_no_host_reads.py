@@ -6,10 +6,10 @@ A meta tensor has no values, so any such read raises, as does mixing it with a t
 import pytest
 import torch
 
-from headrace.models.sampling import CANDIDATE_WORDS, SAMPLE_WORDS
-from headrace.models.selection import Continuations
-from headrace.stages.config import GenerationConfig
+from headrace.models.execution.beam_selection import Continuations
+from headrace.models.step.records import CANDIDATE_WORDS, SAMPLE_WORDS
 from headrace.stages.processors.builtin import processors_for
+from headrace.stages.requests.config import GenerationConfig
 
 ROWS, VOCABULARY = 3, 301
 

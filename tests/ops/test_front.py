@@ -8,12 +8,12 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from headrace.models.weights import Weights
+from headrace.models.loading.weights import Weights
 from headrace.ops.http.app import create_app
 from headrace.ops.server.front import Front
 from headrace.ops.server.lifecycle import Lifecycle
 from headrace.pipeline import Engine, EngineClosed, InvalidRequest, LoadError
-from headrace.pipeline.prompts.tokenizer import Tokenizer
+from headrace.pipeline.text.tokenizer import Tokenizer
 from headrace.stages.dispatcher import Dispatcher
 from support.processors import raising
 from support.sameness import until_idle

@@ -70,7 +70,7 @@ def test_a_server_set_up_by_variables_drains_on_sigterm(tmp_path):
 
 
 def test_health_answers_during_a_load_that_sigterm_ends(tiny):
-    hang = "import threading as t, headrace.models.weights as w; w.Weights.load = lambda *_: t.Event().wait()"
+    hang = "import time, headrace.models.loading.weights as w; w.Weights.load = lambda *_: time.sleep(1e6)"
     with serve_after(hang, tiny) as server, client_of(server) as client:
         statuses = [client.get(route).status_code for route in ("/health", "/ready", "/v1/models")]
         server.process.terminate()

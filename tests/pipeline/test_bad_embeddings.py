@@ -78,12 +78,12 @@ async def test_vectors_that_overflow_harm_no_other_request(engine):
     options = {"temperature": 0, "max_new_tokens": 20, "reuse_cache": False}
     expected = Answer.of(await engine.generate("Hello", **options))
     huge = [InputEmbedding(0, torch.full((40, HIDDEN), torch.finfo().max))]
-    beside, _ = await asyncio.gather(
+    to_device_of, _ = await asyncio.gather(
         engine.generate("Hello", **options),
         engine.generate("x" * 40, input_embeddings=huge, **options),
         return_exceptions=True,
     )
-    assert Answer.of(beside) == Answer.of(await engine.generate("Hello", **options)) == expected
+    assert Answer.of(to_device_of) == Answer.of(await engine.generate("Hello", **options)) == expected
 
 
 async def test_detokenize_takes_only_token_ids(engine):

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, processors
 
 from headrace.pipeline import GenerationConfig, InvalidRequest
-from headrace.pipeline.prompts.token_bytes import TokenBytes
-from headrace.pipeline.prompts.tokenizer import Tokenizer
+from headrace.pipeline.text.token_bytes import TokenBytes
+from headrace.pipeline.text.tokenizer import Tokenizer
 from support.checkpoints import BOS, CONTEXT, byte_tokenizer
 
 TOOL = {"type": "function", "function": {"name": "weather", "description": "Gives the forecast"}}

@@ -5,7 +5,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from headrace.pipeline.detokenizer import Detokenizer
+from headrace.pipeline.text.detokenizer import IncrementalDetokenizer
 from support.checkpoints import byte_tokenizer
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -36,7 +36,7 @@ def texts(least, most):
 
 def read(backend, prompt, tokens, stops=(), skip_special=True):
     """The text that the dispatcher would deliver, and the stop string that ended it."""
-    reader = Detokenizer(backend, backend.encode(prompt).ids, stops, skip_special)
+    reader = IncrementalDetokenizer(backend, backend.encode(prompt).ids, stops, skip_special)
     text = ""
     for token in tokens:
         new, stop = reader.add(token, may_stop=True)
@@ -92,6 +92,6 @@ def test_special_tokens_are_skipped_on_request(backend, skip, text):
 
 
 def test_text_is_held_only_while_it_could_start_a_stop():
-    reader = Detokenizer(BYTES, [0], ["abc"], True)
+    reader = IncrementalDetokenizer(BYTES, [0], ["abc"], True)
     pieces = [reader.add(token, may_stop=True)[0] for token in BYTES.encode("xabab!").ids]
     assert pieces == ["x", "", "", "ab", "", "ab!"]

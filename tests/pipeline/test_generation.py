@@ -134,12 +134,12 @@ async def test_a_processor_that_raises_fails_only_its_request(engine, method):
     broken = Script([1])
     setattr(broken, method, lambda *arguments: 1 / 0)
     options = {"max_new_tokens": 8, "seed": 0}
-    failure, beside = await asyncio.gather(
+    failure, to_device_of = await asyncio.gather(
         first(engine, logits_processors=[broken], **options), first(engine, **options), return_exceptions=True
     )
     assert isinstance(failure, RequestFailed)
     assert isinstance(failure.__cause__, ZeroDivisionError)
-    assert beside == await first(engine, **options)
+    assert to_device_of == await first(engine, **options)
 
 
 def with_defaults(tiny, folder, **defaults):

@@ -13,10 +13,10 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field
 
 from headrace.pipeline import Engine, InvalidRequest, RequestFailed
-from headrace.pipeline.grammars import compiler
-from headrace.pipeline.grammars.trial import Trial
-from headrace.pipeline.prompts.tokenizer import Tokenizer
-from headrace.stages.output_options import MAX_GRAMMAR_CHARACTERS, output_format
+from headrace.pipeline.admission.grammars import compiler
+from headrace.pipeline.admission.grammars.sandbox import Sandbox
+from headrace.pipeline.text.tokenizer import Tokenizer
+from headrace.stages.requests.output_options import MAX_GRAMMAR_CHARACTERS, output_format
 from support.checkpoints import EOS, VOCAB_SIZE, byte_tokenizer, random_tokens
 from support.sameness import Call, assert_same_answers
 
@@ -205,13 +205,13 @@ async def test_a_child_process_is_only_there_if_asked_for_and_needed(tiny, setti
 
 @pytest.fixture(scope="module")
 def grammar(tiny):
-    compiled = compiler.Compiler(Tokenizer(tiny), VOCAB_SIZE, {EOS}, isolated=True)
+    compiled = compiler.GrammarCompiler(Tokenizer(tiny), VOCAB_SIZE, {EOS}, isolated=True)
     return lambda regex: compiled.grammar(output_format(None, {"regex": regex}))
 
 
 def test_the_formats_that_were_used_last_are_not_compiled_again(grammar, monkeypatch):
-    seen, lark = [], Trial.lark
-    monkeypatch.setattr(Trial, "lark", lambda self, text, more: seen.append(text) or lark(self, text, more))
+    seen, lark = [], Sandbox.lark
+    monkeypatch.setattr(Sandbox, "lark", lambda self, text, more: seen.append(text) or lark(self, text, more))
     monkeypatch.setattr(compiler, "CACHED_GRAMMARS", 2)
     for regex in "abacab":
         grammar(regex)

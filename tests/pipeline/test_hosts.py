@@ -11,10 +11,11 @@ import pytest
 import torch
 
 from headrace import pipeline
-from headrace.models.weights import Weights
-from headrace.pipeline import Engine, GenerationConfig, GenerationOptions, HeadraceError, loading
-from headrace.pipeline.prompts.tokenizer import Tokenizer
+from headrace.models.loading.weights import Weights
+from headrace.pipeline import Engine, GenerationConfig, GenerationOptions, HeadraceError
 from headrace.pipeline.settings import Settings, SettingsKeywords
+from headrace.pipeline.startup import loading
+from headrace.pipeline.text.tokenizer import Tokenizer
 
 SHORT = {"prompt": "Hello", "max_new_tokens": 4, "seed": 0}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.models.limits import BLOCK_TOKENS
+from headrace.models.step.limits import BLOCK_TOKENS
 from headrace.pipeline import Engine, InputEmbedding
 from support.checkpoints import BOS, EOS, random_model, random_tokens, save
 from support.kernels import noise

@@ -8,9 +8,9 @@ import weakref
 import anyio
 import pytest
 
-from headrace.models.runner import Runner
+from headrace.models.execution.runner import Runner
 from headrace.pipeline import Engine, EngineClosed, InvalidRequest, Overloaded, RequestFailed, RequestTimeout
-from headrace.pipeline.prompts.tokenizer import Tokenizer
+from headrace.pipeline.text.tokenizer import Tokenizer
 from headrace.stages.dispatcher import Dispatcher
 from support.steering import Gate
 

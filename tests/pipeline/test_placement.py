@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from headrace.models.errors import LoadError
-from headrace.models.weights import Weights
-from headrace.pipeline import Engine, placement
+from headrace.models.loading.weights import Weights
+from headrace.pipeline import Engine
 from headrace.pipeline.settings import Settings
+from headrace.pipeline.startup import placement
 from support.interpreter import HAS_TRITON, INTERPRETED
 from support.streams import LateDriver, stand_in_for_cuda
 

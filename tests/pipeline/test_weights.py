@@ -4,7 +4,7 @@ import threading
 import pytest
 import torch
 
-from headrace.models.weights import Weights
+from headrace.models.loading.weights import Weights
 from headrace.pipeline import Engine, EngineClosed, LoadError, RequestFailed
 from support.checkpoints import random_model, random_tokens, save
 from support.steering import Gate

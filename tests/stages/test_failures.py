@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace.pipeline import Engine, RequestFailed
-from headrace.pipeline.detokenizer import Detokenizer
+from headrace.pipeline.text.detokenizer import IncrementalDetokenizer
 from support.checkpoints import byte_tokenizer, random_tokens
 from support.processors import AtPosition, Scripts, raising
 from support.sameness import Call, until_idle
@@ -23,9 +23,9 @@ def broken(method):
 async def failure_beside_a_bystander(engine, **options):
     alone = await BYSTANDER.on(engine)
     failing = engine.generate(BYSTANDER.prompt, max_new_tokens=9, ignore_eos=True, **options)
-    error, beside = await asyncio.gather(failing, BYSTANDER.on(engine), return_exceptions=True)
+    error, to_device_of = await asyncio.gather(failing, BYSTANDER.on(engine), return_exceptions=True)
     assert isinstance(error, RequestFailed)
-    assert beside.sequences == alone.sequences
+    assert to_device_of.sequences == alone.sequences
     await until_idle(engine)
     return error
 
@@ -68,7 +68,7 @@ async def test_tokens_before_the_failure_arrive_and_the_error_keeps_its_cause(en
 
 
 async def test_text_that_cannot_be_decoded_fails_only_its_request(engine, monkeypatch):
-    add = Detokenizer.add
+    add = IncrementalDetokenizer.add
     unused = min(set(range(256)) - set((await BYSTANDER.on(engine)).sequences[0].token_ids))
 
     def add_or_raise(self, token, **options):
@@ -76,7 +76,7 @@ async def test_text_that_cannot_be_decoded_fails_only_its_request(engine, monkey
             raise ValueError("undecodable")
         return add(self, token, **options)
 
-    monkeypatch.setattr(Detokenizer, "add", add_or_raise)
+    monkeypatch.setattr(IncrementalDetokenizer, "add", add_or_raise)
     assert "undecodable" in str(await failure_beside_a_bystander(engine, logit_bias={unused: 100}))
 
 

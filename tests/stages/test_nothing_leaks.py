@@ -16,10 +16,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from headrace.pipeline import RequestFailed, sizing
-from headrace.pipeline.loading import load
+from headrace.pipeline import RequestFailed
 from headrace.pipeline.settings import Settings
-from headrace.stages.scheduler.cache import recurrent
+from headrace.pipeline.startup import sizing
+from headrace.pipeline.startup.loading import load
+from headrace.stages.cache import recurrent
 from support.checkpoints import MIXED_WINDOWS, random_model, random_tokens, save
 from support.processors import AtPosition, raising
 from support.sameness import Call
@@ -78,11 +79,11 @@ class Traffic(RuleBasedStateMachine):
         self.note("cancel")
         data.draw(st.sampled_from(self.listening())).fail(Cancelled())
 
-    @precondition(lambda self: self.scheduler.roster.running)
+    @precondition(lambda self: self.scheduler.queues.running)
     @rule()
     def preempt(self):
         self.note("preempt")
-        self.scheduler.roster.preempt()
+        self.scheduler.queues.preempt()
 
     @rule(choices=st.lists(st.integers(0, 5), min_size=1, max_size=12))
     def move_stages(self, choices):

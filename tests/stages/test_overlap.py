@@ -4,9 +4,9 @@ import threading
 import anyio
 import pytest
 
-from headrace.pipeline.loading import load
+from headrace.pipeline.runtime.wiring import Pipeline
 from headrace.pipeline.settings import Settings
-from headrace.pipeline.wiring import Pipeline
+from headrace.pipeline.startup.loading import load
 from headrace.stages.messages import Submit
 from support.checkpoints import random_tokens
 from support.sameness import Call, until_idle

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.models.limits import BLOCK_TOKENS as BLOCK
+from headrace.models.step.limits import BLOCK_TOKENS as BLOCK
 from headrace.pipeline import Engine
 from support.checkpoints import random_tokens
 from support.sameness import Call, all_at_once, until_idle

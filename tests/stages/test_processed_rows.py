@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.stages.sampler_gatherer.processed import ProcessedRows
+from headrace.stages.processors.processed import ProcessedLogits
 
 ROWS, VOCAB = 4, 5
 SPANS = st.lists(st.integers(0, ROWS), min_size=2, max_size=2, unique=True).map(sorted)
@@ -14,7 +14,7 @@ USES = st.sampled_from([torch.float32, torch.bfloat16, "written"])
 @settings(max_examples=200, deadline=None)
 @given(st.lists(st.tuples(SPANS, USES, st.integers(0, 1000)), max_size=8))
 def test_no_logit_of_an_earlier_use_shows_through(uses):
-    processed, expected = ProcessedRows(torch.zeros(ROWS, VOCAB)), torch.zeros(ROWS, VOCAB)
+    processed, expected = ProcessedLogits(torch.zeros(ROWS, VOCAB)), torch.zeros(ROWS, VOCAB)
     for span, use, seed in uses:
         rows = slice(*span)
         logits = torch.randn(ROWS, VOCAB, generator=torch.Generator().manual_seed(seed)).bfloat16()

@@ -3,9 +3,9 @@
 import pytest
 
 from headrace.pipeline import Engine, InvalidRequest
-from headrace.pipeline.loading import load
 from headrace.pipeline.settings import Settings
-from headrace.stages.scheduler.cache.recurrent import SNAPSHOT_TOKENS
+from headrace.pipeline.startup.loading import load
+from headrace.stages.cache.recurrent import SNAPSHOT_TOKENS
 from support.checkpoints import random_model, random_tokens, save
 from support.sameness import Answer, Call, all_at_once, one_by_one, until_idle
 from support.stepping import Stepper

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from headrace.pipeline import Engine, InputEmbedding, LoadError
-from headrace.pipeline.speculation import Speculation
-from headrace.stages.scheduler.speculation import Pace
-from headrace.stages.scheduler.speculation.drafter import draftable
+from headrace.pipeline.startup.speculation import Speculation
+from headrace.stages.decoding.speculative.budget import DraftBudget
+from headrace.stages.decoding.speculative.drafter import draftable
 from support.checkpoints import MIXED_WINDOWS, VOCAB_SIZE, byte_tokenizer, random_model, random_tokens, save
 from support.sameness import Answer, Call, all_at_once, assert_same_answers, one_by_one, until_idle
 
@@ -49,7 +49,7 @@ def oracle(monkeypatch):
 def eager(monkeypatch):
     """Drafts whatever it costs."""
     monkeypatch.setattr(
-        Pace, "depth", lambda self, chances, *_: (len([*zip(range(3), chances, strict=False)]), 1e9)
+        DraftBudget, "depth", lambda self, chances, *_: (len([*zip(range(3), chances, strict=False)]), 1e9)
     )
 
 
@@ -129,7 +129,7 @@ async def test_drafting_follows_acceptance(tiny):
 
 @pytest.mark.parametrize("rate", [0.3, 0.6, 0.9])
 def test_a_larger_batch_drafts_no_further(rate):
-    depths = [Pace(8, 20, 256).depth([rate] * 8, load)[0] for load in (1, 4, 16, 64, 256)]
+    depths = [DraftBudget(8, 20, 256).depth([rate] * 8, load)[0] for load in (1, 4, 16, 64, 256)]
     assert depths == sorted(depths, reverse=True)
     assert depths[0] > depths[-1] == 0
 

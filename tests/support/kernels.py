@@ -10,14 +10,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from headrace.models.batch import batch_words, write_batch
 from headrace.models.devices.interface import Buffer
 from headrace.models.kernels.native import NativeKernels, supported_levels
 from headrace.models.kernels.reference import ReferenceKernels
 from headrace.models.layers import DeltaRule, Experts, Matrix, Norm, Router
-from headrace.models.limits import StepLimits
-from headrace.models.row import Row
-from headrace.models.sampling import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
+from headrace.models.step.batch import batch_words, write_batch
+from headrace.models.step.limits import StepLimits
+from headrace.models.step.records import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
+from headrace.models.step.row import Row
 from support.interpreter import HAS_TRITON, INTERPRETED, TRITON_DEVICE
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 
-from headrace.pipeline.wiring import new_stages
+from headrace.pipeline.runtime.wiring import new_stages
 
 
 class Caller:
@@ -11,7 +11,7 @@ class Caller:
     def __init__(self, loaded, call, abort):
         config = loaded.admission.configure(None, call.options)
         self.request = loaded.admission.admit(call.prompt, config, self)
-        self.new_reader = lambda: loaded.admission.new_reader(self.request.prompt, config)
+        self.new_detokenizer = lambda: loaded.admission.new_detokenizer(self.request.prompt, config)
         self.sequences = config.num_return_sequences
         self.scores = []
         self.tokens = defaultdict(list)

@@ -16,7 +16,8 @@ import torch
 
 from headrace.models.devices.cuda import CudaDevice, CudaFence
 from headrace.models.devices.interface import Buffer
-from headrace.pipeline import placement, wiring
+from headrace.pipeline.runtime import wiring
+from headrace.pipeline.startup import placement
 
 STREAMS = ("copy", "compute", "return")
 

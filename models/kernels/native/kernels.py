@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...batch import Batch
 from ...layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm
-from ...limits import BLOCK_TOKENS, StepLimits
+from ...step.batch import Batch
+from ...step.limits import BLOCK_TOKENS, StepLimits
 from ..interface import Forward, Outputs
 from .memory import Arena
 from .recording import Recording

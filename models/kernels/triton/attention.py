@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...batch import Batch
 from ...layers import Attention
+from ...step.batch import Batch
 from .paging import BLOCK_TOKENS, slots
 
 _NO_WINDOW = 1 << 30

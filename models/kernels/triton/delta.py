@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...batch import Batch
 from ...layers import DeltaRule
+from ...step.batch import Batch
 
 _CHANNEL_TILE = 256
 

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...batch import Batch
-from ...limits import StepLimits, blocks_for
-from ...sampling import SAMPLE_WORDS
+from ...step.batch import Batch
+from ...step.limits import StepLimits, blocks_for
+from ...step.records import SAMPLE_WORDS
 from ..interface import Forward, Outputs
 from ..reference import resolve_token_ids
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...batch import Batch
 from ...layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm
-from ...limits import BLOCK_TOKENS, StepLimits
+from ...step.batch import Batch
+from ...step.limits import BLOCK_TOKENS, StepLimits
 from ..interface import Forward
 from . import int8, paging, rowwise, sampling
 from .attention import attend

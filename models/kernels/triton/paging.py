@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ... import limits
-from ...batch import Batch
 from ...layers import Attention
+from ...step import limits
+from ...step.batch import Batch
 from .rowwise import norm_arguments, normalised, row_tiles
 
 BLOCK_TOKENS = tl.constexpr(limits.BLOCK_TOKENS)

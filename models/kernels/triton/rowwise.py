@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...batch import SUPPLIED, Batch
 from ...layers import Matrix, Norm
+from ...step.batch import SUPPLIED, Batch
 
 _TILE = 2048  # Elements of one program, unless a single row is wider.
 

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...limits import MAX_TOP_LOGPROBS
-from ...sampling import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
+from ...step.limits import MAX_TOP_LOGPROBS
+from ...step.records import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
 
 
 def _words(record: np.dtype[np.void], *names: str) -> list[tl.constexpr]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....stages.errors import InvalidRequest
+from ....stages.requests.errors import InvalidRequest
 
 Entry = str | list[int]
 

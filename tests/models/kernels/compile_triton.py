@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from headrace.models.kernels.triton import TritonKernels
 from headrace.models.layers import Attention, DeltaHeads, Heads, Matrix
-from headrace.models.sampling import DRAW_WORDS, SAMPLE_WORDS
+from headrace.models.step.records import DRAW_WORDS, SAMPLE_WORDS
 from support.kernels import Bench, new_row
 
 compiled = {}

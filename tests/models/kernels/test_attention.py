@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from headrace.models.layers import Attention, Heads
-from headrace.models.limits import BLOCK_TOKENS, blocks_for
+from headrace.models.step.limits import BLOCK_TOKENS, blocks_for
 from support.kernels import REFERENCE, assert_rows_close, new_row, noise
 
 BLOCKS = 300

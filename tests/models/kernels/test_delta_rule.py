@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from headrace.models.cache import new_cache
-from headrace.models.groups import Group
+from headrace.models.cache.groups import Group
+from headrace.models.cache.memory import new_cache
 from headrace.models.layers import DeltaHeads
 from support.kernels import assert_rows_close, new_row, noise
 

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from headrace.models.architectures import ARCHITECTURES
-from headrace.models.cache import new_cache
-from headrace.models.groups import Group
+from headrace.models.cache.groups import Group
+from headrace.models.cache.memory import new_cache
 from headrace.models.kernels.interface import Outputs
 from headrace.models.layers import DeltaHeads
-from headrace.models.limits import StepLimits
-from headrace.models.row import Span
+from headrace.models.step.limits import StepLimits
+from headrace.models.step.row import Span
 from support.checkpoints import random_model, random_tokens
 from support.interpreter import INTERPRETED
 from support.kernels import TRITON, assert_rows_close, new_row, noise

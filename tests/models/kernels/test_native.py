@@ -9,8 +9,8 @@ from headrace.models.architectures import ARCHITECTURES
 from headrace.models.kernels.interface import Outputs
 from headrace.models.kernels.native import NativeKernels, supported_levels
 from headrace.models.kernels.native.memory import Arena
-from headrace.models.limits import BLOCK_TOKENS, StepLimits
-from headrace.models.sampling import DRAW, SAMPLE
+from headrace.models.step.limits import BLOCK_TOKENS, StepLimits
+from headrace.models.step.records import DRAW, SAMPLE
 from support.checkpoints import random_model, random_tokens
 from support.kernels import Bench, new_row, noise
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.models.row import Span
+from headrace.models.step.row import Span
 from support.kernels import assert_rows_close, factors, new_row, noise
 
 WIDTHS = [3, 16, 37, 577]

@@ -17,7 +17,8 @@ from headrace.ops.ray.app import build
 from headrace.ops.ray.arguments import Arguments
 from headrace.ops.ray.catalogs import Catalogs
 from headrace.ops.ray.ledger import Change, Changes
-from headrace.pipeline import Engine, InvalidRequest, LoadError, sizing
+from headrace.pipeline import Engine, InvalidRequest, LoadError
+from headrace.pipeline.startup import sizing
 
 OPENING = "You are a patient guide to the rivers, weirs and mills of the old county. "
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 import httpx
 
 from headrace.pipeline import Engine
-from headrace.stages.output_options import OutputFormat
+from headrace.stages.requests.output_options import OutputFormat
 from support.checkpoints import MIXED_WINDOWS, random_model, random_tokens, save
 from support.commands import PATIENCE
 from support.handover import SETTINGS, calls_of_each_kind, stock

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from headrace.ops.tools import ReplyReader
 from headrace.ops.tools.offer import Offer
-from headrace.pipeline.markup import Markup
+from headrace.pipeline.text.markup import Markup
 
 PROPERTIES = {
     "text": {"type": "string"},

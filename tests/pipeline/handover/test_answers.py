@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.models.blocks import LAYOUTS
+from headrace.models.cache.blocks import LAYOUTS
 from headrace.models.kernels.triton import TritonKernels
 from headrace.models.layers import Heads
 from headrace.pipeline import Engine, LoadError

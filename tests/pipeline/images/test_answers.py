@@ -5,7 +5,7 @@ import torch
 from PIL import Image, ImageDraw
 from transformers import Idefics3ForConditionalGeneration
 
-from headrace.models.limits import BLOCK_TOKENS
+from headrace.models.step.limits import BLOCK_TOKENS
 from headrace.pipeline import Engine, InputEmbedding
 from support.commands import run
 from support.pictures import (

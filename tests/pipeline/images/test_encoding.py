@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace.pipeline import Engine, EngineClosed, RequestFailed, RequestTimeout
-from headrace.pipeline.prompts import images
+from headrace.pipeline.admission.prompts import image_features
 from support.pictures import TILE_TOKENS, ask, data_url, noise, url_part
 
 GREEDY = {"temperature": 0, "max_new_tokens": 4}
@@ -39,7 +39,9 @@ async def test_a_picture_is_encoded_once_for_each_detail_and_salt(viewer, encode
 
 
 async def test_the_longest_unused_features_go_first(viewer, encoded, monkeypatch):
-    monkeypatch.setattr(images, "CACHE_BYTES", 2 * 7 * TILE_TOKENS * 72 * 4)  # Two pictures of seven tiles.
+    monkeypatch.setattr(
+        image_features, "CACHE_BYTES", 2 * 7 * TILE_TOKENS * 72 * 4
+    )  # Two pictures of seven tiles.
     for seed in (0, 1, 0, 2, 0, 1):
         await viewer.generate(ask(noise(seed)), **GREEDY)
     assert encoded == [noise(seed) for seed in (0, 1, 2, 1)]

@@ -9,8 +9,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from headrace.pipeline import InputEmbedding, InvalidRequest, LoadError
-from headrace.pipeline.prompts.image_files import MAX_BYTES
-from headrace.pipeline.prompts.images import MAX_IMAGES
+from headrace.pipeline.admission.prompts.image_features import MAX_IMAGES
+from headrace.pipeline.admission.prompts.image_files import MAX_BYTES
 from support.pictures import ask, data_url, noise, url_part
 
 

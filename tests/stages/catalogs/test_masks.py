@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.pipeline import GenerationConfig
-from headrace.pipeline.catalogs.building import Builder
-from headrace.pipeline.catalogs.rules import item_constraint, item_processor
+from headrace.pipeline.admission.items import item_constraint, item_processor
+from headrace.pipeline.catalogs.building import CatalogBuilder
 from headrace.pipeline.catalogs.sources import read_source
 from headrace.stages.processors.interface import NothingLeft
 from headrace.stages.processors.tensors import keep_only
@@ -24,7 +24,7 @@ def items_of(shortest, longest):
 
 
 def catalog_of(items, ids=None):
-    return Builder(None, VOCAB, 64, END).build(read_source(items, ids))
+    return CatalogBuilder(None, VOCAB, 64, END).build(read_source(items, ids))
 
 
 def unmasked(processor, states):

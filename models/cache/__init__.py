@@ -1,0 +1,1 @@
+"""The cache's groups of layers, and the memory behind them."""

@@ -1,0 +1,1 @@
+"""Execution runs a loaded model on its cache."""

@@ -1,0 +1,77 @@
+"""A model with its cache: what the forward stage and the sampler gatherer run on the compute stream."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..architectures.decoder import Decoder
+from ..cache.groups import Group, Paged
+from ..cache.memory import new_cache
+from ..devices.interface import Device
+from ..kernels.interface import Kernels, Outputs
+from ..step.batch import Batch, batch_words, write_batch
+from ..step.limits import StepLimits, blocks_for
+from ..step.records import DRAW, DRAW_WORDS, SAMPLE_WORDS
+from ..step.row import Row
+
+# Rows of logits that exist at once while a prompt is scored.
+SCORING_ROWS = 64
+
+
+class Runner:
+    def __init__(self, model: Decoder, kernels: Kernels, limits: StepLimits, groups: Sequence[Group]) -> None:
+        self.model = model
+        self.kernels = kernels
+        self.limits = limits
+        self.groups = groups
+        # Room for a step's logits as processors leave them.
+        self.processed = torch.empty(
+            limits.rows, model.vocab_size, dtype=torch.float32, device=kernels.device
+        )
+        self.caches = caches = [new_cache(kernels, group, model.layers_of(group.kind)) for group in groups]
+
+        def forward(batch: Batch) -> Outputs:
+            for index, group in enumerate(groups):
+                if isinstance(group.kind, Paged):
+                    kernels.copy_blocks(caches[index], batch, index)
+            hidden = model.forward(batch, caches)
+            return Outputs(hidden, kernels.linear(kernels.pick(hidden, batch), model.head))
+
+        self.forward = kernels.compile(forward, limits)
+
+    def score(self, hidden: Tensor, draws: Tensor, samples: Tensor) -> None:
+        """Scores a given token for each row of `hidden`. Draw i names logit row i % SCORING_ROWS."""
+        for start in range(0, len(hidden), SCORING_ROWS):
+            rows = slice(start, start + SCORING_ROWS)
+            logits = self.kernels.linear(hidden[rows], self.model.head)
+            self.kernels.sample(logits, logits, draws[rows], samples[rows])
+
+
+async def warm_up(runner: Runner, device: Device) -> None:
+    """Runs the largest prefill and the widest decode, so that no request is first to need their memory."""
+    limits = runner.limits
+    lengths = [min(limits.context, left) for left in range(limits.tokens, 0, -limits.context)]
+    for step in (lengths[: limits.rows], [1] * limits.rows):
+        # Every row writes to block 0, which nobody owns yet.
+        rows = [
+            Row(0, (0,) * length, ((0,) * max(2, blocks_for(length)),) * limits.groups) for length in step
+        ]
+        await _rehearse(runner, device, rows)
+
+
+async def _rehearse(runner: Runner, device: Device, rows: list[Row]) -> None:
+    inputs = device.buffer(batch_words(runner.limits))
+    draws = device.buffer(len(rows) * DRAW_WORDS)
+    samples = device.buffer(len(rows) * SAMPLE_WORDS).device.view(-1, SAMPLE_WORDS)
+    batch, words = write_batch(inputs, rows, range(len(rows)), [()] * runner.limits.groups, samples)
+    draws.host.view(DRAW)[:] = np.array(
+        [(row, -1, 0, 0, 1, 50, 1, 0.9, 0, 0.5) for row in range(len(rows))], DRAW
+    )
+
+    def step() -> None:
+        logits = runner.forward(batch).logits
+        runner.kernels.sample(logits, logits, draws.device.view(-1, DRAW_WORDS), samples)
+
+    await device.compute(step, device.upload(inputs, words), device.upload(draws, len(draws.host))).wait()

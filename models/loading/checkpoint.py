@@ -1,0 +1,153 @@
+"""A model's files: finding them, and reading its configuration and tensors."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from ..errors import HeadraceError, LoadError
+
+_HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
+
+
+@contextmanager
+def reading(what: object) -> Iterator[None]:
+    """Turns whatever a library raises for a missing or damaged file into an error that names it."""
+    try:
+        yield
+    except HeadraceError:
+        raise
+    except Exception as error:
+        raise LoadError(f"cannot read {what}: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return dict(json.loads(path.read_bytes()))
+
+
+def bare_name(name: str) -> str:
+    """Checkpoints are saved with or without the base model's prefix."""
+    return name.removeprefix("model.").removeprefix("transformer.")
+
+
+class TensorFiles(Mapping[str, Tensor]):
+    """The tensors of a folder's safetensors files. Each is mapped when asked for, and not kept."""
+
+    def __init__(self, folder: Path, rename: Callable[[str], str | None] = lambda name: name) -> None:
+        """Leaves out the tensors to which `rename` gives no name."""
+        index = folder / "model.safetensors.index.json"
+        single = folder / "model.safetensors"
+        if single.exists():
+            paths = {single}
+        elif index.exists():
+            with reading(index):
+                paths = {folder / name for name in read_json(index)["weight_map"].values()}
+        else:
+            raise LoadError(f"{folder} has no {single.name} or {index.name}. Save the model as safetensors.")
+        self._places: dict[str, tuple[Path, str]] = {}
+        for path in paths:
+            with reading(path), safe_open(path, "pt") as file:
+                names = file.keys()
+            self._places |= {name: (path, saved) for saved in names if (name := rename(saved))}
+
+    def __getitem__(self, name: str) -> Tensor:
+        path, saved = self._places[name]
+        with reading(path), safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(saved)
+            return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Composite:
+    """How a checkpoint of several parts names their tensors. Its `text_config` describes the decoder."""
+
+    text: str  # What the decoder's names start with, after any base model's prefix.
+    others: tuple[str, ...]  # The same for each other part.
+
+    def decoder_name(self, saved: str) -> str | None:
+        name = bare_name(saved)
+        return None if name.startswith(self.others) else name.removeprefix(self.text)
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    folder: Path
+    whole_config: Any  # transformers' configuration object, which fills in each architecture's defaults.
+    config: Any  # The decoder's. Only in a composite is it not the whole.
+    composite: Composite | None
+    generation: Mapping[str, Any]  # generation_config.json
+    eos_token_ids: frozenset[int]
+
+    def decoder_name(self, saved: str) -> str | None:
+        """A tensor's name in a checkpoint of the decoder alone. None if it belongs to another part."""
+        return self.composite.decoder_name(saved) if self.composite else saved
+
+    def decoder_tensors(self) -> TensorFiles:
+        return TensorFiles(self.folder, self.decoder_name)
+
+
+def open_checkpoint(
+    model: str, decoders: Collection[str], composites: Mapping[str, Composite] | None = None
+) -> Checkpoint:
+    """Opens a folder, or downloads a hub id. The architecture is checked before the weights are fetched."""
+    # These take seconds to import, so they are imported here, off the caller's event loop.
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from transformers import AutoConfig
+
+    composites = composites or {}
+    model_types = [*decoders, *composites]
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        _check_supported(model, read_json(folder / "config.json"), model_types)
+    else:
+        with reading(f"{model!r}, which is not a folder, from the Hugging Face hub"):
+            _check_supported(model, read_json(Path(hf_hub_download(model, "config.json"))), model_types)
+            folder = Path(snapshot_download(model, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
+    with reading(folder / "config.json"):
+        config = whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if composite := composites.get(whole.model_type):
+        config = copy(whole.text_config)
+        # The output head belongs to the whole.
+        config.tie_word_embeddings = whole.tie_word_embeddings
+        config.dtype = whole.dtype or config.dtype
+    # transformers takes some configurations for another architecture than the one that they name.
+    subject = f"the decoder of {model}" if composite else model
+    _check_supported(subject, {"model_type": config.model_type}, decoders if composite else model_types)
+    if config.max_position_embeddings < 1:
+        raise LoadError(f"{model} has max_position_embeddings of {config.max_position_embeddings}")
+    path = folder / "generation_config.json"
+    generation = read_json(path) if path.exists() else {}
+    return Checkpoint(folder, whole, config, composite, generation, _eos_token_ids(config, generation))
+
+
+def _eos_token_ids(config: Any, generation: Mapping[str, Any]) -> frozenset[int]:
+    if (given := generation.get("eos_token_id")) is None:
+        given = config.eos_token_id
+    ids = given if isinstance(given, list) else [] if given is None else [given]
+    if not all(isinstance(each, int) for each in ids):
+        raise LoadError(
+            f"the checkpoint's eos_token_id is {given!r}; it has to be a token id or a list of them"
+        )
+    return frozenset(ids)
+
+
+def _check_supported(model: str, config: Mapping[str, Any], model_types: Collection[str]) -> None:
+    if str(model_type := config.get("model_type")) not in model_types:
+        raise LoadError(
+            f"{model} has the architecture {model_type!r}; Headrace runs {', '.join(model_types)}."
+        )
+    if config.get("quantization_config"):
+        raise LoadError(f"{model} is a quantised checkpoint. Use its unquantised original.")

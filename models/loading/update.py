@@ -1,0 +1,91 @@
+"""New weights for a loaded model: gathered and checked before any of the old ones is touched."""
+
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import LoadError
+from .checkpoint import Checkpoint, TensorFiles, reading
+from .weights import Weights
+
+NewWeights = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+
+# What changes a model's answers, and does not show in the names and shapes of its tensors.
+_ARITHMETIC = (
+    "model_type",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "hidden_act",
+    "activation_function",
+    "rms_norm_eps",
+    "layer_norm_epsilon",
+    "rope_parameters",
+    "sliding_window",
+    "layer_types",
+    "scale_attn_weights",
+    "scale_attn_by_inverse_layer_idx",
+    "hidden_activation",
+    "query_pre_attn_scalar",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+    "num_experts_per_tok",
+    "norm_topk_prob",
+    "routed_scaling_factor",
+    "n_group",
+    "topk_group",
+    "linear_num_key_heads",
+)
+
+
+def checked_update(source: NewWeights, weights: Weights, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Tensors that fit `weights`. A folder's are all opened here, so its files may go afterwards."""
+    if isinstance(source, str | os.PathLike):
+        folder = Path(source).expanduser()
+        tensors = dict(TensorFiles(folder, checkpoint.decoder_name))
+        _check_config(folder, checkpoint.config)
+    else:
+        named = _named_tensors(source)
+        tensors = {
+            name: tensor for given, tensor in named.items() if (name := checkpoint.decoder_name(given))
+        }
+    if unused := weights.check(tensors):
+        raise LoadError(f"the model has no place for {len(unused):,} of the tensors, such as {unused[0]!r}")
+    return tensors
+
+
+def _check_config(folder: Path, config: Any) -> None:
+    from transformers import AutoConfig
+
+    if not (path := folder / "config.json").exists():
+        return
+    with reading(path):
+        new = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    for name in _ARITHMETIC:
+        if (theirs := getattr(new, name, None)) != (ours := getattr(config, name, None)):
+            raise LoadError(f"{path} has {name} of {theirs!r}, and the engine {ours!r}. Open a new engine.")
+
+
+def _named_tensors(source: object) -> dict[str, Tensor]:
+    remedy = "Give a folder, a state_dict() or named_parameters()."
+    if not isinstance(source, Iterable):
+        raise LoadError(f"the weights are a {type(source).__name__}. {remedy}")
+    tensors: dict[str, Tensor] = {}
+    for pair in source.items() if isinstance(source, Mapping) else source:
+        match pair:
+            case (str() as name, Tensor() as tensor):
+                # DistributedDataParallel and torch.compile put these before a name.
+                name = ".".join(part for part in name.split(".") if part not in ("module", "_orig_mod"))
+            case _:
+                raise LoadError(f"{reprlib.repr(pair)} is not a name and a tensor. {remedy}")
+        if name in tensors:
+            raise LoadError(f"tensor {name!r} is given twice")
+        tensors[name] = tensor = tensor.detach()
+        if tensor.is_meta or tensor.layout != torch.strided or type(tensor) is not Tensor:
+            raise LoadError(f"tensor {name!r} is sharded, sparse or without data. Give a whole, plain one.")
+    return tensors

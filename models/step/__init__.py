@@ -1,0 +1,1 @@
+"""The sizes and records in which a step reaches the kernels."""

@@ -1,0 +1,87 @@
+"""A step's model input: rows as the scheduler plans them, and the flat tensors that kernels read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..devices.interface import Buffer
+from .limits import StepLimits, blocks_for
+from .row import Row
+
+SUPPLIED = 1 << 30  # Token id SUPPLIED + i stands for supplied vector i.
+
+_ALIGNMENT = 4  # Words. GPU kernels are specialised for pointers aligned to 16 bytes.
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """All int32, on the device."""
+
+    token_ids: Tensor  # [tokens]; ~i stands for the token of previous[i]
+    positions: Tensor  # [tokens]
+    tables: tuple[Tensor, ...]  # For each cache group, [tokens]: where the row's table starts in `blocks`
+    row_starts: Tensor  # [rows + 1]: each row's first token
+    logit_tokens: Tensor  # [logit rows]: the tokens whose logits are wanted
+    copies: tuple[Tensor, ...]  # For each group, [2 * copies]: sources and targets, copied before all else
+    blocks: Tensor  # Every row's block table, end to end.
+    vectors: Tensor  # [supplied * hidden]: the bits of float32 vectors
+    previous: Tensor  # [samples, SAMPLE_WORDS]: what the step before this one sampled
+
+
+def batch_words(limits: StepLimits) -> int:
+    """The size of a buffer that holds any batch."""
+    per_group = limits.tokens + (4 + blocks_for(limits.context)) * limits.rows + 2 * _ALIGNMENT
+    return (2 + limits.hidden) * limits.tokens + 2 * limits.rows + 6 * _ALIGNMENT + limits.groups * per_group
+
+
+def write_batch(
+    buffer: Buffer,
+    rows: Sequence[Row],
+    logit_tokens: Sequence[int],
+    copies: Sequence[Sequence[tuple[int, int]]],
+    previous: Tensor,
+) -> tuple[Batch, int]:
+    """Fills the buffer's host side. Returns the batch on its device side, and the words to upload."""
+    token_ids: list[int] = []
+    positions: list[int] = []
+    tables: list[list[int]] = [[] for _ in copies]
+    row_starts = [0]
+    blocks: list[int] = []
+    vectors: list[NDArray[np.float32]] = []
+    for row in rows:
+        token_ids += row.token_ids
+        for span in row.spans:
+            first, number = row_starts[-1] + span.start - row.start, SUPPLIED + len(vectors)
+            token_ids[first : first + len(span.vectors)] = range(number, number + len(span.vectors))
+            vectors.extend(span.vectors)
+        positions += range(row.start, row.start + len(row.token_ids))
+        row_starts.append(len(token_ids))
+        for starts, table in zip(tables, row.tables, strict=True):
+            starts += [len(blocks)] * len(row.token_ids)
+            blocks += table
+
+    end = 0
+
+    def section(values: Sequence[int] | NDArray[np.int32]) -> Tensor:
+        nonlocal end
+        start = end + -end % _ALIGNMENT
+        end = start + len(values)
+        buffer.host[start:end] = values
+        return buffer.device[start:end]
+
+    batch = Batch(
+        token_ids=section(token_ids),
+        positions=section(positions),
+        tables=tuple(map(section, tables)),
+        row_starts=section(row_starts),
+        logit_tokens=section(logit_tokens),
+        copies=tuple(section(list(chain(*pairs))) for pairs in copies),
+        blocks=section(blocks),
+        vectors=section(np.concatenate(vectors).view(np.int32) if vectors else ()),
+        previous=previous,
+    )
+    return batch, end

@@ -1,0 +1,1 @@
+"""Admission turns a caller's prompt and options into a request, or refuses them."""

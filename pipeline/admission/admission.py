@@ -1,0 +1,157 @@
+"""Turns a caller's prompt and options into a request, or refuses them. Nothing later has to check."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+from ...models.errors import LoadError
+from ...models.loading.checkpoint import Checkpoint
+from ...stages.processors.builtin import processors_for
+from ...stages.processors.catalog.catalog import Catalog
+from ...stages.processors.interface import Constraint, LogitsProcessor
+from ...stages.requests.block_hashes import BlockHashes
+from ...stages.requests.config import GenerationConfig, with_keywords
+from ...stages.requests.errors import InvalidRequest, processor_fault
+from ...stages.requests.output_options import output_format
+from ...stages.requests.request import Detokenizer, Recipient, Request
+from ..catalogs.building import CatalogBuilder
+from ..catalogs.registry import CatalogRegistry
+from ..settings import Settings
+from ..text.detokenizer import IncrementalDetokenizer, NoText
+from ..text.markup import Markup
+from ..text.tokenizer import Tokenizer
+from .capacity import CapacityCheck
+from .grammars.compiler import GrammarCompiler
+from .items import item_constraint, item_output_limit, item_processor
+from .prompts.image_inputs import ImageInput
+from .prompts.reader import Prompt, PromptReader
+from .prompts.replacement import ExpandedPrompt
+from .reasoning import Reasoning
+
+_INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
+
+
+class Admission:
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, room: CapacityCheck, settings: Settings
+    ) -> None:
+        self._room, info = room, room.info
+        self._tokenizer = tokenizer
+        self._info = info
+        self.prompts = PromptReader(tokenizer, info)
+        self._prefix_cache = settings.prefix_cache
+        self._eos_token_ids = {token for token in checkpoint.eos_token_ids if 0 <= token < info.vocab_size}
+        self._defaults = _defaults_of(checkpoint) if settings.generation_defaults == "checkpoint" else {}
+        eos = min(self._eos_token_ids, default=None)
+        self.catalogs = CatalogRegistry(CatalogBuilder(tokenizer, info.vocab_size, info.max_model_len, eos))
+        self.markup = Markup.of(tokenizer)
+        self._compiler = GrammarCompiler(
+            tokenizer, info.vocab_size, self._eos_token_ids, settings.isolate_grammars
+        )
+
+    def configure(self, config: GenerationConfig | None, options: Mapping[str, Any]) -> GenerationConfig:
+        """Keywords go over `config`, and that over the checkpoint's defaults."""
+        own = with_keywords(config, options)
+        return (
+            own if own.beam_search or not self._defaults else GenerationConfig(**self._defaults | own.given())
+        )
+
+    def admit(
+        self,
+        prompt: Prompt,
+        config: GenerationConfig,
+        recipient: Recipient,
+        pictures: Sequence[ImageInput] = (),
+    ) -> Request:
+        """Takes time in proportion to the prompt, so it is called off the event loop.
+
+        A request with pictures still needs `with_keys`, once their features are written.
+        """
+        expanded = self.prompts.expand(self.prompts.token_ids(prompt, config), config, pictures)
+        catalog = None if config.catalog is None else self.catalogs.find(config.catalog)
+        request = self.build(expanded, isinstance(prompt[0], Mapping), catalog, config, recipient)
+        return request if pictures else self.with_keys(request)
+
+    def build(
+        self,
+        expanded: ExpandedPrompt,
+        chat: bool,
+        catalog: Catalog | None,
+        config: GenerationConfig,
+        recipient: Recipient,
+    ) -> Request:
+        """The part of admission that follows the reading of the prompt. The request has no keys yet."""
+        token_ids = expanded.token_ids
+        max_new_tokens = item_output_limit(self._room, len(token_ids), config, catalog)
+        if reasoning := Reasoning.of(self.markup, chat, token_ids, config, self._eos_token_ids):
+            # Thinking comes on top of the items, whose length otherwise bounds the output.
+            max_new_tokens = self._room.output_limit(len(token_ids), config, config.max_new_tokens)
+        self.prompts.check_ids("stop_token_ids", config.stop_token_ids)
+        self.prompts.check_ids("logit_bias", config.logit_bias)
+        self.prompts.check_ids("banned_combo_token_ids", list(chain(*config.banned_combo_token_ids)))
+        if config.stop and not self._tokenizer:
+            raise InvalidRequest("stop strings need a tokenizer, and this checkpoint has none", "stop")
+        # A catalog's items may contain end-of-sequence tokens.
+        stop_token_ids = frozenset(config.stop_token_ids).union(
+            () if config.ignore_eos or catalog else self._eos_token_ids
+        )
+        rules, constraint = self._rules(config, catalog, stop_token_ids, reasoning)
+        # The rules come last, so that nothing undoes their mask.
+        processors = (*processors_for(config, stop_token_ids), *([rules] if rules else []))
+        try:
+            states = tuple(processor.start(token_ids) for processor in processors)
+        except BaseException as error:  # On this thread even an exit is the processor's own.
+            raise processor_fault(error) from error
+        return Request(
+            prompt=token_ids,
+            config=config,
+            max_new_tokens=max_new_tokens,
+            seed=secrets.randbits(64) if config.seed is None else config.seed,
+            stop_token_ids=stop_token_ids,
+            processors=processors,
+            processor_states=states,
+            constraint=constraint,
+            catalog=catalog,
+            chat=chat,
+            spans=expanded.spans,
+            keys=None,
+            recipient=recipient,
+        )
+
+    def with_keys(self, request: Request) -> Request:
+        if not (self._prefix_cache and request.config.reuse_cache):
+            return request
+        return replace(request, keys=BlockHashes.of(request.prompt, request.spans, request.config.cache_salt))
+
+    def new_detokenizer(self, prompt: Sequence[int], config: GenerationConfig) -> Detokenizer:
+        if not self._tokenizer:
+            return NoText()
+        return IncrementalDetokenizer(
+            self._tokenizer.backend, prompt, config.stop, config.skip_special_tokens
+        )
+
+    def _rules(
+        self,
+        config: GenerationConfig,
+        catalog: Catalog | None,
+        stop_token_ids: frozenset[int],
+        reasoning: Reasoning | None,
+    ) -> tuple[LogitsProcessor[Any] | None, Constraint[Any] | None]:
+        """The processor that holds the output to items or a grammar, and what the dispatcher follows."""
+        rules: LogitsProcessor[Any] | None = None
+        if constraint := item_constraint(config, catalog, self._info.vocab_size, stop_token_ids):
+            rules = item_processor(config, constraint)
+        elif output := output_format(config.response_format, config.structured_outputs):
+            rules = self._compiler.grammar(output)
+        return reasoning.before(rules, constraint) if reasoning else (rules, constraint)
+
+
+def _defaults_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    inherited = {name: value for name, value in checkpoint.generation.items() if name in _INHERITED}
+    try:
+        return GenerationConfig(**inherited).given()
+    except InvalidRequest as error:
+        remedy = 'Mend it, or set generation_defaults to "neutral".'
+        raise LoadError(f"in {checkpoint.folder / 'generation_config.json'}, {error}. {remedy}") from None

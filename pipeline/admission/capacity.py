@@ -1,0 +1,73 @@
+"""Whether a request could ever fit the context and the cache."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...models.cache.groups import Group, Paged
+from ...models.step.limits import BLOCK_TOKENS
+from ...stages.requests.config import GenerationConfig
+from ...stages.requests.errors import ContextExceeded, InvalidRequest
+from ..telemetry.reports import EngineInfo
+
+
+@dataclass(frozen=True, slots=True)
+class CapacityCheck:
+    info: EngineInfo
+    groups: Sequence[Group]
+    step_tokens: int
+
+    def output_limit(
+        self, prompt_tokens: int, config: GenerationConfig, most: int | None, most_beams: int | None = None
+    ) -> int:
+        """The tokens that each sequence may generate: `most`, or else all that fit."""
+        first = 1 if most is None else min(1, most)
+        field, width = _widest(config)
+        if config.beam_search and most_beams:
+            width = min(width, most_beams)
+        # From the least that is asked to the most, so that the first field to blame is the cause.
+        self._check("prompt", prompt_tokens, first, field, 1)
+        self._check(field, prompt_tokens, first, field, width)
+        if most is None:
+            self._check("min_new_tokens", prompt_tokens, config.min_new_tokens, field, width)
+            lengths = range(1, self.info.max_model_len - prompt_tokens + 1)
+            most = bisect_left(lengths, True, key=lambda new: bool(self._full(prompt_tokens, new, width)))
+        self._check("max_new_tokens", prompt_tokens, most, field, width)
+        if config.beam_search and config.num_return_sequences > (last := config.beam_width(most - 1)):
+            wanted = config.num_return_sequences
+            message = f"num_return_sequences is {wanted:,}; the search ends with {last:,} beams"
+            raise InvalidRequest(message, "num_return_sequences")
+        return most
+
+    def _full(self, prompt_tokens: int, new_tokens: int, width: int) -> Group | None:
+        """A group that is too small."""
+        for group in self.groups:
+            if group.kind.demand(prompt_tokens, [new_tokens] * width, self.step_tokens) > group.blocks:
+                return group
+        return None
+
+    def _check(self, field: str, prompt_tokens: int, new_tokens: int, width_field: str, width: int) -> None:
+        """Blames `field` if `width` sequences cannot each add `new_tokens`."""
+        asked = f"prompt has {prompt_tokens:,} tokens"
+        if field.endswith("new_tokens"):
+            asked += f" and {field} is {new_tokens:,}"
+        elif new_tokens:
+            asked += " and needs room for 1 more"
+        if prompt_tokens + new_tokens > (context := self.info.max_model_len):
+            raise ContextExceeded(f"{asked}; this model takes {context:,} in all. Ask for less.", field)
+        if group := self._full(prompt_tokens, new_tokens, width):
+            each = f" for each of {width:,} sequences ({width_field})" if width > 1 else ""
+            paged = isinstance(group.kind, Paged)
+            holds = (
+                f"{group.blocks * BLOCK_TOKENS:,} tokens" if paged else f"{group.blocks:,} recurrent states"
+            )
+            remedy = "Ask for less or raise kv_cache_tokens."
+            raise InvalidRequest(f"{asked}{each}; the cache holds {holds}. {remedy}", field)
+
+
+def _widest(config: GenerationConfig) -> tuple[str, int]:
+    if config.variable_num_beams:
+        return "variable_num_beams", max(config.variable_num_beams)
+    if config.beam_search:
+        return "num_beams", config.num_beams
+    return "num_return_sequences", config.num_return_sequences

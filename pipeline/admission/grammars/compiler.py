@@ -1,0 +1,89 @@
+"""Compiles formats to llguidance's matchers, and keeps the latest. Used on the admission thread only."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ....stages.processors.grammar import Grammar
+from ....stages.requests.errors import InvalidRequest, RequestFailed
+from ....stages.requests.output_options import OutputFormat
+from ...text.tokenizer import Tokenizer
+from .inline import MAX_CHARACTERS, compile_inline
+from .lark import grammar_of
+from .sandbox import Sandbox, compile_lark
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+CACHED_GRAMMARS = 64
+CACHED_CHARACTERS = 2**20
+
+# Where a grammar leaves no choice of text, llguidance allows only the tokenizer's own tokens for it. If one
+# of those is an added token such as <think>, which is no text to llguidance, the sequence would be stuck.
+_ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
+
+
+class GrammarCompiler:
+    def __init__(
+        self, tokenizer: Tokenizer | None, vocab_size: int, eos_token_ids: Collection[int], isolated: bool
+    ) -> None:
+        self._isolated = isolated
+        self._backend: Any = tokenizer and tokenizer.backend
+        self._vocab_size = vocab_size
+        self._eos_token_ids = eos_token_ids
+        self._sandbox: Sandbox | None = None
+        # A matcher, or why there is none. The one that was used last comes last.
+        self._cache: dict[OutputFormat, LLMatcher | str] = {}
+
+    def grammar(self, output: OutputFormat) -> Grammar:
+        if self._backend is None or not self._eos_token_ids:
+            message = f"{output.field} needs a checkpoint with a tokenizer and an end-of-sequence token"
+            raise InvalidRequest(message, output.field)
+        # A list of choices is flat, and its time grows only with its size.
+        if not (self._isolated or output.kind == "choice") and (size := len(output.text)) > MAX_CHARACTERS:
+            message = f"{output.field} has {size:,} characters; the limit is {MAX_CHARACTERS:,}"
+            raise InvalidRequest(f"{message} unless the engine has isolate_grammars on", output.field)
+        cache = self._cache
+        compiled = cache[output] = cache.pop(output) if output in cache else self._compile(output)
+        while len(cache) > CACHED_GRAMMARS or sum(len(each.text) for each in cache) > CACHED_CHARACTERS:
+            del cache[next(iter(cache))]
+        if isinstance(compiled, str):
+            raise InvalidRequest(f"{output.field} does not compile: {compiled}", output.field)
+        # A matcher serves one thread at a time, and this copy goes to the compute thread.
+        return Grammar(compiled.deep_copy(), self._eos_token_ids)
+
+    def _compile(self, output: OutputFormat) -> LLMatcher | str:
+        try:
+            if self._isolated and not (self._sandbox and self._sandbox.running):
+                self._sandbox = Sandbox(self._vocabulary_arguments())
+            vocabulary = self._vocabulary  # While any other process builds its own.
+            plain = output.text.replace("\\", "")
+            directives = _ANY_SPELLING if any(tag in plain for tag in self._tags) else ""
+            if self._sandbox:
+                return compile_lark(vocabulary, self._sandbox.lark(grammar_of(output), directives))
+            return compile_inline(vocabulary, grammar_of(output), directives)
+        except ValueError as error:
+            return str(error)
+        except (OSError, RuntimeError) as error:  # No process or thread was to be had.
+            raise RequestFailed(f"{output.field} could not be compiled: {error}") from error
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        from llguidance import LLTokenizer
+
+        return LLTokenizer(**self._vocabulary_arguments())
+
+    @cached_property
+    def _tags(self) -> list[str]:
+        added = self._backend.get_added_tokens_decoder().items()
+        return [token.content for token_id, token in added if self._vocabulary.is_special_token(token_id)]
+
+    def _vocabulary_arguments(self) -> dict[str, Any]:
+        size = max(self._vocab_size, self._backend.get_vocab_size())
+        return {
+            "tokenizer": self._backend.to_str(),
+            "n_vocab": size,
+            "eos_token": sorted(self._eos_token_ids),
+        }

@@ -1,0 +1,116 @@
+"""Compiles each grammar in a process of its own first, to show that this is safe.
+
+llguidance recurses along a chain of rules or references until the stack overflows, and cannot be interrupted.
+That process runs this file, which therefore imports nothing of Headrace's.
+"""
+
+from __future__ import annotations
+
+import json
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+CPU_SECONDS = 2
+_REASON_CHARACTERS = 300
+_STACK_BYTES = 2**20  # Well below that of the engine's threads.
+_ALTERNATIVES = 20_000  # llguidance's own 2,000 is too few for an object with 500 optional properties.
+
+
+def as_lark(grammar: str, directives: str) -> str:
+    """Of a grammar in Lark or GBNF. Raises `ValueError` if it is neither."""
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return directives + any_to_lark(grammar)
+    except Exception as error:  # The reader of GBNF raises all kinds.
+        raise ValueError(str(error)[:_REASON_CHARACTERS] or repr(error)) from None
+
+
+def compile_lark(vocabulary: LLTokenizer, source: str) -> LLMatcher:
+    """Raises `ValueError`, with llguidance's reason."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    limits = LLParserLimits(max_items_in_row=_ALTERNATIVES, verbose_errors=False)
+    matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(source), log_level=0, limits=limits)
+    matcher.compute_bitmask()  # Some faults show only now.
+    if matcher.is_error():
+        raise ValueError(matcher.get_error().splitlines()[0][:_REASON_CHARACTERS])
+    return matcher
+
+
+class Sandbox:
+    """The process, which lives as long as this object, or until a grammar ends it."""
+
+    def __init__(self, vocabulary: dict[str, Any]) -> None:
+        """Takes the arguments of `LLTokenizer`."""
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the engine, which may still have requests to finish.
+        )
+        weakref.finalize(self, _end, self._process)
+        self._send([list(map(str, sys.path)), vocabulary])
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def lark(self, grammar: str, directives: str) -> str:
+        """The grammar, which may be in GBNF, as Lark that compiles. Raises `ValueError` if there is none."""
+        assert self._process.stdout
+        self._send([grammar, directives])
+        if line := self._process.stdout.readline():
+            source, problem = json.loads(line)
+            if problem:
+                raise ValueError(problem)
+            return str(source)
+        status = self._process.wait()
+        if status == -signal.SIGPROF:
+            raise ValueError(f"it takes more than {CPU_SECONDS} s. Simplify it.")
+        if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
+            raise ValueError("its rules, references or properties form too long a chain. Simplify it.")
+        raise ChildProcessError(f"the process that compiles grammars ended with status {status}")
+
+    def _send(self, message: object) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # The missing answer tells of it.
+            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+            self._process.stdin.flush()
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(BrokenPipeError), process:
+        process.kill()
+
+
+def _serve() -> None:
+    sys.path[:], arguments = json.loads(sys.stdin.readline())
+    from llguidance import LLTokenizer
+
+    vocabulary = LLTokenizer(**arguments)
+    for line in sys.stdin:
+        grammar, directives = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Nothing handles its signal.
+        try:
+            source, problem = as_lark(grammar, directives), ""
+            compile_lark(vocabulary, source)
+        except ValueError as error:
+            source, problem = "", str(error)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps([source, problem]), flush=True)
+
+
+if __name__ == "__main__":
+    threading.stack_size(_STACK_BYTES)
+    (server := threading.Thread(target=_serve)).start()
+    server.join()

@@ -1,0 +1,100 @@
+"""What a request's catalog, bans and item options come to: its constraint, and how long its output is."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ...stages.decoding.distinct.processor import DistinctItems
+from ...stages.processors.catalog.catalog import Catalog
+from ...stages.processors.catalog.combos import TokenCombos
+from ...stages.processors.catalog.constraint import WholeItems
+from ...stages.processors.catalog.taken import TakenItems
+from ...stages.processors.catalog.tree import Numbers
+from ...stages.processors.catalog.trie import ItemTrie, Node
+from ...stages.processors.catalog.unbanned import UnbannedItems
+from ...stages.processors.interface import LogitsProcessor
+from ...stages.requests.config import GenerationConfig
+from ...stages.requests.errors import InvalidRequest
+from .capacity import CapacityCheck
+
+
+def item_constraint(
+    config: GenerationConfig, catalog: Catalog | None, vocab_size: int, stop_token_ids: frozenset[int]
+) -> WholeItems[Any] | None:
+    size = config.combo_token_size
+    # An output has at least one item.
+    may_end_after = max(1, -(-config.min_new_tokens // size)) if size else None
+    if catalog:
+        _check_item_size(catalog, size)
+        unbanned = UnbannedItems(catalog.tree, _banned_leaves(catalog, config))
+        open_ended = not (config.max_items or config.ignore_eos)
+        return WholeItems(
+            catalog, unbanned, config.max_items if size else 1, may_end_after if open_ended else None
+        )
+    if size:
+        tally = TakenItems(combos := TokenCombos(size, vocab_size, stop_token_ids))
+        for trail in _trails(combos, config.banned_combo_token_ids):
+            tally.take(trail)
+        return WholeItems(combos, tally, config.max_items, may_end_after)
+    return None
+
+
+def item_processor(config: GenerationConfig, constraint: WholeItems[Any]) -> LogitsProcessor[Any]:
+    return DistinctItems(constraint) if config.in_turn else constraint
+
+
+def item_output_limit(
+    room: CapacityCheck, prompt_tokens: int, config: GenerationConfig, catalog: Catalog | None
+) -> int:
+    """Like `CapacityCheck.output_limit`, but never cuts an item short."""
+    size, given = config.combo_token_size, config.max_new_tokens
+    if size:
+        least, what = (
+            size * (config.max_items or 1),
+            "max_items items take" if config.max_items else "an item has",
+        )
+    elif catalog:
+        least, what = catalog.tree.longest, "the catalog's longest item has"
+    else:
+        return room.output_limit(prompt_tokens, config, given)
+    if given is not None and given < least:
+        message = f"max_new_tokens is {given:,}, but {what} {least:,} tokens. Raise it or leave it out."
+        raise InvalidRequest(message, "max_new_tokens")
+    if size and not config.max_items:
+        most = room.output_limit(prompt_tokens, config, given) if given is None else given
+        return room.output_limit(prompt_tokens, config, max(least, most - most % size))
+    # A search for one item never has more beams than there are items.
+    beams = catalog.size(catalog.root) if catalog and not size else None
+    try:
+        return room.output_limit(prompt_tokens, config, least, most_beams=beams)
+    except InvalidRequest as error:
+        if error.field != "max_new_tokens":
+            raise
+        field = "max_items" if size else "catalog"  # The option that set the length.
+        raise InvalidRequest(f"{what} {least:,} tokens, so {error}", field) from None
+
+
+def _check_item_size(catalog: Catalog, size: int | None) -> None:
+    shortest, longest = catalog.tree.shortest, catalog.tree.longest
+    if size and not shortest == size == longest:
+        found = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
+        message = f"combo_token_size is {size}, but the catalog's items have {found} tokens"
+        raise InvalidRequest(message, "combo_token_size")
+
+
+def _banned_leaves(catalog: Catalog, config: GenerationConfig) -> Numbers:
+    leaves = (catalog.leaf_below(trail[-1]) for trail in _trails(catalog, config.banned_combo_token_ids))
+    return np.append(catalog.excluded(config.exclude_items), np.fromiter(filter(None, leaves), np.int32))
+
+
+def _trails(space: ItemTrie[Node], paths: Iterable[tuple[int, ...]]) -> Iterator[list[Node]]:
+    """The nodes from the root on, once for each path that the space has."""
+    for tokens in set(paths):
+        trail = [space.root]
+        for token in tokens:
+            if (child := space.child(trail[-1], token)) is None:
+                break
+            trail.append(child)
+        else:
+            yield trail

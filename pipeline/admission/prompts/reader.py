@@ -1,0 +1,93 @@
+"""Checks a caller's prompt, and gives its token ids and vectors."""
+
+import numbers
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
+
+from ....stages.requests.config import GenerationConfig
+from ....stages.requests.errors import ContextExceeded, InvalidRequest
+from ...telemetry.reports import EngineInfo
+from ...text.content import Message
+from ...text.tokenizer import Tokenizer
+from .embeddings import place_embeddings
+from .image_inputs import ImageInput, place_pictures
+from .replacement import ExpandedPrompt, expand
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+
+class PromptReader:
+    """Its methods take time in proportion to the prompt, and belong on the admission thread."""
+
+    def __init__(self, tokenizer: Tokenizer | None, info: EngineInfo) -> None:
+        self._tokenizer = tokenizer
+        self._info = info
+
+    def token_ids(self, prompt: Prompt, config: GenerationConfig) -> tuple[int, ...]:
+        """The ids that positions refer to: nothing is expanded yet."""
+        prompt = _sequence(prompt, "prompt", "text, token ids or a list of messages")
+        if not prompt:
+            raise InvalidRequest("prompt is empty; it needs at least 1 token", "prompt")
+        chat = isinstance(prompt[0], Mapping)
+        for name in ("continue_final_message", "chat_template_kwargs", "tools"):
+            if getattr(config, name) and not chat:
+                raise InvalidRequest(f"{name} needs a prompt of messages", name)
+        context = self._info.max_model_len
+        if isinstance(prompt, str) or chat:
+            if not self._tokenizer:
+                raise InvalidRequest(
+                    "this checkpoint has no tokenizer. Send the prompt as token ids.", "prompt"
+                )
+            prompt = self._tokenizer.encode(cast("str | Sequence[Message]", prompt), config, context)
+            if not prompt:
+                raise InvalidRequest("prompt gives no tokens; it needs at least 1", "prompt")
+        return self._within_context("prompt", prompt)
+
+    def expand(
+        self, token_ids: tuple[int, ...], config: GenerationConfig, pictures: Sequence[ImageInput]
+    ) -> ExpandedPrompt:
+        """What the model reads: the ids with the request's `input_embeddings` and pictures laid in."""
+        own = place_embeddings(config.input_embeddings, token_ids, self._tokenizer, self._info.hidden_size)
+        images = place_pictures(pictures, token_ids, self._tokenizer) if pictures and self._tokenizer else ()
+        return expand(token_ids, [*own, *images], self._info.max_model_len)
+
+    def text(self, token_ids: Sequence[int], config: GenerationConfig) -> str:
+        if not self._tokenizer:
+            raise InvalidRequest("this checkpoint has no tokenizer, so its token ids have no text")
+        checked = self._within_context("token_ids", _sequence(token_ids, "token_ids", "a list of integers"))
+        text: str = self._tokenizer.backend.decode(checked, skip_special_tokens=config.skip_special_tokens)
+        return text
+
+    def token_bytes(self, token: int, skip_special_tokens: bool) -> bytes:
+        """Quick, and safe on any thread."""
+        if not (type(token) is int and 0 <= token < self._info.vocab_size):
+            (token,) = self.check_ids("token_id", [token])
+        if not self._tokenizer or (skip_special_tokens and token in self._tokenizer.token_bytes.special):
+            return b""
+        return self._tokenizer.token_bytes[token]
+
+    def check_ids(self, field: str, tokens: Iterable[Any]) -> tuple[int, ...]:
+        size = self._info.vocab_size
+        for token in tokens:
+            whole = type(token) is int or (
+                isinstance(token, numbers.Integral) and not isinstance(token, bool)
+            )
+            if not whole or not 0 <= token < size:
+                message = f"{field} has {reprlib.repr(token)}; token ids are integers from 0 to {size - 1:,}"
+                raise InvalidRequest(message, field)
+        return tuple(map(int, tokens))
+
+    def _within_context(self, field: str, tokens: Sequence[Any]) -> tuple[int, ...]:
+        if len(tokens) > (context := self._info.max_model_len):
+            message = f"{field} has {len(tokens):,} tokens; this model takes {context:,}. Shorten it."
+            raise ContextExceeded(message, field)
+        return self.check_ids(field, tokens)
+
+
+def _sequence(value: object, field: str, expected: str) -> Sequence[Any]:
+    if hasattr(value, "tolist"):  # An array or a tensor of ids.
+        value = value.tolist()
+    if not isinstance(value, Sequence) or isinstance(value, bytes | bytearray):
+        raise InvalidRequest(f"{field} is a {type(value).__name__}; give {expected}", field)
+    return value

@@ -1,0 +1,1 @@
+"""The running engine: its stages' task, its requests and their output."""

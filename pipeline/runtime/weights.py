@@ -1,0 +1,78 @@
+"""Changes the weights between requests, so that each request runs on one version of them."""
+
+import asyncio
+import reprlib
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+
+import anyio
+from torch import Tensor
+
+from ...models.errors import LoadError
+from ...models.loading.update import NewWeights, checked_update
+from ...stages.requests.errors import RequestFailed
+from ..startup.loading import Loaded
+
+
+class WeightUpdater:
+    """Requests pass it on their way to the scheduler. An update closes it."""
+
+    def __init__(self, loaded: Loaded, drain: Callable[[], Awaitable[None]]) -> None:
+        """`drain` returns once the stages are idle and the prefix cache is empty."""
+        self._device = loaded.device
+        self._weights = loaded.runner.model.weights
+        self._checkpoint = loaded.checkpoint
+        self._drain = drain
+        # First come, first served, so that requests get through between one update and the next.
+        self._turn = asyncio.Lock()
+        self._updates = 0
+        self._version: str | int | None = 0  # None while the weights are part old and part new.
+
+    @property
+    def intact(self) -> bool:
+        """False from a failed update on, while no other is under way."""
+        return self._version is not None or self._turn.locked()
+
+    async def enter(self) -> str | int:
+        """The version that a request runs on, if it is submitted without another wait."""
+        async with self._turn:
+            if self._version is None:
+                raise RequestFailed("a failed update left the weights incomplete. Call update_weights again.")
+            return self._version
+
+    async def update(self, source: NewWeights, version: str | int | None) -> str | int:
+        if isinstance(version, bool) or not isinstance(version, str | int | None):
+            raise LoadError(f"version is {reprlib.repr(version)}; it has to be a string or an integer")
+        tensors = await asyncio.to_thread(checked_update, source, self._weights, self._checkpoint)
+        async with self._turn:
+            await self._drain()
+            return await _to_the_end(asyncio.create_task(self._load(tensors, version)))
+
+    async def close(self) -> None:
+        """Waits for a load that has begun, and lets go of the model."""
+        async with self._turn:
+            del self._device, self._weights
+
+    async def _load(self, tensors: Mapping[str, Tensor], version: str | int | None) -> str | int:
+        self._version = None
+        try:
+            await self._device.compute(partial(self._weights.fill, tensors, lambda share: None)).wait()
+        except Exception as error:
+            remedy = "Requests are refused until an update succeeds."
+            raise LoadError(f"the weights were only partly loaded: {error!r}. {remedy}") from error
+        self._updates += 1
+        self._version = self._updates if version is None else version
+        return self._version
+
+
+async def _to_the_end(task: asyncio.Task[str | int]) -> str | int:
+    """Holds a cancellation back until the task is done: it reads tensors that the caller may then change."""
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        with anyio.CancelScope(shield=True):
+            while not task.done():
+                with suppress(asyncio.CancelledError, LoadError):
+                    await asyncio.shield(task)
+        raise

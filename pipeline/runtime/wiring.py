@@ -1,0 +1,130 @@
+"""The five stages, joined by bounded queues."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import anyio
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+
+from ...models.devices.interface import Device
+from ...models.execution.runner import Runner
+from ...stages.dispatcher import Dispatcher
+from ...stages.forward import Forward
+from ...stages.messages import Command
+from ...stages.model_input_gatherer import ModelInputGatherer
+from ...stages.sampler_gatherer import SamplerGatherer
+from ...stages.scheduler.policy import Scheduler
+from ...stages.scheduler.stage import run_scheduler
+from ...stages.step.buffers import StagingBuffers
+from ...stages.step.meter import StageMeter
+from ...stages.step.trace import TracedDevice, TracedMeter
+from ..settings import Settings
+from ..startup.speculation import Speculation
+from ..telemetry.logs import StepLog
+from ..telemetry.reports import StageStats, Stats
+from ..telemetry.timings import Timings
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+Stage = Callable[[Any], Awaitable[Any]]
+
+
+async def pump(
+    work: Callable[[In], Awaitable[Out]],
+    inbox: MemoryObjectReceiveStream[In],
+    outbox: MemoryObjectSendStream[Out],
+    meter: StageMeter,
+) -> None:
+    """A stage's loop. The outbox has room for every step in flight, so a send never has to wait."""
+    # The last outbox is the first to be closed, so a stage may also find that the one behind it has ended.
+    with inbox, outbox, suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+        async for message in inbox:
+            started = meter.now()
+            outbox.send_nowait(await work(message))
+            meter.record(started)
+
+
+def new_stages(
+    device: Device, runner: Runner, settings: Settings, speculation: Speculation | None = None
+) -> tuple[Scheduler, dict[str, Stage]]:
+    """The scheduler, and the stages behind it in their order."""
+    drafter = speculation.new_drafter(runner.model.vocab_size) if speculation else None
+    draft_runner = speculation.runner if speculation else None
+    buffers = StagingBuffers(device, *(each.limits for each in (runner, draft_runner) if each))
+    return Scheduler(runner.limits, runner.groups, settings.steps_in_flight, drafter), {
+        "model_input_gatherer": ModelInputGatherer(device, buffers),
+        "forward": Forward(device, runner, draft_runner),
+        "sampler_gatherer": SamplerGatherer(device, runner, buffers),
+        "dispatcher": Dispatcher(),
+    }
+
+
+class Pipeline:
+    def __init__(
+        self, device: Device, runner: Runner, settings: Settings, speculation: Speculation | None = None
+    ) -> None:
+        self.scheduler, self.stages = new_stages(device, runner, settings, speculation)
+        self.stages["dispatcher"] = self._step_log = StepLog(self.stages["dispatcher"])
+        self.timings = Timings()
+        # Every queue holds the steps in flight. The scheduler empties its own at each turn, and between two
+        # turns an admitted request sends it at most a submit, an abort, and two orders about its parcel.
+        # One more is for a drain.
+        capacities = {"scheduler": settings.steps_in_flight + 4 * settings.max_requests + 1}
+        capacities |= dict.fromkeys(self.stages, settings.steps_in_flight)
+        self._queues = {
+            name: anyio.create_memory_object_stream[Any](size) for name, size in capacities.items()
+        }
+        self._meters = {
+            name: TracedMeter(device.trace, name) if isinstance(device, TracedDevice) else StageMeter()
+            for name in capacities
+        }
+
+    def send(self, message: Command) -> None:
+        self._queues["scheduler"][0].send_nowait(message)
+
+    async def run(self) -> None:
+        """Runs until it is closed, or a stage raises."""
+        senders = [sender for sender, _ in self._queues.values()]
+        outboxes = dict(zip(self._queues, senders[1:] + senders[:1], strict=True))
+
+        def ends(name: str) -> tuple[MemoryObjectReceiveStream[Any], MemoryObjectSendStream[Any], StageMeter]:
+            return self._queues[name][1], outboxes[name], self._meters[name]
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(run_scheduler, self.scheduler, *ends("scheduler"), name="headrace scheduler")
+            for name, stage in self.stages.items():
+                tasks.start_soon(pump, stage, *ends(name), name=f"headrace {name}")
+
+    def close(self) -> None:
+        """Ends the scheduler, and so each stage behind it, once the steps in flight have passed."""
+        self._queues["scheduler"][0].close()
+
+    def stats(self) -> Stats:
+        pools = self.scheduler.cache.pools
+        return Stats(
+            requests_running=len(self.scheduler.queues.running),
+            requests_waiting=len(self.scheduler.queues.waiting),
+            blocks_total=sum(pool.total for pool in pools),
+            blocks_used=sum(pool.total - pool.free for pool in pools),
+            blocks_cached=sum(pool.idle for pool in pools),
+            stalled_seconds=self._stalled_seconds(),
+            **asdict(self.scheduler.totals),
+            computed_rows=self._step_log.rows,
+            requests_ended=dict(self.timings.outcomes),
+            latencies=self.timings.histograms(),
+            stages={
+                name: StageStats(
+                    steps=meter.steps,
+                    queued=self._queues[name][1].statistics().current_buffer_used,
+                    seconds=meter.seconds,
+                )
+                for name, meter in self._meters.items()
+            },
+        )
+
+    def _stalled_seconds(self) -> float:
+        if self._meters["scheduler"].steps == self._meters["dispatcher"].steps:
+            return 0.0
+        return StageMeter.now() - max(meter.latest for meter in self._meters.values())

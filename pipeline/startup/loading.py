@@ -1,0 +1,158 @@
+"""From a model's name and the settings to everything that the stages run on."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio
+import torch
+
+from ...models.architectures import ARCHITECTURES, COMPOSITES
+from ...models.architectures.decoder import Decoder
+from ...models.devices.interface import Device
+from ...models.errors import LoadError
+from ...models.execution.runner import Runner, warm_up
+from ...models.kernels.interface import Kernels
+from ...models.loading.checkpoint import Checkpoint, open_checkpoint
+from ...models.step.limits import StepLimits
+from ...models.vision import ENCODERS
+from ...models.vision.interface import Encoder
+from ...stages.step.trace import Trace, TracedDevice
+from ..admission.admission import Admission
+from ..admission.capacity import CapacityCheck
+from ..settings import Settings
+from ..telemetry.reports import EngineInfo
+from ..text.tokenizer import Tokenizer
+from .placement import Placement, place
+from .sizing import cache_groups, cache_tokens, step_limits
+from .speculation import Speculation, load_speculation
+
+if TYPE_CHECKING:
+    from ..admission.prompts.image_features import ImageFeatures
+
+Progress = Callable[[str, float], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    device: Device
+    runner: Runner
+    admission: Admission
+    info: EngineInfo
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer | None
+    images: "ImageFeatures | None"
+    speculation: Speculation | None
+
+
+@asynccontextmanager
+async def load(model: str, settings: Settings, progress: Progress) -> AsyncIterator[Loaded]:
+    """All slow work happens on other threads. `progress` is called on the event loop."""
+    loop = asyncio.get_running_loop()
+    progress("files", 0.0)
+    checkpoint = await asyncio.to_thread(open_checkpoint, model, ARCHITECTURES, COMPOSITES)
+    placement = await asyncio.to_thread(place, settings, checkpoint.config.dtype)
+    device, trace, images = placement.device, None, None
+    try:
+        if settings.trace:
+            trace = await asyncio.to_thread(Trace, Path(settings.trace))
+
+        def weights_progress(share: float) -> None:
+            loop.call_soon_threadsafe(progress, "weights", share)
+
+        try:
+            decoder, limits = await device.compute(
+                partial(_load_model, checkpoint, placement, settings, weights_progress)
+            ).wait()
+            kernels = decoder.kernels
+            encoder = await device.compute(partial(_load_encoder, checkpoint, kernels)).wait()
+            progress("warm-up", 0.0)
+            speculation = await load_speculation(settings, device, checkpoint, decoder, limits)
+            groups = await cache_groups(settings, device, decoder, limits)
+            runner = await device.compute(partial(Runner, decoder, kernels, limits, groups)).wait()
+            if speculation:
+                await speculation.attach(device, runner)
+            # Importing the tokenizer needs the GIL and warm-up does not, so they go side by side.
+            tokenizer, _ = await asyncio.gather(
+                asyncio.to_thread(_load_tokenizer, checkpoint), warm_up(runner, device)
+            )
+        except torch.OutOfMemoryError as error:
+            remedy = "Lower kv_cache_tokens, max_step_tokens or max_step_rows, or use a smaller model."
+            raise LoadError(f"{model} does not fit on {device.torch_device}. {remedy} {error}") from error
+        info = EngineInfo(
+            model=model,
+            architecture=checkpoint.whole_config.model_type,
+            device=str(device.torch_device),
+            dtype=str(kernels.dtype).removeprefix("torch."),
+            quantize=settings.quantize,
+            kernels=kernels.name,
+            instruction_level=kernels.level,
+            threads=placement.threads,
+            vocab_size=runner.model.vocab_size,
+            hidden_size=runner.limits.hidden,
+            max_model_len=runner.limits.context,
+            kv_cache_tokens=cache_tokens(groups),
+            has_tokenizer=tokenizer is not None,
+            has_chat_template=tokenizer is not None and tokenizer.has_chat_template,
+        )
+        progress("warm-up", 1.0)
+        if trace:
+            device = TracedDevice(device, trace)
+        if encoder:
+            images = await asyncio.to_thread(_start_images, encoder, device, info)
+        admission = Admission(checkpoint, tokenizer, CapacityCheck(info, groups, limits.tokens), settings)
+        yield Loaded(device, runner, admission, info, checkpoint, tokenizer, images, speculation)
+    finally:
+        with anyio.CancelScope(shield=True):
+            await asyncio.to_thread(_close, device, trace, images)
+
+
+def _close(device: Device, trace: Trace | None, images: "ImageFeatures | None") -> None:
+    try:
+        device.close()
+    finally:
+        if images:
+            images.close()
+        if trace:
+            trace.close()
+
+
+def _load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
+    takes_images = checkpoint.whole_config.model_type in ENCODERS
+    return Tokenizer(checkpoint.folder, takes_images) if Tokenizer.exists_in(checkpoint.folder) else None
+
+
+def _load_encoder(checkpoint: Checkpoint, kernels: Kernels) -> Encoder | None:
+    if (model_type := checkpoint.whole_config.model_type) not in ENCODERS:
+        return None
+    if not find_spec("PIL"):
+        raise LoadError(f"{model_type} models read images, which needs pillow. Install headrace[vision].")
+    # Without instructions for it, torch's bfloat16 is several times slower than its float32.
+    as_decoder = kernels.device.type == "cuda" or kernels.level == "avx512_bf16"
+    return ENCODERS[model_type](checkpoint, kernels.device, kernels.dtype if as_decoder else torch.float32)
+
+
+def _start_images(encoder: Encoder, device: Device, info: EngineInfo) -> "ImageFeatures":
+    from ..admission.prompts.image_features import (
+        ImageFeatures,  # It imports pillow, which text models do without.
+    )
+
+    return ImageFeatures(encoder, device, info.hidden_size, info.threads)
+
+
+def _load_model(
+    checkpoint: Checkpoint, placement: Placement, settings: Settings, progress: Callable[[float], None]
+) -> tuple[Decoder, StepLimits]:
+    architecture = ARCHITECTURES[checkpoint.config.model_type]
+    longest = architecture.longest_context(checkpoint.config)
+    context = settings.max_model_len or longest
+    if context > longest:
+        raise LoadError(f"max_model_len is {context:,}; this model takes at most {longest:,}")
+    model = architecture(checkpoint.config, placement.new_kernels(), context)
+    model.weights.load(checkpoint.decoder_tensors(), progress)
+    return model, step_limits(settings, placement.device, model, context)

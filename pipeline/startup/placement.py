@@ -1,0 +1,120 @@
+"""Where and how a model runs: the device, the dtype and the kernel set that the settings come to."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from ...models.devices.cpu import CpuDevice
+from ...models.devices.cuda import CudaDevice
+from ...models.devices.driver import TorchDriver
+from ...models.devices.host import usable_cores
+from ...models.devices.interface import Device
+from ...models.errors import LoadError
+from ...models.kernels.interface import Kernels
+from ...models.kernels.native import NativeKernels, supported_levels
+from ...models.kernels.reference import ReferenceKernels
+from ..settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    device: Device
+    new_kernels: Callable[[], Kernels]  # For the compute stream, since a kernel set may hold tensors.
+    threads: int
+
+
+def place(settings: Settings, saved_dtype: torch.dtype | None) -> Placement:
+    """Blocks while it opens the device, which the caller has to close."""
+    where = _choose_device(settings)
+    dtype = _choose_dtype(settings, where, saved_dtype)
+    threads = settings.threads or usable_cores()
+    name, int8 = settings.kernels, settings.quantize == "int8"
+    if name == "auto" and where.type == "cuda":
+        name = "triton"
+    if name in ("reference", "triton") and settings.instruction_level != "auto":
+        raise LoadError(f"instruction_level is a setting of the native kernels, not of the {name} set")
+    if name == "triton":
+        kernels = _triton_kernels(where)
+    elif name != "reference" and (level := _choose_level(settings, where)):
+        if int8 and settings.dtype == "float32":
+            raise LoadError("on the native kernels, int8 weights need bfloat16. Leave dtype at 'auto'.")
+        dtype = torch.bfloat16 if int8 else dtype
+        # Torch's threads spin as they wait, and would take the cores from the native kernels' own.
+        return Placement(open_device(where, 1), partial(NativeKernels, level, dtype, threads, int8), threads)
+    else:
+        kernels = ReferenceKernels
+    return Placement(open_device(where, threads), partial(kernels, where, dtype, int8), threads)
+
+
+def open_device(where: torch.device, torch_threads: int) -> Device:
+    if where.type == "cpu":
+        return CpuDevice(torch_threads)
+    try:
+        return CudaDevice(TorchDriver(where), torch_threads)
+    except RuntimeError as error:
+        raise LoadError(f"cannot use {where}: {error}") from error
+
+
+def _choose_device(settings: Settings) -> torch.device:
+    if settings.device == "cpu" or (settings.device == "auto" and settings.asks_for_native):
+        return torch.device("cpu")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if settings.device == "auto" and not count:
+        return torch.device("cpu")
+    index = int(settings.device.partition(":")[2] or 0)
+    if index >= count:
+        seen = ", ".join(f"cuda:{each}" for each in range(count)) or "no CUDA device"
+        raise LoadError(f"device is {settings.device!r}, but torch {torch.__version__} sees {seen}")
+    return torch.device("cuda", index)
+
+
+def _choose_dtype(settings: Settings, where: torch.device, saved: torch.dtype | None) -> torch.dtype:
+    has_float16 = where.type == "cuda" or settings.kernels == "triton"
+    if settings.dtype == "float16" and not has_float16:
+        raise LoadError("dtype is 'float16', which needs a CUDA device. On the CPU, use bfloat16 or float32.")
+    if settings.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, settings.dtype)
+        return dtype
+    # Triton's interpreter computes bfloat16 wrongly.
+    if saved not in (torch.bfloat16, torch.float16) or (where.type == "cpu" and settings.kernels == "triton"):
+        return torch.float32
+    return torch.float16 if saved == torch.float16 and has_float16 else torch.bfloat16
+
+
+def _choose_level(settings: Settings, where: torch.device) -> str | None:
+    """The native kernels' instruction level, or None if the reference set has to stand in for them."""
+    if where.type != "cpu":
+        raise LoadError(f"the native kernels run on the CPU, not on {where}. Leave kernels at 'auto'.")
+    level = settings.instruction_level
+    if levels := supported_levels():
+        if level not in ("auto", *levels):
+            raise LoadError(f"instruction_level is {level!r}; this processor runs {', '.join(levels)}")
+        return levels[0] if level == "auto" else level
+    missing = "Headrace's native kernels are not built. Install a C++20 compiler, then Headrace again."
+    if settings.kernels == "native" or level != "auto":
+        raise LoadError(missing)
+    warnings.warn(f"{missing} Until then it runs the much slower reference kernels.", RuntimeWarning, 1)
+    return None
+
+
+def _triton_kernels(where: torch.device) -> Callable[[torch.device, torch.dtype, bool], Kernels]:
+    remedy = "Set kernels to 'reference', or device to 'cpu'."
+    if where.type == "cuda" and (capability := torch.cuda.get_device_capability(where)) < (8, 0):
+        found = ".".join(map(str, capability))
+        raise LoadError(f"the Triton kernels need compute capability 8.0, and {where} has {found}. {remedy}")
+    try:
+        from triton import knobs
+    except ImportError as error:
+        raise LoadError(f"the Triton kernels need the triton package ({error}). {remedy}") from error
+    if where.type == "cuda" and knobs.runtime.interpret:
+        raise LoadError("CUDA graphs cannot capture Triton's interpreter. Unset TRITON_INTERPRET.")
+    if where.type == "cpu" and not knobs.runtime.interpret:
+        raise LoadError(
+            "the Triton kernels need a CUDA device, or TRITON_INTERPRET=1 for Triton's interpreter"
+        )
+    from ...models.kernels.triton import TritonKernels
+
+    return TritonKernels

@@ -1,0 +1,92 @@
+"""How much a step and the cache may hold."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ...models.architectures.decoder import Decoder
+from ...models.cache.groups import Group, Kind, Paged
+from ...models.cache.memory import block_bytes
+from ...models.devices.cuda import CudaDevice
+from ...models.devices.host import free_memory
+from ...models.devices.interface import Device
+from ...models.errors import LoadError
+from ...models.execution.runner import Runner, warm_up
+from ...models.step.limits import BLOCK_TOKENS, MAX_SEQUENCES, StepLimits, blocks_for
+from ..settings import Settings
+
+_USUAL_CACHE_BYTES = 4 << 30  # On the CPU, whose memory the engine shares with its host.
+_GPU_SHARE = 0.9  # The rest is for fragmentation, and for the tensors that logits processors make.
+_MOST_DEFAULT_BLOCKS = 1 << 17
+# A GPU needs more rows than a CPU before its matrix products stop waiting for the weights.
+_STEP_TOKENS = {"cpu": 512, "cuda": 2048}
+
+_STATES = range(32, 2 * MAX_SEQUENCES)  # The least and the most blocks of a recurrent group.
+
+
+def step_limits(settings: Settings, device: Device, model: Decoder, context: int) -> StepLimits:
+    tokens = settings.max_step_tokens or max(_STEP_TOKENS[device.torch_device.type], settings.max_step_rows)
+    rows, hidden = min(settings.max_step_rows, tokens), model.embedding.depth
+    return StepLimits(tokens=tokens, rows=rows, context=context, hidden=hidden, groups=len(model.kinds))
+
+
+async def cache_groups(settings: Settings, device: Device, model: Decoder, limits: StepLimits) -> list[Group]:
+    def blocks_within(memory: float) -> int:
+        counts = range(1, 1 << 26)
+        return bisect_right(counts, memory, key=lambda blocks: _bytes(model, _groups(model, limits, blocks)))
+
+    if isinstance(device, CudaDevice):
+        free = await _left_at_the_peak(device, model, limits)
+        default = min(blocks_within(free * settings.memory_share * _GPU_SHARE), _MOST_DEFAULT_BLOCKS)
+    else:
+        free = free_memory()
+        usual = min(blocks_within(_USUAL_CACHE_BYTES), _MOST_DEFAULT_BLOCKS)
+        default = min(blocks_within(free * settings.memory_share / 2), max(usual, blocks_for(limits.context)))
+    if settings.kv_cache_tokens is None:
+        return _groups(model, limits, max(1, default))
+    if (blocks := blocks_for(settings.kv_cache_tokens)) > blocks_within(free):
+        most = blocks_within(free) * BLOCK_TOKENS
+        raise LoadError(f"kv_cache_tokens is {settings.kv_cache_tokens:,}; the free memory holds {most:,}")
+    return _groups(model, limits, blocks)
+
+
+def cache_tokens(groups: Sequence[Group]) -> int:
+    return BLOCK_TOKENS * max((group.blocks for group in groups if isinstance(group.kind, Paged)), default=0)
+
+
+def _groups(model: Decoder, limits: StepLimits, blocks: int) -> list[Group]:
+    """A cache of so many blocks of positions.
+
+    Beside full layers, windowed ones get half as many, and recurrent ones as many bytes as all the others.
+    """
+    paged = [kind for kind in model.kinds if isinstance(kind, Paged)]
+    counts: dict[Kind, int] = dict.fromkeys(paged, blocks)
+    if any(kind.window is None for kind in paged):
+        for kind in filter(lambda kind: kind.window, paged):
+            counts[kind] = min(blocks, max(blocks // 2, 2 * kind.demand(limits.context, [1], limits.tokens)))
+    memory = _bytes(model, [Group(kind, count) for kind, count in counts.items()])
+    for state in set(model.kinds) - set(paged):
+        counts[state] = min(max(memory // _bytes(model, [Group(state, 1)]), _STATES.start), _STATES.stop)
+    return [Group(kind, counts[kind]) for kind in model.kinds]
+
+
+def _bytes(model: Decoder, groups: Sequence[Group]) -> int:
+    return sum(
+        group.blocks * block_bytes(model.kernels, group.kind, model.layers_of(group.kind)) for group in groups
+    )
+
+
+async def _left_at_the_peak(device: CudaDevice[Any], model: Decoder, limits: StepLimits) -> int:
+    """Warms up with a cache of one block, and reads the free memory while the allocator still has the peak.
+
+    That also counts what torch's own statistics miss, such as loaded kernels and instantiated graphs.
+    """
+    await device.compute(device.driver.release_memory).wait()
+    groups = [Group(kind, 1) for kind in model.kinds]
+    trial = await device.compute(partial(Runner, model, model.kernels, limits, groups)).wait()
+    await warm_up(trial, device)
+    left = await device.compute(device.driver.free_memory).wait()
+    del trial
+    await device.compute(device.driver.release_memory).wait()
+    return left

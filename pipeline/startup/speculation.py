@@ -1,0 +1,123 @@
+"""Loads what the `speculate` setting names."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ...models.architectures import ARCHITECTURES, COMPOSITES
+from ...models.architectures.decoder import Decoder
+from ...models.architectures.mixtures import Glm4Moe
+from ...models.architectures.mtp import Predictor
+from ...models.cache.groups import Group, Recurrent
+from ...models.devices.interface import Device
+from ...models.errors import LoadError
+from ...models.execution.mtp import connect
+from ...models.execution.runner import Runner, warm_up
+from ...models.loading.checkpoint import Checkpoint, open_checkpoint
+from ...models.step.limits import StepLimits, blocks_for
+from ...stages.decoding.speculative.budget import DraftBudget
+from ...stages.decoding.speculative.draft_model import DraftModel, ModelDrafter
+from ...stages.decoding.speculative.drafter import Drafter
+from ...stages.decoding.speculative.ngram import NgramDrafter
+from ..settings import Settings
+from ..text.tokenizer import Tokenizer
+
+# Drafting pays only for a few sequences at a time, so the draft model's cache can be small.
+_DRAFT_CACHE_TOKENS = 32768
+# About the rows at which a step's arithmetic takes as long as reading the weights.
+_FREE_ROWS = {"cpu": 20, "cuda": 150}
+_ROUND_TRIP = 0.04  # What a step of the draft model costs apart from its weights, in steps of the model.
+
+
+@dataclass(frozen=True, slots=True)
+class Speculation:
+    pace: DraftBudget
+    runner: Runner | None = None  # Of the draft model.
+    cost: float = 0
+
+    async def attach(self, device: Device, model: Runner) -> None:
+        """Once the model has its cache, and before that is warmed up."""
+        if self.runner:
+            if isinstance(self.runner.model, Predictor):
+                await device.compute(partial(connect, model, self.runner)).wait()
+            await warm_up(self.runner, device)
+
+    def new_drafter(self, vocab_size: int) -> Drafter:
+        if not (runner := self.runner):
+            return NgramDrafter(self.pace)
+        model = DraftModel(
+            limits=runner.limits,
+            groups=runner.groups,
+            vocab_size=min(vocab_size, runner.model.vocab_size),
+            cost=self.cost + _ROUND_TRIP,
+            reads_hidden_states=isinstance(runner.model, Predictor),
+        )
+        return ModelDrafter(self.pace, model)
+
+
+async def load_speculation(
+    settings: Settings, device: Device, checkpoint: Checkpoint, model: Decoder, limits: StepLimits
+) -> Speculation | None:
+    if settings.speculate is None:
+        return None
+    _refuse_recurrent(model, "the model")
+    pace = DraftBudget(settings.max_draft_tokens, _FREE_ROWS[device.torch_device.type], limits.rows)
+    if settings.speculate == "ngram":
+        return Speculation(pace)
+    tokens = min(settings.kv_cache_tokens or _DRAFT_CACHE_TOKENS, _DRAFT_CACHE_TOKENS)
+    limits = replace(limits, context=min(limits.context, tokens))
+    if settings.speculate == "mtp":
+        runner = await device.compute(
+            partial(_mtp_runner, checkpoint, model, limits, blocks_for(tokens))
+        ).wait()
+        return Speculation(pace, runner, 2 / len(model.layers))  # Its layer, and about as much for the head.
+    draft = await asyncio.to_thread(_open_draft, str(settings.speculate), checkpoint)
+    runner = await device.compute(partial(_draft_runner, draft, model, limits, blocks_for(tokens))).wait()
+    return Speculation(pace, runner, runner.model.weights.size / model.weights.size)
+
+
+def _draft_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, blocks: int) -> Runner:
+    architecture = ARCHITECTURES[checkpoint.config.model_type]
+    context = min(limits.context, architecture.longest_context(checkpoint.config))
+    draft = architecture(checkpoint.config, model.kernels, context)
+    _refuse_recurrent(draft, "the draft model")
+    draft.weights.load(checkpoint.decoder_tensors(), lambda share: None)
+    limits = replace(limits, context=context, hidden=draft.embedding.depth, groups=len(draft.kinds))
+    return Runner(draft, model.kernels, limits, [Group(kind, blocks) for kind in draft.kinds])
+
+
+def _mtp_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, blocks: int) -> Runner:
+    if not (isinstance(model, Glm4Moe) and checkpoint.config.num_mtp_layers):
+        raise LoadError(
+            "speculate is 'mtp', which needs a glm4_moe checkpoint with such a layer. Try 'ngram'."
+        )
+    predictor = Predictor(checkpoint.config, model, limits.context, limits.tokens)
+    predictor.weights.load(checkpoint.decoder_tensors(), lambda share: None)
+    # Each row has its own table, and the model's for the hidden states.
+    return Runner(predictor, model.kernels, replace(limits, groups=2), [Group(predictor.kinds[0], blocks)])
+
+
+def _refuse_recurrent(model: Decoder, name: str) -> None:
+    if any(isinstance(kind, Recurrent) for kind in model.kinds):
+        raise LoadError(
+            f"{name} has recurrent layers, whose state cannot be taken back after a wrong draft. "
+            "Leave speculate out."
+        )
+
+
+def _open_draft(name: str, target: Checkpoint) -> Checkpoint:
+    try:
+        draft = open_checkpoint(name, ARCHITECTURES, COMPOSITES)
+    except LoadError as error:
+        raise LoadError(f"speculate takes ngram, mtp or a draft model: {error}") from error
+    if _vocabulary(draft) != _vocabulary(target):
+        raise LoadError(
+            f"the draft model {name} has another tokenizer than the model. Choose one of its family."
+        )
+    return draft
+
+
+def _vocabulary(checkpoint: Checkpoint) -> object:
+    if not Tokenizer.exists_in(checkpoint.folder):
+        return checkpoint.config.vocab_size
+    return Tokenizer(checkpoint.folder).backend.get_vocab()

@@ -1,0 +1,1 @@
+"""What an engine reports: events, statistics and latencies."""

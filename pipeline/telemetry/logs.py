@@ -1,0 +1,117 @@
+"""What an engine tells the log of its requests, its load and its steps."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ...stages.messages import Sampled, Settled
+from ...stages.requests.errors import EngineClosed, RequestTimeout
+from ..runtime.mailbox import Aborted, Mailbox
+from .events import emit, failure, logger
+from .reports import Stats
+from .timings import Outcome, Timings
+
+# The totals of `Stats` that `engine.stats` gives as rates.
+_RATES = (
+    "prompt_tokens",
+    "cached_tokens",
+    "computed_tokens",
+    "output_tokens",
+    "drafted_tokens",
+    "accepted_tokens",
+    "preemptions",
+)
+
+
+def log_ending(mailbox: Mailbox, timings: Timings, content: dict[str, Any]) -> None:
+    """Counts and logs a request that has ended, in whatever way."""
+    error, watch, usage = mailbox.error, mailbox.stopwatch, mailbox.usage()
+    fields: dict[str, Any] = {
+        "request_id": mailbox.request_id,
+        "prompt_tokens": usage.prompt_tokens,
+        "cached_tokens": usage.cached_tokens,
+        "output_tokens": usage.output_tokens,
+        "queue_ms": _milliseconds(watch.queue),
+        "ttft_ms": _milliseconds(watch.first_token),
+        "total_ms": _milliseconds(watch.stop()),
+    }
+    outcome: Outcome
+    if error is None:
+        outcome, level = "finished", logging.INFO
+        fields["finish_reason"] = mailbox.finish_reason()
+        timings.total.add(watch.stop())
+    elif isinstance(error, Aborted):
+        outcome, level = "aborted", logging.INFO
+    elif isinstance(error, RequestTimeout | EngineClosed):  # A fault's traceback is in `engine.failed`, once.
+        outcome, level = "failed", logging.WARNING
+        fields["error"] = str(error)
+    else:
+        outcome, level = "failed", logging.ERROR
+        fields |= failure(error)
+    timings.outcomes[outcome] += 1
+    emit(level, f"request.{outcome}", **fields, **content)
+
+
+class StatsLog:
+    """Logs `engine.stats` at the end of each interval in which the engine had work."""
+
+    def __init__(self, stats: Callable[[], Stats], interval: float) -> None:
+        self._stats = stats
+        self._interval = interval
+        self._loop = asyncio.get_running_loop()
+        self._begin(stats())
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+    def _begin(self, stats: Stats) -> None:
+        self._timer = self._loop.call_later(self._interval, self._end, stats, self._loop.time())
+
+    def _end(self, before: Stats, began: float) -> None:
+        self._begin(now := self._stats())
+        if now.requests_running or now.requests_waiting or now.stages != before.stages:
+            emit(logging.INFO, "engine.stats", **_load(before, now, self._loop.time() - began))
+
+
+def _load(before: Stats, now: Stats, seconds: float) -> dict[str, Any]:
+    def gained(total: str) -> int:
+        return int(getattr(now, total) - getattr(before, total))
+
+    steps = now.stages["scheduler"].steps - before.stages["scheduler"].steps
+    return {
+        "requests_running": now.requests_running,
+        "requests_waiting": now.requests_waiting,
+        **{f"{total}_per_s": round(gained(total) / seconds, 1) for total in _RATES},
+        "steps_per_s": round(steps / seconds, 1),
+        "batch_rows": round(gained("computed_rows") / max(steps, 1), 1),
+        "batch_tokens": round(gained("computed_tokens") / max(steps, 1), 1),
+        "cache_use": round(now.blocks_used / now.blocks_total, 3),
+        "queue_depth": {name: stage.queued for name, stage in now.stages.items()},
+        "stage_ms": {
+            name: _milliseconds((stage.seconds - was.seconds) / max(stage.steps - was.steps, 1))
+            for (name, stage), was in zip(now.stages.items(), before.stages.values(), strict=True)
+        },
+    }
+
+
+class StepLog:
+    """Stands around the last stage, which sees each step's plan and its outcome."""
+
+    def __init__(self, dispatch: Callable[[Sampled], Awaitable[Settled]]) -> None:
+        self.rows = 0
+        self._dispatch = dispatch
+
+    async def __call__(self, sampled: Sampled) -> Settled:
+        settled, plan = await self._dispatch(sampled), sampled.plan
+        self.rows += len(plan.rows)
+        # The standard level decides under structlog too, whose default is to let everything through.
+        if logger.isEnabledFor(logging.DEBUG):
+            tokens = sum(len(row.token_ids) for row in plan.rows)
+            sizes = {"rows": len(plan.rows), "tokens": tokens, "samples": plan.sample_count}
+            emit(logging.DEBUG, "step.settled", step=plan.number, **sizes)
+        return settled
+
+
+def _milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 3)

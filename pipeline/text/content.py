@@ -1,0 +1,88 @@
+"""Chat messages whose content is a string or a list of parts: what a template gets, and the images."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...stages.requests.errors import InvalidRequest
+
+Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ImagePart:
+    name: str  # What an error calls it.
+    source: object  # Not checked yet.
+    tiled: bool
+
+
+def for_template(messages: Sequence[Message], takes_images: bool) -> list[dict[str, Any]]:
+    """The templates of image models are written for lists of parts, and the others for strings."""
+    content = _as_parts if takes_images else _as_text
+    contents = [content(parts_of(index, message)) for index, message in enumerate(messages)]
+    return [{**message, "content": each} for message, each in zip(messages, contents, strict=True)]
+
+
+def image_parts(prompt: Any) -> list[ImagePart]:
+    """In order. Only a prompt of messages has any."""
+    if not (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+        return []
+    parts = (part for index, message in enumerate(prompt) for part in parts_of(index, message))
+    return [part for part in parts if isinstance(part, ImagePart)]
+
+
+def _as_parts(parts: Sequence[str | ImagePart]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
+
+
+def _as_text(parts: Sequence[str | ImagePart]) -> str:
+    for part in parts:
+        if isinstance(part, ImagePart):
+            message = f"{part.name} is an image, and this model reads only text. Use one such as SmolVLM."
+            raise InvalidRequest(message, "prompt")
+    return "".join(map(str, parts))
+
+
+def parts_of(index: int, message: object) -> list[str | ImagePart]:
+    match message:
+        case {"role": str(), "content": str() as text}:
+            return [text]
+        case {"role": str(), "content": [*parts]}:
+            return [_part(f"prompt[{index}].content[{at}]", part) for at, part in enumerate(parts)] or [""]
+        case {"role": "assistant", **rest} if rest.get("content") is None:  # It has only called tools.
+            return [""]
+        case {"role": str()}:
+            raise InvalidRequest(
+                f"prompt[{index}] needs a string or a list of parts as its content", "prompt"
+            )
+    raise InvalidRequest(f"prompt[{index}] is not a message with a role", "prompt")
+
+
+def _part(name: str, part: object) -> str | ImagePart:
+    match part:
+        case {"type": "text", "text": str() as text, **rest}:
+            _refuse_unknown(name, rest)
+            return text
+        case {"type": "refusal", "refusal": str() as text}:
+            return text
+        case {"type": "image_url", "image_url": {"url": source, **options}, **rest}:
+            _refuse_unknown(name, rest)
+            return _image(name, source, options)
+        case {"type": "image", "image": source, **options}:
+            return _image(name, source, options)
+    forms = '{"type": "text", "text": "…"} or {"type": "image_url", "image_url": {"url": "data:…"}}'
+    raise InvalidRequest(f"{name} is {reprlib.repr(part)}; a part is {forms}", "prompt")
+
+
+def _image(name: str, source: object, options: dict[Any, Any]) -> ImagePart:
+    detail = options.pop("detail", None)
+    _refuse_unknown(name, options)
+    if not isinstance(detail, str | None) or detail not in (None, "auto", "low", "high"):
+        raise InvalidRequest(f"{name} has detail {reprlib.repr(detail)}; give auto, low or high", "prompt")
+    return ImagePart(name, source, tiled=detail != "low")
+
+
+def _refuse_unknown(name: str, fields: Mapping[Any, Any]) -> None:
+    if fields:
+        raise InvalidRequest(f"{name} has the unknown field {reprlib.repr(next(iter(fields)))}", "prompt")

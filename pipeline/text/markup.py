@@ -1,0 +1,75 @@
+"""How a model marks its thinking and its tool calls, as told by its chat template and its vocabulary."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from ...stages.processors.thinking import ThinkingTokens
+from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from ..engine import Engine
+
+CallForm = Literal["hermes", "qwen_xml", "llama3"]
+
+CALL_OPENS, CALL_CLOSES, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
+_THINKING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Markup:
+    call_form: CallForm | None = None
+    thinking_tags: tuple[str, str] | None = None
+    thinking: ThinkingTokens | None = None
+    added: Mapping[str, int] = field(default_factory=dict)  # The tokens that were added to the vocabulary.
+    special: frozenset[int] = frozenset()  # Those of them that decoding skips.
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer | None) -> "Markup":
+        if not (tokenizer and tokenizer.has_chat_template):
+            return cls()
+        template = str(tokenizer._tokenizer.chat_template)  # Of several named templates, all.
+        tokens = tokenizer.backend.get_added_tokens_decoder()
+        added = {token.content: token_id for token_id, token in tokens.items()}
+        known = (pair for pair in _THINKING_TAGS if all(tag in added for tag in pair))
+        thinking = None
+        if tags := next((pair for pair in known if any(tag in template for tag in pair)), None):
+            breaks = re.findall(re.escape(tags[1]) + "(\n{1,2})", template.replace("\\n", "\n"))
+            gap = tokenizer.backend.encode(max(breaks, default=""), add_special_tokens=False)
+            thinking = ThinkingTokens(added[tags[0]], added[tags[1]], tuple(gap.ids))
+        return cls(
+            call_form=_call_form(template, added),
+            thinking_tags=tags,
+            thinking=thinking,
+            added=added,
+            special=frozenset(token_id for token_id, token in tokens.items() if token.special),
+        )
+
+    def thinking_after(self, prompt: Sequence[int]) -> Literal["open", "closed"] | None:
+        """What the prompt's last turn has done with the thinking tags. Special tokens bound a turn."""
+        if not self.thinking:
+            return None
+        for token in reversed(prompt):
+            if token == self.thinking.opens:
+                return "open"
+            if token == self.thinking.closes:
+                return "closed"
+            if token in self.special:
+                break
+        return None
+
+
+def markup_of(engine: "Engine") -> Markup:
+    """For the chat route. No part of the public API."""
+    return engine._open_service().admission.markup
+
+
+def _call_form(template: str, added: Mapping[str, int]) -> CallForm | None:
+    if CALL_OPENS in template and "<parameter=" in template:
+        return "qwen_xml"
+    if CALL_OPENS in template and re.search(r'"arguments\\*":', template):
+        return "hermes"
+    if PYTHON_TAG in added and re.search(r'"parameters\\*":', template):
+        return "llama3"
+    return None

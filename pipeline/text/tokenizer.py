@@ -1,0 +1,92 @@
+"""Text and chat messages as token ids."""
+
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...models.loading.checkpoint import read_json, reading
+from ...stages.requests.config import GenerationConfig
+from ...stages.requests.errors import ContextExceeded, InvalidRequest
+from .content import Message, for_template
+from .conversation import adapted, check_roles
+from .token_bytes import TokenBytes
+
+# Text with more characters than this for each token of context is refused without being tokenized.
+MAX_CHARACTERS_PER_TOKEN = 64
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer. Encoding has to stay on one thread."""
+
+    def __init__(self, folder: Path, takes_images: bool = False) -> None:
+        from transformers import AutoTokenizer
+
+        self._takes_images = takes_images
+        with reading(f"the tokenizer in {folder}"):
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # A tokenizer can be saved with these on, and would then cut or pad prompts in silence.
+            self.backend = self._tokenizer.backend_tokenizer
+            self.backend.no_truncation()
+            self.backend.no_padding()
+            self.token_bytes = TokenBytes(self.backend)
+            # An image model's template may have been saved with its processor only.
+            if takes_images and (path := folder / "chat_template.json").exists():
+                self._tokenizer.chat_template = read_json(path)["chat_template"]
+        # Keywords that would steer the rendering itself, or replace the template with a caller's code.
+        own = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        self._reserved = {*own, "self", "conversations", "messages"} - {"documents"}
+
+    @staticmethod
+    def exists_in(folder: Path) -> bool:
+        return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._tokenizer.chat_template is not None
+
+    def encode(self, prompt: str | Sequence[Message], config: GenerationConfig, context: int) -> list[int]:
+        text = prompt if isinstance(prompt, str) else self._render(prompt, config, context)
+        if len(text) > context * MAX_CHARACTERS_PER_TOKEN:
+            message = f"prompt has {len(text):,} characters; this model takes {context:,} tokens. Shorten it."
+            raise ContextExceeded(message, "prompt")
+        if not isinstance(prompt, str):
+            check_roles(prompt, str(self._tokenizer.chat_template), text)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(
+                f"prompt is not valid Unicode at character {error.start:,}", "prompt"
+            ) from None
+        # A chat template writes the special tokens itself.
+        special = isinstance(prompt, str) if config.add_special_tokens is None else config.add_special_tokens
+        # The batch form lets go of the GIL.
+        return list(self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)
+
+    def _render(self, messages: Sequence[Message], config: GenerationConfig, context: int) -> str:
+        if not self.has_chat_template:
+            raise InvalidRequest("this model has no chat template. Send text or token ids.", "prompt")
+        if len(messages) > context:
+            message = (
+                f"prompt has {len(messages):,} messages; this model takes {context:,} tokens. Shorten it."
+            )
+            raise ContextExceeded(message, "prompt")
+        if reserved := self._reserved.intersection(config.chat_template_kwargs):
+            message = f"chat_template_kwargs has {min(reserved)!r}, which is not a variable of the template"
+            raise InvalidRequest(message, "chat_template_kwargs")
+        tools = [dict(tool) for tool in config.tools] or None
+        try:
+            template = self._tokenizer.get_chat_template(tools=tools)
+            text: str = self._tokenizer.apply_chat_template(
+                for_template(adapted(messages, config.tools, template), self._takes_images),
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=not config.continue_final_message,
+                continue_final_message=config.continue_final_message,
+                **config.chat_template_kwargs,
+            )
+        except InvalidRequest:
+            raise
+        except Exception as error:  # A template raises whatever it likes.
+            raise InvalidRequest(f"the chat template refused the messages: {error}", "prompt") from error
+        return text

@@ -1,0 +1,1 @@
+"""Sampling in which no two sequences give the same item."""

@@ -1,0 +1,38 @@
+"""Keeps an item out of all of a request's sequences but one."""
+
+from collections.abc import Sequence
+from typing import Generic
+
+from torch import Tensor
+
+from ...processors.catalog.constraint import Cursor, WholeItems
+from ...processors.catalog.taken import TakenItems
+from ...processors.catalog.trie import Node
+from ...processors.interface import NothingLeft
+
+
+class DistinctItems(Generic[Node]):
+    """Masks in the constraint's place. Its states are not values: the sequences have to draw in turn.
+
+    A sequence that enters a prefix claims one of the items below it, and a prefix with no unclaimed item is
+    masked. So each sequence that is inside an item can finish it, and no two finish the same.
+    """
+
+    def __init__(self, constraint: WholeItems[Node]) -> None:
+        self._constraint = constraint
+        self._space = constraint.space
+        self._claims = TakenItems(constraint.space, constraint.unbanned)
+
+    def start(self, prompt: Sequence[int]) -> Cursor[Node]:
+        return self._constraint.start(prompt)
+
+    def apply(self, states: Sequence[Cursor[Node]], logits: Tensor) -> None:
+        (state,) = states
+        if len(state.trail) == 1 and not self._claims.left(self._space.root):
+            raise NothingLeft
+        self._space.mask([self._constraint.choice(state, self._claims)], logits)
+
+    def advance(self, state: Cursor[Node], token: int) -> Cursor[Node]:
+        if (child := self._space.child(state.trail[-1], token)) is not None:
+            self._claims.enter(state.trail[-1], child)
+        return self._constraint.advance(state, token)

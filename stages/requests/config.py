@@ -1,0 +1,201 @@
+"""A request's options."""
+
+import reprlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack
+
+from pydantic import Field, InstanceOf, StrictBool, field_validator, model_validator
+
+from ...models.step.limits import MAX_SEQUENCES, MAX_TOP_LOGPROBS
+from ..processors.interface import LogitsProcessor
+from .errors import InvalidRequest
+from .input_embedding import InputEmbedding
+from .item_options import Bans, CatalogOption, ItemIds, check_item_options
+from .output_options import check_output_options
+from .validated import Integer, Number, Validated
+
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1024
+MAX_BEAM_WIDTHS = 1024
+MAX_COMBO_TOKENS = 64
+MAX_TOOLS = 512
+
+Width = Annotated[Integer, Field(ge=1, le=MAX_SEQUENCES)]
+
+# The values that a beam search takes for the sampling options, and that others take for those of beams.
+_WITH_BEAMS = {"temperature": (0, 1), "top_k": (0, -1), "top_p": (1,), "min_p": (0,)}
+_WITHOUT_BEAMS = {"length_penalty": (None, 1), "early_stopping": (False,)}
+
+
+class GenerationConfig(Validated):
+    """`None` for any option means that it is not given."""
+
+    max_new_tokens: Annotated[Integer, Field(ge=0)] | None = None
+    min_new_tokens: Integer = Field(default=0, ge=0)
+    num_return_sequences: Width = 1
+
+    num_beams: Width = 1
+    variable_num_beams: tuple[Width, ...] = Field(default=(), max_length=MAX_BEAM_WIDTHS)
+    length_penalty: Annotated[Number, Field(ge=-10, le=10)] | None = None
+    early_stopping: StrictBool | Literal["never"] = False
+
+    catalog: CatalogOption | None = None
+    combo_token_size: Annotated[Integer, Field(ge=1, le=MAX_COMBO_TOKENS)] | None = None
+    max_items: Annotated[Integer, Field(ge=1)] | None = None
+    banned_combo_token_ids: Bans = ()
+    exclude_items: ItemIds = ()
+    distinct_items: StrictBool = False
+
+    response_format: Mapping[str, Any] | None = None
+    structured_outputs: Mapping[str, Any] | None = None
+    thinking_token_budget: Annotated[Integer, Field(ge=0)] | None = None
+
+    temperature: Number = Field(default=1.0, ge=0, le=100)
+    top_k: Integer = Field(default=0, ge=-1)
+    top_p: Number = Field(default=1.0, ge=0, le=1)
+    min_p: Number = Field(default=0.0, ge=0, le=1)
+    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
+
+    repetition_penalty: Number = Field(default=1.0, ge=0.01, le=100)
+    presence_penalty: Number = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: Number = Field(default=0.0, ge=-2, le=2)
+    no_repeat_ngram_size: Integer = Field(default=0, ge=0)
+    logit_bias: Mapping[int, Annotated[Number, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    logits_processors: tuple[InstanceOf[LogitsProcessor[Any]], ...] = ()
+
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)], ...] = Field(
+        default=(), max_length=MAX_STOP_STRINGS
+    )
+    stop_token_ids: tuple[Integer, ...] = ()
+    ignore_eos: StrictBool = False
+
+    top_logprobs: Integer = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    prompt_logprobs: StrictBool = False
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+    return_hidden_states: StrictBool = False
+
+    input_embeddings: tuple[InstanceOf[InputEmbedding], ...] = ()
+    add_special_tokens: StrictBool | None = None
+    skip_special_tokens: StrictBool = True
+    continue_final_message: StrictBool = False
+    chat_template_kwargs: Mapping[str, Any] = Field(default_factory=dict)
+    tools: tuple[Mapping[str, Any], ...] = Field(default=(), max_length=MAX_TOOLS, fail_fast=True)
+
+    reuse_cache: StrictBool = True
+    cache_salt: str = Field(default="", max_length=1024)
+    timeout: Annotated[Number, Field(gt=0)] | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **options: Unpack["GenerationOptions"]) -> None: ...
+
+    @property
+    def beam_search(self) -> bool:
+        return self.num_beams > 1 or bool(self.variable_num_beams)
+
+    @property
+    def in_turn(self) -> bool:
+        """Whether a sequence's draws depend on those of the others."""
+        return self.distinct_items and self.num_return_sequences > 1
+
+    def beam_width(self, position: int) -> int:
+        """How many beams are kept after the output token at this position."""
+        widths = self.variable_num_beams or (self.num_beams,)
+        return widths[min(position, len(widths) - 1)]
+
+    @classmethod
+    def refusal(cls, message: str, field: str | None) -> Exception:
+        return InvalidRequest(message, field)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: object) -> object:
+        return (stop,) if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> "GenerationConfig":
+        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
+            message = (
+                f"min_new_tokens is {self.min_new_tokens:,}, above max_new_tokens of {self.max_new_tokens:,}"
+            )
+            raise InvalidRequest(message, "min_new_tokens")
+        return self
+
+    @model_validator(mode="after")
+    def _check_beams(self) -> "GenerationConfig":
+        for name, neutral in (_WITH_BEAMS if self.beam_search else _WITHOUT_BEAMS).items():
+            if (value := getattr(self, name)) not in neutral:
+                reason = (
+                    "beams are not sampled" if self.beam_search else "it applies only to beams (num_beams)"
+                )
+                raise InvalidRequest(f"{name} is {value}, but {reason}. Leave it out.", name)
+        if self.variable_num_beams and self.num_beams not in (1, *self.variable_num_beams):
+            raise InvalidRequest(
+                f"num_beams is {self.num_beams:,}, which is none of variable_num_beams", "num_beams"
+            )
+        if self.beam_search and self.max_new_tokens == 0:
+            raise InvalidRequest("max_new_tokens is 0; a beam search needs at least 1", "max_new_tokens")
+        return self
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> "GenerationConfig":
+        check_item_options(self)
+        check_output_options(self)
+        return self
+
+
+def with_keywords(config: GenerationConfig | None, options: Mapping[str, Any]) -> GenerationConfig:
+    """Keywords go over `config`."""
+    if not isinstance(config, GenerationConfig | None):
+        raise InvalidRequest(f"config is {reprlib.repr(config)}, not a GenerationConfig", "config")
+    base = config.given() if config else {}
+    keywords = {name: value for name, value in options.items() if value is not None or name not in base}
+    return GenerationConfig(**base | keywords)
+
+
+class GenerationOptions(TypedDict, total=False):
+    """The fields of `GenerationConfig`, as keywords."""
+
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    num_return_sequences: int | None
+    num_beams: int | None
+    variable_num_beams: Sequence[int] | None
+    length_penalty: float | None
+    early_stopping: bool | Literal["never"] | None
+    catalog: str | Sequence[str | Sequence[int]] | None
+    combo_token_size: int | None
+    max_items: int | None
+    banned_combo_token_ids: Sequence[Sequence[int]] | None
+    exclude_items: Collection[str | int] | None
+    distinct_items: bool | None
+    response_format: Mapping[str, Any] | None
+    structured_outputs: Mapping[str, Any] | None
+    thinking_token_budget: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    no_repeat_ngram_size: int | None
+    logit_bias: Mapping[int, float] | None
+    logits_processors: Sequence[LogitsProcessor[Any]] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    top_logprobs: int | None
+    prompt_logprobs: bool | None
+    logprobs_mode: Literal["raw", "processed"] | None
+    return_hidden_states: bool | None
+    input_embeddings: Sequence[InputEmbedding] | None
+    add_special_tokens: bool | None
+    skip_special_tokens: bool | None
+    continue_final_message: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    reuse_cache: bool | None
+    cache_salt: str | None
+    timeout: float | None

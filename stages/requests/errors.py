@@ -1,0 +1,37 @@
+"""What can go wrong with a request."""
+
+from ...models.errors import HeadraceError
+
+
+class InvalidRequest(HeadraceError, ValueError):
+    """The prompt or an option is wrong. Nothing was computed."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextExceeded(InvalidRequest):
+    """The prompt, or the prompt and the output that is asked for, is longer than the model takes."""
+
+
+class Overloaded(HeadraceError):
+    """The engine holds all the requests that it takes, and the caller asked not to wait."""
+
+
+class RequestTimeout(HeadraceError, TimeoutError):
+    """The request's `timeout` ran out."""
+
+
+class RequestFailed(HeadraceError):
+    """The request failed while it ran. Other requests go on."""
+
+
+class EngineClosed(HeadraceError):
+    """The engine was closed, or has stopped on a fault, which is then this error's cause."""
+
+
+def processor_fault(cause: BaseException) -> RequestFailed:
+    error = RequestFailed(f"a logits processor raised {cause!r}")
+    error.__cause__ = cause
+    return error

@@ -1,0 +1,1 @@
+"""One step: its plan, its buffers, the heads that fill its output, and its timing."""

@@ -1,0 +1,37 @@
+"""The staging buffers. A step holds its set until it has settled, so two sets allow two steps in flight."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from ...models.devices.interface import Buffer, Device
+from ...models.step.batch import batch_words
+from ...models.step.limits import StepLimits
+from ...models.step.records import DRAW_WORDS, SAMPLE_WORDS
+
+
+@dataclass(frozen=True)
+class BufferSet:
+    batch: Buffer
+    draws: Buffer
+    samples: Buffer
+
+    @cached_property
+    def device_draws(self) -> Tensor:
+        return self.draws.device.view(-1, DRAW_WORDS)
+
+    @cached_property
+    def device_samples(self) -> Tensor:
+        return self.samples.device.view(-1, SAMPLE_WORDS)
+
+
+class StagingBuffers:
+    def __init__(self, device: Device, *limits: StepLimits) -> None:
+        """For steps within any of these limits."""
+        samples = max(each.draws + each.tokens for each in limits)
+        sizes = max(map(batch_words, limits)), samples * DRAW_WORDS, samples * SAMPLE_WORDS
+        self._sets = [BufferSet(*map(device.buffer, sizes)) for _ in range(2)]
+
+    def of_step(self, number: int) -> BufferSet:
+        return self._sets[number % len(self._sets)]

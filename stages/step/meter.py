@@ -1,0 +1,18 @@
+"""What a stage has done."""
+
+import time
+
+
+class StageMeter:
+    now = staticmethod(time.perf_counter)
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.seconds = 0.0
+        self.latest = 0.0  # When it last passed a step on.
+
+    def record(self, started: float) -> None:
+        """Counts a step that the stage has just passed on."""
+        self.steps += 1
+        self.latest = self.now()
+        self.seconds += self.latest - started
