@@ -49,7 +49,7 @@ async def test_an_example_runs(page, source, tiny, engine):
 
 
 async def test_the_fastapi_example_serves(tiny):
-    page = ROOT / "docs/embedding.md"
+    page = ROOT / "docs/reference/engine.md"
     (source,) = (block for block in EXAMPLE.findall(page.read_text()) if "FastAPI(" in block)
     app = (await run(page, source, tiny, None))["app"]
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
@@ -72,7 +72,7 @@ def test_every_link_has_its_target():
         return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
     broken = []
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):

@@ -169,7 +169,7 @@ async def test_an_images_file_is_its_wire_form(address, embedded):
 
 
 async def test_the_manuals_examples_run(address, capsys):
-    page = Path(__file__).parents[3] / "docs/grpc.md"
+    page = Path(__file__).parents[3] / "docs/reference/service/grpc.md"
     examples = re.findall(r"^```py\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
     assert examples
     for source in examples:
