@@ -2,8 +2,9 @@
 
 import os
 import uuid
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Unpack
 
 from numpy.typing import ArrayLike
@@ -12,23 +13,34 @@ from ..models.errors import LoadError
 from ..models.loading.update import NewWeights
 from ..stages.requests.config import GenerationConfig, GenerationOptions
 from ..stages.requests.errors import EngineClosed, InvalidRequest
+from ..stages.requests.request import Request
+from .admission.admission import Admission
 from .admission.prompts.reader import Prompt
 from .catalogs.registry import CatalogInfo
 from .catalogs.sources import Source
 from .results import Result
 from .runtime.core import EngineCore
-from .settings import Settings, SettingsKeywords
-from .startup.loading import Progress, load
+from .runtime.mailbox import Mailbox
+from .settings import SettingsKeywords
+from .startup.loading import Progress
 from .stream import Stream
 from .telemetry.reports import EngineInfo, Stats
+from .text.markup import Markup
+
+Route = Callable[[Request, Mailbox], None]
 
 
 class Engine:
     """A model behind the five stages. Get one from `Engine.open`, and use it on that event loop."""
 
-    def __init__(self, service: EngineCore, info: EngineInfo) -> None:
-        self.info = info
-        self._service: EngineCore | None = service
+    def __init__(
+        self, core: EngineCore, route: Route | None = None, fixed_weights: str | None = None
+    ) -> None:
+        """`route` sends admitted requests elsewhere. `fixed_weights` says what no update may replace."""
+        self.info: EngineInfo = core.loaded.info
+        self._core = core
+        self._route = route or core.submit
+        self._fixed_weights = fixed_weights or ("a model with an image encoder" if core.loaded.images else "")
 
     @classmethod
     @asynccontextmanager
@@ -43,17 +55,8 @@ class Engine:
 
         `progress(phase, share)` hears how far loading has come.
         """
-        if not (progress is None or callable(progress)):
-            raise LoadError("progress has to be a function of (phase, share)")
-        checked = Settings(**settings)
-        async with load(os.fspath(model), checked, progress or (lambda phase, share: None)) as loaded:
-            service = EngineCore(loaded, checked)
-            engine = cls(service, loaded.info)
-            try:
-                yield engine
-            finally:
-                engine._service = None
-                await service.close()
+        async with EngineCore.open(model, progress, settings) as core:
+            yield cls(core)
 
     async def generate(
         self,
@@ -84,10 +87,11 @@ class Engine:
         """Like `generate`, with updates as tokens come. Leaving the block aborts the request."""
         if not isinstance(request_id, str | None) or request_id == "":
             raise InvalidRequest("request_id has to be a string of at least 1 character", "request_id")
-        config = self._open_service().admission.configure(config, options)
-        async with self._open_service().request(
-            prompt, config, request_id or uuid.uuid4().hex, wait
-        ) as mailbox:
+        config = self._admission().configure(config, options)
+        admit = partial(self._core.admitter.admit, prompt, config)
+        request_id = request_id or uuid.uuid4().hex
+        async with self._core.request(request_id, prompt, config, admit, wait=wait) as (request, mailbox):
+            self._route(request, mailbox)
             yield Stream(mailbox)
 
     async def tokenize(
@@ -100,23 +104,23 @@ class Engine:
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[int]:
         """The prompt's token ids before anything is expanded, which an `InputEmbedding`'s position counts."""
-        service = self._open_service()
         config = GenerationConfig(
             add_special_tokens=add_special_tokens,
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
             tools=tools,
         )
-        return list(await service.off_loop(lambda: service.admission.prompts.token_ids(prompt, config)))
+        return list(
+            await self._core.admitter.run(lambda admission: admission.prompts.token_ids(prompt, config))
+        )
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        service = self._open_service()
         config = GenerationConfig(skip_special_tokens=skip_special_tokens)
-        return await service.off_loop(lambda: service.admission.prompts.text(token_ids, config))
+        return await self._core.admitter.run(lambda admission: admission.prompts.text(token_ids, config))
 
     def token_bytes(self, token_id: int, *, skip_special_tokens: bool = False) -> bytes:
         """The UTF-8 that the token adds to a text, which may be part of a character, or nothing."""
-        return self._open_service().admission.prompts.token_bytes(token_id, skip_special_tokens)
+        return self._admission().prompts.token_bytes(token_id, skip_special_tokens)
 
     async def set_catalog(
         self,
@@ -128,32 +132,34 @@ class Engine:
 
         Running requests keep the catalog that they began with. If the items are refused, the old one stays.
         """
-        return await self._open_service().admission.catalogs.set(name, items, ids)
+        return await self._admission().catalogs.set(name, items, ids)
 
     def catalogs(self) -> list[CatalogInfo]:
-        return self._open_service().admission.catalogs.infos()
+        return self._admission().catalogs.infos()
 
     def remove_catalog(self, name: str) -> None:
         """Running requests keep it. Raises `InvalidRequest` if there is none of this name."""
-        self._open_service().admission.catalogs.remove(name)
+        self._admission().catalogs.remove(name)
 
     async def update_weights(self, weights: NewWeights, *, version: str | int | None = None) -> str | int:
         """Loads a folder or named tensors in place, once running requests have finished. New ones wait.
 
         Gives the version that results now carry: `version`, or else the number of updates so far.
         """
-        return await self._open_service().update_weights(weights, version)
+        if self._fixed_weights and not self._core.closed:
+            raise LoadError(f"update_weights cannot replace {self._fixed_weights}. Open a new engine.")
+        return await self._core.update_weights(weights, version)
 
     def stats(self) -> Stats:
         """Raises `EngineClosed` once the engine has stopped, so it also serves as a health check."""
-        return self._open_service().stats()
+        return self._core.stats()
 
-    def _open_service(self) -> EngineCore:
-        if self._service is None:
+    def _admission(self) -> Admission:
+        if self._core.closed:
             raise EngineClosed("the engine is closed")
-        return self._service
+        return self._core.loaded.admission
 
 
-def service_of(engine: Engine) -> EngineCore:
-    """For the parts of Headrace that work below the public API."""
-    return engine._open_service()
+def markup_of(engine: Engine) -> Markup:
+    """How the engine's model marks thinking and tool calls. It is no part of the public API."""
+    return engine._admission().markup

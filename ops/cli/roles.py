@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import TYPE_CHECKING, Literal, Protocol
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import typer
 
@@ -25,15 +25,15 @@ class Role(Protocol):
     def services(self) -> Sequence[Callable[["Door"], "Service"]]:
         """What it adds to the gRPC port."""
 
-    def played_by(self, engine: Engine, front: "Front") -> AbstractAsyncContextManager[None]:
-        """Stands around the time in which the server takes requests."""
+    def open_engine(self, model: str, front: "Front", **settings: Any) -> AbstractAsyncContextManager[Engine]:
+        """Opens the engine that plays this role."""
 
 
 class _Both:
     services = ()
 
-    def played_by(self, engine: Engine, front: "Front") -> AbstractAsyncContextManager[None]:
-        return nullcontext()
+    def open_engine(self, model: str, front: "Front", **settings: Any) -> AbstractAsyncContextManager[Engine]:
+        return Engine.open(model, **settings)
 
 
 def role_of(

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ...pipeline import Engine
 from ..catalog_files import CatalogFile, named_files
 from ..logs.render import Level
 from ..logs.setup import Format, configure_logging
@@ -114,9 +113,8 @@ def serve(
         async with (
             listening(front, host, port),
             grpc_listening(front),
-            Engine.open(model, progress=loading_log(), **settings) as engine,
+            part.open_engine(model, front, progress=loading_log(), **settings) as engine,
             catalogs_loaded(engine, files, watch_catalogs),
-            part.played_by(engine, front),
         ):
             front.app = create_app(engine, served_model_names=served_model_name or (), admin_key=admin_key)
             await serve_to_the_end(life, engine)

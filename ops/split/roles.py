@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from ...pipeline import Engine
-from ...pipeline.handover import DecodeSide, PrefillSide, fingerprint_of
+from ...pipeline.handover import DecodeSide, Fingerprint, PrefillSide
 from ..grpc.door import Door
 from ..grpc.server import Service
 from ..server.front import Front
@@ -21,9 +22,10 @@ class DecodeRole:
         self._timeout = timeout
 
     @asynccontextmanager
-    async def played_by(self, engine: Engine, front: Front) -> AsyncIterator[None]:
-        self._service.side = DecodeSide(engine, await fingerprint_of(engine))
-        yield
+    async def open_engine(self, model: str, front: Front, **settings: Any) -> AsyncIterator[Engine]:
+        async with DecodeSide.open(model, **settings) as side:
+            self._service.side = side
+            yield side.engine
 
     def _new_service(self, door: Door) -> Service:
         self._service = Handover(door, self._timeout)
@@ -38,17 +40,22 @@ class PrefillRole:
     services: Sequence[Callable[[Door], Service]] = ()
 
     @asynccontextmanager
-    async def played_by(self, engine: Engine, front: Front) -> AsyncIterator[None]:
+    async def open_engine(self, model: str, front: Front, **settings: Any) -> AsyncIterator[Engine]:
         """Tries each peer once before the block, so that the first requests find those that are up."""
-        own = await fingerprint_of(engine)
-        peers = [RemotePeer(address, own, self.api_key, self.timeout) for address in self.addresses]
-        front.metrics.add(HandoverMetrics(PrefillSide(engine, own, peers), peers))
-        watches = [asyncio.create_task(peer.watch(), name=f"headrace peer {peer.name}") for peer in peers]
-        try:
-            for peer in peers:
-                await peer.tried.wait()
-            yield
-        finally:
-            for watch in watches:
-                watch.cancel()
-            await asyncio.wait(watches)
+        peers: list[RemotePeer] = []
+
+        def connect(own: Fingerprint) -> list[RemotePeer]:
+            peers.extend(RemotePeer(address, own, self.api_key, self.timeout) for address in self.addresses)
+            return peers
+
+        async with PrefillSide.open(model, connect, **settings) as side:
+            front.metrics.add(HandoverMetrics(side, peers))
+            watches = [asyncio.create_task(peer.watch(), name=f"headrace peer {peer.name}") for peer in peers]
+            try:
+                for peer in peers:
+                    await peer.tried.wait()
+                yield side.engine
+            finally:
+                for watch in watches:
+                    watch.cancel()
+                await asyncio.wait(watches)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...pipeline import Engine, InvalidRequest
-from ...pipeline.text.markup import CALL_CLOSES, CALL_OPENS, Markup, markup_of
+from ...pipeline.engine import markup_of
+from ...pipeline.text.markup import CALL_CLOSES, CALL_OPENS, Markup
 from ...stages.requests.output_options import OutputFormat, output_format
 from .grammar import call_grammar, is_tagged
 from .offer import Offer

@@ -1,21 +1,21 @@
 """Turns a caller's prompt and options into a request, or refuses them. Nothing later has to check."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from ...models.errors import LoadError
 from ...models.loading.checkpoint import Checkpoint
-from ...stages.processors.builtin import processors_for
 from ...stages.processors.catalog.catalog import Catalog
 from ...stages.processors.interface import Constraint, LogitsProcessor
 from ...stages.requests.block_hashes import BlockHashes
 from ...stages.requests.config import GenerationConfig, with_keywords
 from ...stages.requests.errors import InvalidRequest, processor_fault
 from ...stages.requests.output_options import output_format
-from ...stages.requests.request import Detokenizer, Recipient, Request
+from ...stages.requests.request import AdmittedRequest, Detokenizer
 from ..catalogs.building import CatalogBuilder
 from ..catalogs.registry import CatalogRegistry
 from ..settings import Settings
@@ -25,6 +25,7 @@ from ..text.tokenizer import Tokenizer
 from .capacity import CapacityCheck
 from .grammars.compiler import GrammarCompiler
 from .items import item_constraint, item_output_limit, item_processor
+from .processors import processors_for
 from .prompts.image_inputs import ImageInput
 from .prompts.reader import Prompt, PromptReader
 from .prompts.replacement import ExpandedPrompt
@@ -35,9 +36,9 @@ _INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "n
 
 class Admission:
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, room: CapacityCheck, settings: Settings
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, capacity: CapacityCheck, settings: Settings
     ) -> None:
-        self._room, info = room, room.info
+        self._capacity, info = capacity, capacity.info
         self._tokenizer = tokenizer
         self._info = info
         self.prompts = PromptReader(tokenizer, info)
@@ -59,35 +60,26 @@ class Admission:
         )
 
     def admit(
-        self,
-        prompt: Prompt,
-        config: GenerationConfig,
-        recipient: Recipient,
-        pictures: Sequence[ImageInput] = (),
-    ) -> Request:
+        self, prompt: Prompt, config: GenerationConfig, images: Sequence[ImageInput] = ()
+    ) -> AdmittedRequest:
         """Takes time in proportion to the prompt, so it is called off the event loop.
 
-        A request with pictures still needs `with_keys`, once their features are written.
+        A request with images still needs `with_hashes`, once their features are written.
         """
-        expanded = self.prompts.expand(self.prompts.token_ids(prompt, config), config, pictures)
+        expanded = self.prompts.expand(self.prompts.token_ids(prompt, config), config, images)
         catalog = None if config.catalog is None else self.catalogs.find(config.catalog)
-        request = self.build(expanded, isinstance(prompt[0], Mapping), catalog, config, recipient)
-        return request if pictures else self.with_keys(request)
+        request = self.build(expanded, isinstance(prompt[0], Mapping), catalog, config)
+        return request if images else self.with_hashes(request)
 
     def build(
-        self,
-        expanded: ExpandedPrompt,
-        chat: bool,
-        catalog: Catalog | None,
-        config: GenerationConfig,
-        recipient: Recipient,
-    ) -> Request:
-        """The part of admission that follows the reading of the prompt. The request has no keys yet."""
+        self, expanded: ExpandedPrompt, chat: bool, catalog: Catalog | None, config: GenerationConfig
+    ) -> AdmittedRequest:
+        """Does the part of admission that follows the reading of the prompt, but for the hashes."""
         token_ids = expanded.token_ids
-        max_new_tokens = item_output_limit(self._room, len(token_ids), config, catalog)
+        max_new_tokens = item_output_limit(self._capacity, len(token_ids), config, catalog)
         if reasoning := Reasoning.of(self.markup, chat, token_ids, config, self._eos_token_ids):
             # Thinking comes on top of the items, whose length otherwise bounds the output.
-            max_new_tokens = self._room.output_limit(len(token_ids), config, config.max_new_tokens)
+            max_new_tokens = self._capacity.output_limit(len(token_ids), config, config.max_new_tokens)
         self.prompts.check_ids("stop_token_ids", config.stop_token_ids)
         self.prompts.check_ids("logit_bias", config.logit_bias)
         self.prompts.check_ids("banned_combo_token_ids", list(chain(*config.banned_combo_token_ids)))
@@ -104,7 +96,7 @@ class Admission:
             states = tuple(processor.start(token_ids) for processor in processors)
         except BaseException as error:  # On this thread even an exit is the processor's own.
             raise processor_fault(error) from error
-        return Request(
+        return AdmittedRequest(
             prompt=token_ids,
             config=config,
             max_new_tokens=max_new_tokens,
@@ -116,21 +108,22 @@ class Admission:
             catalog=catalog,
             chat=chat,
             spans=expanded.spans,
-            keys=None,
-            recipient=recipient,
+            new_detokenizer=self._detokenizer_factory(token_ids, config),
         )
 
-    def with_keys(self, request: Request) -> Request:
-        if not (self._prefix_cache and request.config.reuse_cache):
+    def with_hashes(self, request: AdmittedRequest) -> AdmittedRequest:
+        config = request.config
+        if not (self._prefix_cache and config.reuse_cache):
             return request
-        return replace(request, keys=BlockHashes.of(request.prompt, request.spans, request.config.cache_salt))
+        return replace(request, hashes=BlockHashes.of(request.prompt, request.spans, config.cache_salt))
 
-    def new_detokenizer(self, prompt: Sequence[int], config: GenerationConfig) -> Detokenizer:
+    def _detokenizer_factory(
+        self, prompt: Sequence[int], config: GenerationConfig
+    ) -> Callable[[], Detokenizer]:
         if not self._tokenizer:
-            return NoText()
-        return IncrementalDetokenizer(
-            self._tokenizer.backend, prompt, config.stop, config.skip_special_tokens
-        )
+            return NoText
+        backend = self._tokenizer.backend
+        return partial(IncrementalDetokenizer, backend, prompt, config.stop, config.skip_special_tokens)
 
     def _rules(
         self,

@@ -1,7 +1,7 @@
 """One engine computes a request's prompt, and another its output. The transport between them is a seam."""
 
 from .decode import DecodeSide
-from .fingerprint import Fingerprint, fingerprint_of
+from .fingerprint import Fingerprint
 from .messages import (
     Answer,
     BlocksWanted,
@@ -28,5 +28,4 @@ __all__ = [
     "PrefillSide",
     "Progress",
     "Uplink",
-    "fingerprint_of",
 ]

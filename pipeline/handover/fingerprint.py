@@ -12,11 +12,12 @@ from ...models.cache.blocks import LAYOUTS
 from ...models.cache.groups import Kind, Paged
 from ...models.loading.checkpoint import Checkpoint, TensorFiles, bare_name
 from ...models.step.limits import BLOCK_TOKENS
-from ..engine import Engine, service_of
+from ..runtime.core import EngineCore
 from ..text.tokenizer import Tokenizer
 
 # Raise it whenever a message, a slab's layout or the meaning of an option changes.
 PROTOCOL = 1
+FIXED_WEIGHTS = "weights that peers have compared"  # What an update is refused with.
 
 # They say where a configuration came from, and not what it computes.
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "use_cache")
@@ -51,22 +52,20 @@ class Fingerprint:
         return f"the peers differ in {', '.join(found)}" if found else None
 
 
-async def fingerprint_of(engine: Engine) -> Fingerprint:
-    """Reads the whole checkpoint again, off the event loop. From here on the weights cannot be updated."""
-    service = service_of(engine)
-    service.fixed_weights = "weights that peers have compared"
-    loaded, model = service.loaded, service.loaded.runner.model
+async def fingerprint_of(core: EngineCore) -> Fingerprint:
+    """Reads the whole checkpoint again, off the event loop."""
+    loaded, model = core.loaded, core.loaded.runner.model
     groups = (f"{model.layers_of(kind)} layers of {_describe(kind)}" for kind in model.kinds)
     return Fingerprint(
         protocol_version=str(PROTOCOL),
         weights=await asyncio.to_thread(_of_weights, loaded.checkpoint),
         configuration=_of_configuration(loaded.checkpoint),
-        tokenizer=await service.off_loop(lambda: _of_tokenizer(loaded.tokenizer)),
-        dtype=engine.info.dtype,
-        quantize=engine.info.quantize or "none",
+        tokenizer=await core.admitter.run(lambda _: _of_tokenizer(loaded.tokenizer)),
+        dtype=loaded.info.dtype,
+        quantize=loaded.info.quantize or "none",
         cache_layout="; ".join([f"{sys.byteorder}-endian blocks of {BLOCK_TOKENS}", *groups]),
-        kernels=engine.info.kernels,
-        instruction_level=engine.info.instruction_level or "none",
+        kernels=loaded.info.kernels,
+        instruction_level=loaded.info.instruction_level or "none",
     )
 
 

@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ...models.errors import HeadraceError
 from ...stages.messages import Discard, Prefill
@@ -13,15 +16,17 @@ from ...stages.requests.errors import EngineClosed, RequestFailed
 from ...stages.requests.output_options import output_format
 from ...stages.requests.request import Request, ResumeState
 from ...stages.requests.transfer import KVTransfer
-from ..engine import Engine, service_of
+from ..engine import Engine
+from ..runtime.core import EngineCore
 from ..runtime.mailbox import Mailbox
-from ..telemetry.events import emit
+from ..startup.loading import Progress as LoadingProgress
+from ..telemetry.events import emit, milliseconds
 from .blocks import Blocks
 from .catalogs import pack
-from .fingerprint import Fingerprint
+from .fingerprint import FIXED_WEIGHTS, Fingerprint, fingerprint_of
 from .messages import BlocksWanted, CatalogWanted, Offer, Peer, PeerError, Progress, Uplink
 from .pieces import send_whole
-from .resume import OutputRelay, restored
+from .resume import OutputRelay, resume_state
 
 # Admission has done all that these ask for, or this side sees to them.
 _NOT_SENT = (
@@ -46,53 +51,61 @@ class Totals:
 
 
 class PrefillSide:
-    def __init__(self, engine: Engine, fingerprint: Fingerprint, peers: Sequence[Peer]) -> None:
-        """From here on the engine's requests go to the peers."""
-        self.totals = Totals()
-        self.info = engine.info
+    def __init__(self, core: EngineCore, fingerprint: Fingerprint, peers: Sequence[Peer]) -> None:
+        self.engine = Engine(core, self._route, FIXED_WEIGHTS)
+        self.core = core
         self.fingerprint = fingerprint
-        self.service = service_of(engine)
-        self.blocks = Blocks(self.service.loaded.runner)
-        self._peers = peers
-        self.service.route = self._route
+        self.peers = peers
+        self.totals = Totals()
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls,
+        model: str | os.PathLike[str],
+        connect: Callable[[Fingerprint], Sequence[Peer]],
+        *,
+        progress: LoadingProgress | None = None,
+        **settings: Any,
+    ) -> AsyncIterator["PrefillSide"]:
+        """Opens an engine whose requests go to the peers that `connect` gives."""
+        async with EngineCore.open(model, progress, settings) as core:
+            fingerprint = await fingerprint_of(core)
+            yield cls(core, fingerprint, connect(fingerprint))
 
     def least_loaded(self, tried: Sequence[Peer] = ()) -> Peer | None:
-        open_peers = (peer for peer in self._peers if peer.load is not None and peer not in tried)
+        open_peers = (peer for peer in self.peers if peer.load is not None and peer not in tried)
         return min(open_peers, key=lambda peer: peer.load or 0, default=None)
 
     def _route(self, request: Request, mailbox: Mailbox) -> None:
         # The prompt's last step gives one token anyway, and a caller's processors are code.
         if request.max_new_tokens <= 1 or request.config.logits_processors:
-            self.service.submit(request, mailbox)
+            self.core.submit(request, mailbox)
         else:
-            _Journey(self, request, mailbox).begin()
+            _Handover(self, request, mailbox).begin()
 
 
-class _Journey:
-    """One request, from peer to peer. It tries each at most once, and ends in this engine if none will do."""
+class _Handover:
+    """Takes one request from peer to peer. It tries each once, and ends in this engine if none will do."""
 
     def __init__(self, side: PrefillSide, request: Request, mailbox: Mailbox) -> None:
         self._side = side
-        self._service = side.service
+        self._core = side.core
         self._request = request
         self._mailbox = mailbox
-        self._relay = OutputRelay(request, side.info)
+        self._relay = OutputRelay(request, side.engine.info)
         self._transfer: KVTransfer | None = None
-        self._here = False  # The scheduler has the request, and will release it.
+        self._local = False  # The scheduler has the request, and will release it.
 
     def begin(self) -> None:
-        task = asyncio.create_task(self._travel(), name="headrace hand-over")
+        task = asyncio.create_task(self._run(), name="headrace hand-over")
         task.add_done_callback(self._end)  # Unlike a `finally`, it also follows a task that never began.
+        self._mailbox.on_abort(task.cancel)
 
-        def abort() -> None:
-            task.cancel()
-
-        self._mailbox.abort = abort
-
-    async def _travel(self) -> None:
+    async def _run(self) -> None:
         tried: list[Peer] = []
         while self._side.least_loaded(tried):
-            transfer = self._transfer or await self._fill()
+            transfer = self._transfer or await self._prefill()
             if not (peer := self._side.least_loaded(tried)):  # Much may have changed during the prefill.
                 break
             tried.append(peer)
@@ -105,13 +118,13 @@ class _Journey:
                 self._log(logging.WARNING, "request.failover", peer, error=str(error), output_tokens=given)
         await self._decode_here()
 
-    async def _fill(self) -> KVTransfer:
+    async def _prefill(self) -> KVTransfer:
         transfer = self._transfer = KVTransfer.of(self._request)
-        self._service.send(Prefill(transfer))
+        self._core.send(Prefill(transfer))
         await transfer.ready.wait()
         # The caller has the prompt's scores now, and the totals have its tokens.
         config = self._request.config.model_copy(update={"prompt_logprobs": False})
-        self._request = replace(self._request, config=config, past=ResumeState(started=True))
+        self._request = replace(self._request, config=config, resume=ResumeState(started=True))
         return transfer
 
     async def _decode_on(self, peer: Peer, transfer: KVTransfer) -> None:
@@ -134,7 +147,7 @@ class _Journey:
 
     async def _send_blocks(self, link: Uplink, transfer: KVTransfer, wanted: BlocksWanted) -> int:
         size = 0
-        for piece in self._side.blocks.read(transfer, wanted.missing):
+        for piece in Blocks(self._core.loaded.runner).read(transfer, wanted.missing):
             await link.send(piece)
             size += len(piece)
         self._discard()
@@ -143,12 +156,13 @@ class _Journey:
     async def _decode_here(self) -> None:
         request, relay = self._request, self._relay
         if relay.outputs:
-            request = await self._service.off_loop(
-                lambda: restored(self._request, relay.outputs, relay.ended)
+            resume = await self._core.admitter.run(
+                lambda _: resume_state(self._request, relay.outputs, relay.ended)
             )
+            request = replace(request, resume=resume)
         self._side.totals.local_decodes += 1
-        self._service.submit(request, self._mailbox, self._transfer)
-        self._transfer, self._here = None, True
+        self._core.submit(request, self._mailbox, self._transfer)
+        self._transfer, self._local = None, True
 
     def _offer(self) -> Offer:
         request = self._request
@@ -166,12 +180,12 @@ class _Journey:
 
     def _discard(self) -> None:
         if self._transfer:
-            self._service.send(Discard(self._transfer))
+            self._core.send(Discard(self._transfer))
             self._transfer = None
 
     def _end(self, task: asyncio.Task[None]) -> None:
         self._discard()
-        if self._here:
+        if self._local:
             return
         if task.cancelled():  # By the caller, who has an error then, or by a transport that closes.
             self._mailbox.fail(EngineClosed("the engine is closing"))
@@ -193,7 +207,7 @@ class _Journey:
         totals.sent_bytes += size
         totals.handover_seconds += seconds
         sizes = {"sent_blocks": sent, "spared_blocks": spared, "sent_bytes": size}
-        self._log(logging.INFO, "request.handed_over", peer, **sizes, handover_ms=round(seconds * 1000, 3))
+        self._log(logging.INFO, "request.handed_over", peer, **sizes, handover_ms=milliseconds(seconds))
 
     def _log(self, level: int, event: str, peer: Peer, **fields: object) -> None:
         emit(level, event, request_id=self._mailbox.request_id, peer=peer.name, **fields)

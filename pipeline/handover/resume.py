@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain
 
 from ...stages.requests.errors import processor_fault
-from ...stages.requests.request import Delta, Finish, Request, Token
+from ...stages.requests.request import AdmittedRequest, Delta, Finish, Request, ResumeState, Token
 from ...stages.sampler_gatherer.states import advanced
 from ..results import Update
 from ..telemetry.reports import EngineInfo
@@ -26,15 +26,15 @@ class OutputRelay:
             raise PeerError(f"its output has {problem}")
         recipient = self._request.recipient
         if progress.hidden_state is not None:
-            recipient.read_out(progress.hidden_state)
+            recipient.set_hidden_state(progress.hidden_state)
         if self._request.config.beam_search:
             recipient.expect(len(progress.updates))
         for update in progress.updates:
             self.outputs.setdefault(update.index, []).extend(update.token_ids)
             if update.finish_reason:
                 self.ended.add(update.index)
-            for delivery in _deliveries(update):
-                recipient.generated(update.index, delivery)
+            for delta in _deltas(update):
+                recipient.add_delta(update.index, delta)
 
     def _problem(self, progress: Progress) -> str | None:
         config, updates = self._request.config, progress.updates
@@ -57,33 +57,33 @@ class OutputRelay:
         if len(update.logprobs) != count or (top is not None and len(top) != count):
             return "log-probabilities for another number of tokens"
         left = self._request.max_new_tokens - len(self.outputs.get(update.index, ()))
-        if count > left - (update.finish_reason is None):
+        if count > left or (count == left and not update.finish_reason):
             return "more tokens than were asked for"
         if not all(0 <= token < self._info.vocab_size for token in chain(update.token_ids, *top or ())):
             return "a token that the model lacks"
         return None
 
 
-def _deliveries(update: Update) -> Iterable[Delta]:
-    """They add up to the update again. Which token brought which text or item is not known, or needed."""
+def _deltas(update: Update) -> Iterable[Delta]:
+    """Splits an update into deltas. Which token brought which text or item is not known, or needed."""
     tops = update.top_logprobs or [{}] * len(update.token_ids)
     parts = [Delta(Token(*each)) for each in zip(update.token_ids, update.logprobs, tops, strict=True)]
     parts += [Delta(item=item) for item in update.items]
-    ending = Finish(update.finish_reason, update.stop_reason, update.score) if update.finish_reason else None
-    return *parts[:-1], (parts[-1] if parts else Delta())._replace(text=update.text, ending=ending)
+    finish = Finish(update.finish_reason, update.stop_reason, update.score) if update.finish_reason else None
+    return *parts[:-1], (parts[-1] if parts else Delta())._replace(text=update.text, finish=finish)
 
 
-def restored(request: Request, outputs: Mapping[int, Sequence[int]], ended: Iterable[int]) -> Request:
-    """With the outputs behind it. Once for a request, since a processor may keep what it is shown."""
-    ended = frozenset(ended)
-    # Sequences that draw in turn have to know of those that have ended, and of the order of all draws.
-    followed = sorted(index for index in outputs if request.config.in_turn or index not in ended)
-    states = dict.fromkeys(followed, request.processor_states)
-    draws = sorted((position, index) for index in followed for position in range(len(outputs[index])))
+def resume_state(
+    request: AdmittedRequest, outputs: Mapping[int, Sequence[int]], ended: Iterable[int]
+) -> ResumeState:
+    """Shows the outputs to the request's processors. Call it once, since a processor may remember them."""
+    states = dict.fromkeys(outputs, request.processor_states)
+    # They come in the order of their draws, on which `distinct_items` depends.
+    draws = sorted((position, index) for index in outputs for position in range(len(outputs[index])))
     try:
         for position, index in draws if request.processors else ():
             states[index] = advanced(request, states[index], outputs[index][position])
     except Exception as error:
         raise processor_fault(error) from error
-    own = {index: tuple(outputs[index]) for index in followed}
-    return replace(request, past=replace(request.past, outputs=own, ended=ended, states=states))
+    tokens = {index: tuple(output) for index, output in outputs.items()}
+    return replace(request.resume, outputs=tokens, ended=frozenset(ended), states=states)

@@ -1,4 +1,4 @@
-"""The caller's side of a request: it collects what the stages deliver, and hands it out as updates."""
+"""A request's mailbox collects what the stages deliver, and hands it out as updates."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,11 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from ...models.errors import HeadraceError
-from ...stages.requests.config import GenerationConfig
 from ...stages.requests.errors import RequestFailed
-from ...stages.requests.request import Delta, Detokenizer, FinishReason, Token
+from ...stages.requests.request import AdmittedRequest, Delta, FinishReason, Token
 from ..results import Result, Sequence, Update, Usage
-from ..telemetry.timings import Stopwatch, Timings
+from ..telemetry.timings import Stopwatch
 
 
 class Aborted(RequestFailed):
@@ -22,7 +21,7 @@ class Aborted(RequestFailed):
 
 
 def check_loop(loop: asyncio.AbstractEventLoop) -> None:
-    """A wait on any other loop than the engine's would never be woken."""
+    """Refuses any other loop than the engine's, since a wait there would never be woken."""
     if asyncio.get_running_loop() is not loop:
         raise HeadraceError(
             "the engine belongs to the event loop that opened it. "
@@ -32,33 +31,32 @@ def check_loop(loop: asyncio.AbstractEventLoop) -> None:
 
 @dataclass(slots=True)
 class _Output:
-    deliveries: list[Delta] = field(default_factory=list)
-    read: int = 0  # Deliveries that an update has carried.
+    deltas: list[Delta] = field(default_factory=list)
+    read: int = 0  # How many of them updates have carried.
 
 
 class Mailbox:
-    """A request's `Recipient`. Deliveries pile up here, so the updates of a slow caller merge."""
-
-    # The engine sets these once the request is admitted, before any stage has it.
-    prompt: tuple[int, ...] = ()
-    catalog_version: str | None
-    weights_version: str | int
-    new_detokenizer: Callable[[], Detokenizer]
+    """A request's `Recipient`. Deltas pile up here, so the updates of a slow caller merge."""
 
     def __init__(
         self,
         request_id: str,
-        config: GenerationConfig,
-        timings: Timings,
+        request: AdmittedRequest,
+        weights_version: str | int,
+        stopwatch: Stopwatch,
         on_release: Callable[["Mailbox"], None],
     ) -> None:
+        """Keeps only what results need of the request, since a caller may keep its stream for ever."""
         self.request_id = request_id
-        self.abort: Callable[[], None] | None = None  # Set while the scheduler has the request.
+        self.prompt = request.prompt
+        self.catalog_version = request.catalog_version
+        self.weights_version = weights_version
         self.error: Exception | None = None
-        self.stopwatch = Stopwatch(timings, config.beam_search)
         self.hidden_states: torch.Tensor | None = None
-        self._config = config
+        self._config = config = request.config
+        self._stopwatch = stopwatch
         self._on_release = on_release
+        self._abort: Callable[[], object] | None = None
         self._outputs = [_Output() for _ in range(config.num_return_sequences)]
         self._unfinished = len(self._outputs)
         self._unread: dict[int, None] = {}  # An ordered set of sequence indices.
@@ -71,25 +69,30 @@ class Mailbox:
     def listening(self) -> bool:
         return self.error is None and self._unfinished > 0
 
+    def on_abort(self, abort: Callable[[], object]) -> None:
+        """Says how to stop the request where it runs from here on. Whoever runs it calls `released`."""
+        self._abort = abort
+
     def started(self, cached_tokens: int) -> None:
         self._cached_tokens = cached_tokens
-        self.stopwatch.started()
+        self._stopwatch.started()
 
-    def scored(self, tokens: list[Token]) -> None:
+    def add_prompt_scores(self, tokens: list[Token]) -> None:
         self._scores += tokens
 
-    def read_out(self, hidden_state: NDArray[np.float32]) -> None:
+    def set_hidden_state(self, hidden_state: NDArray[np.float32]) -> None:
         self.hidden_states = torch.from_numpy(hidden_state)
 
     def expect(self, sequences: int) -> None:
         del self._outputs[sequences:]
         self._unfinished = sequences
 
-    def generated(self, index: int, delivery: Delta) -> None:
-        self._outputs[index].deliveries.append(delivery)
-        self._unfinished -= delivery.ending is not None
-        if delivery.token:
-            self.stopwatch.token(index)
+    def add_delta(self, index: int, delta: Delta) -> None:
+        self._outputs[index].deltas.append(delta)
+        if delta.finish:
+            self._unfinished -= 1
+        if delta.token:
+            self._stopwatch.token(index)
         self._unread[index] = None
         self._changed.set()
 
@@ -98,16 +101,16 @@ class Mailbox:
             return
         self.error = error
         self._end()
-        if self.abort:
-            self.abort()
+        if self._abort:
+            self._abort()
 
     def released(self) -> None:
-        self.abort = None
+        self._abort = None
         self._on_release(self)
         self._end()
 
     async def next_update(self) -> Update | None:
-        """None after the last. What was delivered before a failure comes before its error."""
+        """Returns None after the last update. What came before a failure is read before its error."""
         while not self._unread:
             if self._ended.is_set():
                 self._raise_error()
@@ -122,7 +125,7 @@ class Mailbox:
     def _take(self, index: int) -> Update:
         del self._unread[index]
         output = self._outputs[index]
-        start, output.read = output.read, len(output.deliveries)
+        start, output.read = output.read, len(output.deltas)
         return Update(**self._fields(index, start))
 
     async def result(self) -> Result:
@@ -154,36 +157,36 @@ class Mailbox:
         return self._config.prompt_logprobs and len(self._scores) >= len(self.prompt) - 1
 
     def usage(self) -> Usage:
-        tokens = sum(each.token is not None for output in self._outputs for each in output.deliveries)
+        tokens = sum(1 for output in self._outputs for each in output.deltas if each.token)
         return Usage(prompt_tokens=len(self.prompt), cached_tokens=self._cached_tokens, output_tokens=tokens)
 
     def finish_reason(self) -> FinishReason:
-        """Of a finished request as a whole: `length` if any of its sequences was cut short."""
-        endings = (output.deliveries[-1].ending for output in self._outputs)
-        return "length" if any(each and each.finish_reason == "length" for each in endings) else "stop"
+        """Why the request as a whole has finished: `length` if any of its sequences was cut short."""
+        finishes = (output.deltas[-1].finish for output in self._outputs)
+        return "length" if any(each and each.finish_reason == "length" for each in finishes) else "stop"
 
     def texts(self) -> list[str]:
-        return ["".join(each.text for each in output.deliveries) for output in self._outputs]
+        return ["".join(each.text for each in output.deltas) for output in self._outputs]
 
     def _fields(self, index: int, start: int) -> dict[str, Any]:
-        deliveries = self._outputs[index].deliveries[start:]
-        tokens, ending = [each.token for each in deliveries if each.token], deliveries[-1].ending
+        deltas = self._outputs[index].deltas[start:]
+        tokens, finish = [each.token for each in deltas if each.token], deltas[-1].finish
         return {
             "index": index,
-            "text": "".join(each.text for each in deliveries),
+            "text": "".join(each.text for each in deltas),
             "token_ids": [token.id for token in tokens],
             "logprobs": [token.logprob for token in tokens],
             "top_logprobs": [dict(token.top_logprobs) for token in tokens]
             if self._config.top_logprobs
             else None,
-            "finish_reason": ending and ending.finish_reason,
-            "stop_reason": ending and ending.stop_reason,
-            "items": [each.item for each in deliveries if each.item],
-            "score": ending and ending.score,
+            "finish_reason": finish and finish.finish_reason,
+            "stop_reason": finish and finish.stop_reason,
+            "items": [each.item for each in deltas if each.item],
+            "score": finish and finish.score,
         }
 
     def _end(self) -> None:
-        self.stopwatch.stop()
+        self._stopwatch.stop()
         self._ended.set()
         self._changed.set()
 

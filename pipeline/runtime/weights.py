@@ -1,4 +1,4 @@
-"""Changes the weights between requests, so that each request runs on one version of them."""
+"""The weights change between requests, so that each request runs on one version of them."""
 
 import asyncio
 import reprlib
@@ -16,7 +16,7 @@ from ..startup.loading import Loaded
 
 
 class WeightUpdater:
-    """Requests pass it on their way to the scheduler. An update closes it."""
+    """Holds new requests back while an update waits for the running ones, and then loads."""
 
     def __init__(self, loaded: Loaded, drain: Callable[[], Awaitable[None]]) -> None:
         """`drain` returns once the stages are idle and the prefix cache is empty."""
@@ -25,18 +25,18 @@ class WeightUpdater:
         self._checkpoint = loaded.checkpoint
         self._drain = drain
         # First come, first served, so that requests get through between one update and the next.
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._updates = 0
         self._version: str | int | None = 0  # None while the weights are part old and part new.
 
     @property
     def intact(self) -> bool:
-        """False from a failed update on, while no other is under way."""
-        return self._version is not None or self._turn.locked()
+        """Whether the weights are whole, or an update that would mend them is under way."""
+        return self._version is not None or self._lock.locked()
 
-    async def enter(self) -> str | int:
+    async def version(self) -> str | int:
         """The version that a request runs on, if it is submitted without another wait."""
-        async with self._turn:
+        async with self._lock:
             if self._version is None:
                 raise RequestFailed("a failed update left the weights incomplete. Call update_weights again.")
             return self._version
@@ -45,13 +45,13 @@ class WeightUpdater:
         if isinstance(version, bool) or not isinstance(version, str | int | None):
             raise LoadError(f"version is {reprlib.repr(version)}; it has to be a string or an integer")
         tensors = await asyncio.to_thread(checked_update, source, self._weights, self._checkpoint)
-        async with self._turn:
+        async with self._lock:
             await self._drain()
             return await _to_the_end(asyncio.create_task(self._load(tensors, version)))
 
     async def close(self) -> None:
         """Waits for a load that has begun, and lets go of the model."""
-        async with self._turn:
+        async with self._lock:
             del self._device, self._weights
 
     async def _load(self, tensors: Mapping[str, Tensor], version: str | int | None) -> str | int:

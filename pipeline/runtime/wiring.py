@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from ...models.devices.interface import Device
-from ...models.execution.runner import Runner
 from ...stages.dispatcher import Dispatcher
 from ...stages.forward import Forward
 from ...stages.messages import Command
@@ -21,7 +19,7 @@ from ...stages.step.buffers import StagingBuffers
 from ...stages.step.meter import StageMeter
 from ...stages.step.trace import TracedDevice, TracedMeter
 from ..settings import Settings
-from ..startup.speculation import Speculation
+from ..startup.loading import Loaded
 from ..telemetry.logs import StepLog
 from ..telemetry.reports import StageStats, Stats
 from ..telemetry.timings import Timings
@@ -46,10 +44,9 @@ async def pump(
             meter.record(started)
 
 
-def new_stages(
-    device: Device, runner: Runner, settings: Settings, speculation: Speculation | None = None
-) -> tuple[Scheduler, dict[str, Stage]]:
-    """The scheduler, and the stages behind it in their order."""
+def new_stages(loaded: Loaded, settings: Settings) -> tuple[Scheduler, dict[str, Stage]]:
+    """Builds the scheduler, and the stages behind it in their order."""
+    device, runner, speculation = loaded.device, loaded.runner, loaded.speculation
     drafter = speculation.new_drafter(runner.model.vocab_size) if speculation else None
     draft_runner = speculation.runner if speculation else None
     buffers = StagingBuffers(device, *(each.limits for each in (runner, draft_runner) if each))
@@ -62,10 +59,9 @@ def new_stages(
 
 
 class Pipeline:
-    def __init__(
-        self, device: Device, runner: Runner, settings: Settings, speculation: Speculation | None = None
-    ) -> None:
-        self.scheduler, self.stages = new_stages(device, runner, settings, speculation)
+    def __init__(self, loaded: Loaded, settings: Settings) -> None:
+        device = loaded.device
+        self.scheduler, self.stages = new_stages(loaded, settings)
         self.stages["dispatcher"] = self._step_log = StepLog(self.stages["dispatcher"])
         self.timings = Timings()
         # Every queue holds the steps in flight. The scheduler empties its own at each turn, and between two

@@ -23,3 +23,7 @@ def emit(level: int, event: str, /, **fields: Any) -> None:
 def failure(error: BaseException) -> dict[str, str]:
     """An error's fields. The traceback is text, since its frames would keep the model alive in a handler."""
     return {"error": str(error) or repr(error), "exception": "".join(traceback.format_exception(error))}
+
+
+def milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 3)

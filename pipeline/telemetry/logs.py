@@ -1,4 +1,4 @@
-"""What an engine tells the log of its requests, its load and its steps."""
+"""What an engine tells the log of its load and its steps."""
 
 import asyncio
 import logging
@@ -6,11 +6,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ...stages.messages import Sampled, Settled
-from ...stages.requests.errors import EngineClosed, RequestTimeout
-from ..runtime.mailbox import Aborted, Mailbox
-from .events import emit, failure, logger
+from .events import emit, logger, milliseconds
 from .reports import Stats
-from .timings import Outcome, Timings
 
 # The totals of `Stats` that `engine.stats` gives as rates.
 _RATES = (
@@ -22,35 +19,6 @@ _RATES = (
     "accepted_tokens",
     "preemptions",
 )
-
-
-def log_ending(mailbox: Mailbox, timings: Timings, content: dict[str, Any]) -> None:
-    """Counts and logs a request that has ended, in whatever way."""
-    error, watch, usage = mailbox.error, mailbox.stopwatch, mailbox.usage()
-    fields: dict[str, Any] = {
-        "request_id": mailbox.request_id,
-        "prompt_tokens": usage.prompt_tokens,
-        "cached_tokens": usage.cached_tokens,
-        "output_tokens": usage.output_tokens,
-        "queue_ms": _milliseconds(watch.queue),
-        "ttft_ms": _milliseconds(watch.first_token),
-        "total_ms": _milliseconds(watch.stop()),
-    }
-    outcome: Outcome
-    if error is None:
-        outcome, level = "finished", logging.INFO
-        fields["finish_reason"] = mailbox.finish_reason()
-        timings.total.add(watch.stop())
-    elif isinstance(error, Aborted):
-        outcome, level = "aborted", logging.INFO
-    elif isinstance(error, RequestTimeout | EngineClosed):  # A fault's traceback is in `engine.failed`, once.
-        outcome, level = "failed", logging.WARNING
-        fields["error"] = str(error)
-    else:
-        outcome, level = "failed", logging.ERROR
-        fields |= failure(error)
-    timings.outcomes[outcome] += 1
-    emit(level, f"request.{outcome}", **fields, **content)
 
 
 class StatsLog:
@@ -89,7 +57,7 @@ def _load(before: Stats, now: Stats, seconds: float) -> dict[str, Any]:
         "cache_use": round(now.blocks_used / now.blocks_total, 3),
         "queue_depth": {name: stage.queued for name, stage in now.stages.items()},
         "stage_ms": {
-            name: _milliseconds((stage.seconds - was.seconds) / max(stage.steps - was.steps, 1))
+            name: milliseconds((stage.seconds - was.seconds) / max(stage.steps - was.steps, 1))
             for (name, stage), was in zip(now.stages.items(), before.stages.values(), strict=True)
         },
     }
@@ -111,7 +79,3 @@ class StepLog:
             sizes = {"rows": len(plan.rows), "tokens": tokens, "samples": plan.sample_count}
             emit(logging.DEBUG, "step.settled", step=plan.number, **sizes)
         return settled
-
-
-def _milliseconds(seconds: float | None) -> float | None:
-    return None if seconds is None else round(seconds * 1000, 3)

@@ -42,12 +42,12 @@ class Timings:
 class Stopwatch:
     """One request's times, in seconds from its arrival. Each is None until it has come."""
 
-    def __init__(self, timings: Timings, beam_search: bool) -> None:
+    def __init__(self, timings: Timings, *, streams: bool) -> None:
         self.queue: float | None = None
         self.first_token: float | None = None
         self.total: float | None = None
         self._timings = timings
-        self._paced = not beam_search  # A search delivers all its tokens at its end.
+        self._streams = streams  # Otherwise all tokens come at the end, and their gaps mean nothing.
         self._arrived = time.perf_counter()
         self._latest: dict[int, float] = {}  # When each sequence got its last token.
 
@@ -62,7 +62,7 @@ class Stopwatch:
         elif self.first_token is None:
             self.first_token = now - self._arrived
             self._timings.first_token.add(self.first_token)
-        if self._paced:
+        if self._streams:
             self._latest[sequence] = now
 
     def stop(self) -> float:

@@ -3,13 +3,10 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from ...stages.processors.thinking import ThinkingTokens
 from .tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from ..engine import Engine
 
 CallForm = Literal["hermes", "qwen_xml", "llama3"]
 
@@ -58,11 +55,6 @@ class Markup:
             if token in self.special:
                 break
         return None
-
-
-def markup_of(engine: "Engine") -> Markup:
-    """For the chat route. No part of the public API."""
-    return engine._open_service().admission.markup
 
 
 def _call_form(template: str, added: Mapping[str, int]) -> CallForm | None:

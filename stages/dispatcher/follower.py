@@ -13,7 +13,7 @@ class SequenceOutput:
 
     @classmethod
     def start(cls, request: Request, *, text: bool = True) -> "SequenceOutput":
-        return cls(request.recipient.new_detokenizer() if text else None, request.constraint_state)
+        return cls(request.new_detokenizer() if text else None, request.constraint_state)
 
     def fork(self) -> "SequenceOutput":
         return SequenceOutput(self._reader and self._reader.fork(), self._state, self._length)
@@ -27,11 +27,11 @@ class SequenceOutput:
 
     def add(self, request: Request, token: Token) -> Delta:
         self._length += 1
-        item, ending = None, None
+        item, finish = None, None
         if constraint := request.constraint:
             self._state = constraint.advance(self._state, token.id)
             item = constraint.item(self._state)
-            ending = Finish("stop") if constraint.ended(self._state) else None
+            finish = Finish("stop") if constraint.ended(self._state) else None
         if token.id in request.stop_token_ids or (constraint and constraint.closes(self._state)):
             return self.end(request, Finish("stop", token.id), Delta(token, item=item))
         text, stop = (
@@ -39,15 +39,15 @@ class SequenceOutput:
         )
         if stop is not None:
             return Delta(token, text, item, Finish("stop", stop))
-        if not ending and self._length == request.max_new_tokens:
-            ending = Finish("length")
-        return self.end(request, ending, Delta(token, text, item)) if ending else Delta(token, text, item)
+        if not finish and self._length == request.max_new_tokens:
+            finish = Finish("length")
+        return self.end(request, finish, Delta(token, text, item)) if finish else Delta(token, text, item)
 
-    def end(self, request: Request, ending: Finish, last: Delta) -> Delta:
+    def end(self, request: Request, finish: Finish, last: Delta) -> Delta:
         """Adds the text that was held back."""
         rest, stop = self._reader.flush(may_stop=self._may_stop(request)) if self._reader else ("", None)
         return Delta(
-            last.token, last.text + rest, last.item, ending if stop is None else Finish("stop", stop)
+            last.token, last.text + rest, last.item, finish if stop is None else Finish("stop", stop)
         )
 
     def _may_stop(self, request: Request) -> bool:

@@ -31,7 +31,7 @@ class Dispatcher:
         outcomes: list[Outcome] = []
         for readout in plan.readouts:
             if readout.request.recipient.listening:
-                readout.request.recipient.read_out(samples.view(np.float32)[readout.words].copy())
+                readout.request.recipient.set_hidden_state(samples.view(np.float32)[readout.words].copy())
         for scoring in plan.scorings:
             outcomes += _guarded(scoring.request, _score(scoring, samples))
         for sampling in plan.samplings:
@@ -52,19 +52,19 @@ class Dispatcher:
             if not (follower := followers.get(draw.sequence)):
                 continue  # Computed past a stop.
             if request.max_new_tokens == 0:  # Its one draw only marks the end of the prompt.
-                delivery = Delta(ending=Finish("length"))
+                delta = Delta(finish=Finish("length"))
             elif isinstance(faults.get(sample), NothingLeft):
-                delivery = follower.end(request, Finish("stop"), Delta())
+                delta = follower.end(request, Finish("stop"), Delta())
             elif sample in faults:
                 raise processor_fault(faults[sample])
             elif math.isnan(token.logprob):
                 raise no_token(request)
             else:
-                delivery = follower.add(request, token)
-            request.recipient.generated(draw.sequence, delivery)
-            if delivery.ending:
+                delta = follower.add(request, token)
+            request.recipient.add_delta(draw.sequence, delta)
+            if delta.finish:
                 del followers[draw.sequence]
-            ended, given = bool(delivery.ending), bool(delivery.token)
+            ended, given = bool(delta.finish), bool(delta.token)
             yield Drawn(request, draw.sequence, token.id, ended, given, draw.draft is not None)
 
     def _search(self, selection: Selection, samples: NDArray[np.void], faults: Faults) -> Iterator[Outcome]:
@@ -83,7 +83,7 @@ def _score(scoring: Scoring, samples: NDArray[np.void]) -> Iterator[Outcome]:
     tokens = read_tokens(scoring.request, samples[scoring.samples])
     if any(math.isnan(token.logprob) for token in tokens):
         raise RequestFailed("the prompt cannot be scored: its logits are not finite")
-    scoring.request.recipient.scored(tokens)
+    scoring.request.recipient.add_prompt_scores(tokens)
     yield from ()
 
 

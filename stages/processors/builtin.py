@@ -1,36 +1,16 @@
 """The processors behind a request's options."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..requests.config import GenerationConfig
-from .interface import LogitsProcessor
 from .tensors import to_device_of
 
 Tokens = NDArray[np.int64]
-
-
-def processors_for(
-    config: GenerationConfig, stop_token_ids: Collection[int]
-) -> Iterator[LogitsProcessor[Any]]:
-    """In the order in which they apply. A neutral option costs nothing."""
-    if config.logit_bias:
-        yield LogitBias(config.logit_bias)
-    if config.repetition_penalty != 1:
-        yield RepetitionPenalty(config.repetition_penalty)
-    if config.presence_penalty or config.frequency_penalty:
-        yield CountPenalty(config.presence_penalty, config.frequency_penalty)
-    if config.no_repeat_ngram_size:
-        yield NoRepeatNgram(config.no_repeat_ngram_size)
-    if config.min_new_tokens and stop_token_ids:
-        yield MinNewTokens(config.min_new_tokens, stop_token_ids)
-    yield from config.logits_processors
 
 
 class LogitBias:

@@ -1,6 +1,6 @@
-"""An admitted request, and the caller's side of it as the stages see that."""
+"""An admitted request, and the recipient to which the stages deliver its output."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -27,9 +27,11 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class Finish:
+    """Why a sequence has ended."""
+
     finish_reason: FinishReason
     stop_reason: str | int | None = None
-    score: float | None = None  # Of a beam.
+    score: float | None = None  # Only a beam has one.
 
 
 class Delta(NamedTuple):
@@ -38,7 +40,7 @@ class Delta(NamedTuple):
     token: Token | None = None
     text: str = ""
     item: Item | None = None
-    ending: Finish | None = None
+    finish: Finish | None = None
 
 
 class Detokenizer(Protocol):
@@ -53,62 +55,61 @@ class Detokenizer(Protocol):
 
 
 class Recipient(Protocol):
-    """No method waits, so a slow caller never holds a stage up."""
+    """The caller's side of a request. No method waits, so a slow caller never holds a stage up."""
 
     @property
-    def listening(self) -> bool: ...
-
-    def new_detokenizer(self) -> Detokenizer: ...
+    def listening(self) -> bool:
+        """Whether the request has neither finished nor failed."""
 
     def started(self, cached_tokens: int) -> None:
-        """The request has its first blocks."""
+        """Notes that the request has its first blocks."""
 
-    def scored(self, tokens: list[Token]) -> None:
-        """The next tokens of the prompt, from its second on."""
+    def add_prompt_scores(self, tokens: list[Token]) -> None:
+        """Takes the next scored tokens of the prompt, which start with its second."""
 
-    def read_out(self, hidden_state: NDArray[np.float32]) -> None:
-        """The final hidden state of the prompt's last position."""
+    def set_hidden_state(self, hidden_state: NDArray[np.float32]) -> None:
+        """Takes the final hidden state of the prompt's last position."""
 
     def expect(self, sequences: int) -> None:
-        """A search has this many results, which may be fewer than were asked for. They follow."""
+        """Notes that a search has this many results, which may be fewer than were asked for."""
 
-    def generated(self, index: int, delivery: Delta) -> None: ...
+    def add_delta(self, index: int, delta: Delta) -> None: ...
 
     def fail(self, error: Exception) -> None:
         """Raises the error to the caller, and aborts the request."""
 
     def released(self) -> None:
-        """The scheduler has let go of the request, finished or aborted. Nothing follows."""
+        """Notes that the scheduler has let go of the request, finished or aborted. Nothing follows."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ResumeState:
     """What a request has behind it when it comes to a scheduler. The caller has been given all of it."""
 
-    started: bool = False  # In this engine, whose totals count its prompt already.
-    outputs: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # By sequence.
+    started: bool = False  # Whether this engine's totals count its prompt already.
+    outputs: Mapping[int, tuple[int, ...]] = field(default_factory=dict)  # Each sequence's tokens.
     ended: frozenset[int] = frozenset()
-    states: Mapping[int, tuple[Any, ...]] = field(default_factory=dict)  # Of processors, after the outputs.
+    states: Mapping[int, tuple[Any, ...]] = field(default_factory=dict)  # Its processors' states after them.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Request:
-    """Checked, and with every default filled in."""
+class AdmittedRequest:
+    """A request that has been checked, and has every default filled in."""
 
     prompt: tuple[int, ...]
+    spans: tuple[Span, ...] = ()  # The supplied vectors, in order and apart.
+    chat: bool = False  # Whether the prompt was made from messages.
+    hashes: BlockHashes | None = None  # Without them it stays out of the prefix cache.
     config: GenerationConfig
     max_new_tokens: int
     seed: int
-    stop_token_ids: frozenset[int]  # End-of-sequence among them, unless it is ignored.
+    stop_token_ids: frozenset[int]  # End-of-sequence tokens are among them, unless those are ignored.
     processors: tuple[LogitsProcessor[Any], ...]
     processor_states: tuple[Any, ...]  # What each processor's `start` gave.
     constraint: Constraint[Any] | None = None  # The last processor does its masking.
     catalog: "Catalog | None" = None
-    chat: bool = False  # The prompt was made from messages.
-    spans: tuple[Span, ...] = ()  # In order and apart.
-    keys: BlockHashes | None  # None keeps it out of the prefix cache.
-    recipient: Recipient
-    past: ResumeState = ResumeState()
+    new_detokenizer: Callable[[], Detokenizer]
+    resume: ResumeState = ResumeState()
 
     @property
     def catalog_version(self) -> str | None:
@@ -116,17 +117,20 @@ class Request:
 
     @property
     def constraint_state(self) -> Any:
-        """Before the first token."""
+        """The constraint's state before the first token."""
         return self.processor_states[-1] if self.constraint else None
-
-    @property
-    def length_penalty(self) -> float:
-        """A catalog's items compete by their plain probabilities, unless the caller says otherwise."""
-        if self.config.length_penalty is not None:
-            return self.config.length_penalty
-        return 0.0 if self.catalog else 1.0
 
     def unfinished(self) -> dict[int, tuple[int, ...]]:
         """The sequences that it comes with, and the output of each."""
         indices = range(self.config.num_return_sequences)
-        return {index: self.past.outputs.get(index, ()) for index in indices if index not in self.past.ended}
+        return {each: self.resume.outputs.get(each, ()) for each in indices if each not in self.resume.ended}
+
+    def for_recipient(self, recipient: Recipient) -> "Request":
+        return Request(**vars(self), recipient=recipient)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Request(AdmittedRequest):
+    """A request in the stages. They know it by its identity."""
+
+    recipient: Recipient

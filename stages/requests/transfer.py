@@ -26,7 +26,7 @@ class KVTransfer:
 
     @classmethod
     def of(cls, request: Request) -> "KVTransfer":
-        if request.keys:
-            return cls(request, request.keys.blocks[: boundary(request)])
+        if request.hashes:
+            return cls(request, request.hashes.blocks[: boundary(request)])
         # Nothing else can hit these, and they are withdrawn once the request has its blocks.
         return cls(request, tuple(secrets.token_bytes(32) for _ in range(boundary(request))))

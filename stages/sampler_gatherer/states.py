@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..processors.catalog.trie import Allowed
 from ..processors.processed import ProcessedLogits
-from ..requests.request import Request
+from ..requests.request import AdmittedRequest, Request
 from ..step.plan import Sampling
 
 States = tuple[Any, ...]  # One for each of a request's processors.
@@ -61,11 +61,11 @@ class ProcessorStates:
 
     def _of(self, request: Request) -> dict[int, States | BaseException]:
         if request not in self._states:
-            self._states[request] = dict(request.past.states)
+            self._states[request] = dict(request.resume.states)
         return self._states[request]
 
 
-def advanced(request: Request, states: States, token: int) -> States:
+def advanced(request: AdmittedRequest, states: States, token: int) -> States:
     pairs = zip(request.processors, states, strict=True)
     return tuple(processor.advance(state, token) for processor, state in pairs)
 

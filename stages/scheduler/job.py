@@ -39,12 +39,12 @@ class Job:
         self.sequences = {index: Sequence(index, [*output]) for index, output in request.unfinished().items()}
         self.last_step = -1  # The newest step that has a row of this job.
         # What the prefix cache gave when the job first started.
-        self.cached_tokens = 0 if request.past.started else None
+        self.cached_tokens = 0 if request.resume.started else None
         self.received: tuple[bytes, ...] = ()  # The keys under which a parcel has left its prompt.
         self._cache = cache
         self._computed = 0  # Prompt positions that are planned or reused.
         self._tables = BlockTables()  # The prompt's, until its sequences fork from them.
-        self._keys = request.keys.blocks if request.keys else ()
+        self._keys = request.hashes.blocks if request.hashes else ()
         # Positions before this one need no logits. It starts at 0 if the prompt is to be scored.
         self._scored = 0 if request.config.prompt_logprobs else len(request.prompt) - 1
 
@@ -165,7 +165,7 @@ class Job:
 
     def _publish_output(self, sequence: Sequence) -> None:
         """Offers the sequence's full blocks to the prefix cache, once their tokens are known."""
-        if not (keys := self.request.keys):
+        if not (keys := self.request.hashes):
             return
         known = len(self.request.prompt) + min(sequence.computed, len(sequence.output))
         for index in range(len(keys.blocks) + len(sequence.keys), known // BLOCK_TOKENS):

@@ -81,7 +81,7 @@ class KVTransfers:
             return
         request, others = transfer.request, len(self._queues.running) + len(self._held)
         sequences = 1 if request.config.beam_search else request.config.num_return_sequences
-        lengths = [len(request.past.outputs.get(index, ())) + 1 for index in range(sequences)]
+        lengths = [len(request.resume.outputs.get(index, ())) + 1 for index in range(sequences)]
         held = self._cache.reserve(transfer.keys, len(request.prompt), lengths, others)
         transfer.missing = [
             [place for place, block in enumerate(blocks) if not pool.is_published(block)]
@@ -113,7 +113,7 @@ class KVTransfers:
 
     def _release(self, transfer: KVTransfer) -> None:
         for pool, blocks in self._held.pop(transfer, []):
-            if not transfer.request.keys:
+            if not transfer.request.hashes:
                 pool.withdraw(blocks)
             pool.release(blocks)
 

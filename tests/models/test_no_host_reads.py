@@ -8,7 +8,7 @@ import torch
 
 from headrace.models.execution.beam_selection import Continuations
 from headrace.models.step.records import CANDIDATE_WORDS, SAMPLE_WORDS
-from headrace.stages.processors.builtin import processors_for
+from headrace.pipeline.admission.processors import processors_for
 from headrace.stages.requests.config import GenerationConfig
 
 ROWS, VOCABULARY = 3, 301

@@ -23,7 +23,7 @@ async def fresh_answer(folder, **settings):
 
 
 async def until_draining(engine):
-    while not engine._service._weights._turn.locked():  # noqa: ASYNC110
+    while not engine._core._weights._lock.locked():  # noqa: ASYNC110
         await asyncio.sleep(0)
 
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from headrace.pipeline import GenerationConfig
-from headrace.stages.processors.builtin import processors_for
+from headrace.pipeline.admission.processors import processors_for
 from support.checkpoints import EOS, random_tokens
 
 VOCAB, STOPS = 6, [1, 4]  # So few tokens that n-grams repeat.

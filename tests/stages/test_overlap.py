@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from dataclasses import replace
 
 import anyio
 import pytest
@@ -48,7 +49,7 @@ async def test_a_held_step_lets_only_the_next_one_be_staged(tiny, steps_in_fligh
     call = Call(random_tokens(20), max_new_tokens=8, ignore_eos=True, repetition_penalty=penalty)
     async with load(str(tiny), settings, lambda *_: None) as loaded, anyio.create_task_group() as tasks:
         device = WatchedDevice(loaded.device, held_work=2 * held)  # A forward and a sample for each step.
-        pipeline = Pipeline(device, loaded.runner, settings)
+        pipeline = Pipeline(replace(loaded, device=device), settings)
         caller = Caller(loaded, call, abort=None)
         tasks.start_soon(pipeline.run)
         try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.pipeline import Engine, HeadraceError, InputEmbedding
-from headrace.pipeline.handover import DecodeSide, PeerError, PrefillSide, fingerprint_of
+from headrace.pipeline.handover import DecodeSide, PeerError, PrefillSide
 from support.checkpoints import EOS, random_tokens
 from support.sameness import Call, until_idle
 
@@ -71,12 +71,12 @@ class _End:
 class LocalPeer:
     """A decoding engine behind two queues. `change` sees each message on its way, and may raise."""
 
-    def __init__(self, name, engine, fingerprint):
+    def __init__(self, name, side):
         self.name = name
-        self.engine = engine
+        self.engine = side.engine
         self.load = 0
         self.change = lambda message: message
-        self._side = DecodeSide(engine, fingerprint)
+        self._side = side
 
     @asynccontextmanager
     async def offer(self, offer):
@@ -110,14 +110,14 @@ class Split:
 async def split(model, *peer_settings, **settings):
     """A prefill engine, and a peer for each of the settings. None may hold a block at the end."""
     async with AsyncExitStack() as stack:
-        engine, *others = engines = [
-            await stack.enter_async_context(Engine.open(model, **SETTINGS | each))
-            for each in (settings, *peer_settings)
-        ]
         peers = [
-            LocalPeer(str(number), each, await fingerprint_of(each)) for number, each in enumerate(others)
+            LocalPeer(str(number), await stack.enter_async_context(DecodeSide.open(model, **SETTINGS | each)))
+            for number, each in enumerate(peer_settings)
         ]
-        await stock(engine)
-        yield Split(engine, PrefillSide(engine, await fingerprint_of(engine), peers).totals, peers)
-        for each in engines:
-            await until_idle(each)
+        side = await stack.enter_async_context(
+            PrefillSide.open(model, lambda _: peers, **SETTINGS | settings)
+        )
+        await stock(side.engine)
+        yield Split(side.engine, side.totals, peers)
+        for each in (side, *peers):
+            await until_idle(each.engine)

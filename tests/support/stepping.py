@@ -10,8 +10,7 @@ class Caller:
 
     def __init__(self, loaded, call, abort):
         config = loaded.admission.configure(None, call.options)
-        self.request = loaded.admission.admit(call.prompt, config, self)
-        self.new_detokenizer = lambda: loaded.admission.new_detokenizer(self.request.prompt, config)
+        self.request = loaded.admission.admit(call.prompt, config).for_recipient(self)
         self.sequences = config.num_return_sequences
         self.scores = []
         self.tokens = defaultdict(list)
@@ -27,19 +26,19 @@ class Caller:
     def started(self, cached_tokens):
         assert not self.is_released
 
-    def scored(self, tokens):
+    def add_prompt_scores(self, tokens):
         assert not self.is_released
         self.scores += tokens
 
     def expect(self, sequences):
         self.sequences = sequences
 
-    def generated(self, index, delivery):
+    def add_delta(self, index, delivery):
         assert not self.is_released
         assert index not in self.endings
         self.tokens[index].append(delivery.token)
-        if delivery.ending:
-            self.endings[index] = delivery.ending
+        if delivery.finish:
+            self.endings[index] = delivery.finish
 
     def fail(self, error):
         if self.listening:
@@ -54,7 +53,7 @@ class Caller:
 class Stepper:
     def __init__(self, loaded, settings):
         self._loaded = loaded
-        self.scheduler, self._stages = new_stages(loaded.device, loaded.runner, settings, loaded.speculation)
+        self.scheduler, self._stages = new_stages(loaded, settings)
         self.inboxes = {name: deque() for name in [*self._stages, "scheduler"]}
 
     def submit(self, call):

@@ -76,11 +76,11 @@ class Search:
             )
             token = Token(token_id, reported, self._greedy[row].top_logprobs)
             beam, follower = Beam(parent, token, total), self._live[parent].fork()
-            delivery = follower.add(request, token)
-            if not delivery.ending:
+            delta = follower.add(request, token)
+            if not delta.finish:
                 live[beam] = follower
-            elif rank < width or delivery.item:  # Whole items are results at any rank.
-                self._ended.append((total / length**request.length_penalty, beam))
+            elif rank < width or delta.item:  # Whole items are results at any rank.
+                self._ended.append((total / length ** _length_penalty(request), beam))
         self._ended.sort(key=lambda entry: -entry[0])
         del self._ended[_capacity(request) :]
         self._live, self._slices, self._greedy = live, [], {}
@@ -90,9 +90,9 @@ class Search:
             return True
         if request.config.early_stopping is True:
             return False
-        if request.config.early_stopping == "never" and request.length_penalty > 0:
+        if request.config.early_stopping == "never" and _length_penalty(request) > 0:
             length = request.max_new_tokens
-        best: float = next(iter(self._live)).total / length**request.length_penalty
+        best: float = next(iter(self._live)).total / length ** _length_penalty(request)
         return best > self._ended[-1][0]
 
     def _finish(self, request: Request) -> Regrouped:
@@ -102,12 +102,19 @@ class Search:
         for index, (score, beam) in enumerate(results):
             follower = start.fork()
             for token in beam.tokens():
-                delivery = follower.add(request, token)
-                if delivery.ending:
-                    delivery = delivery._replace(ending=replace(delivery.ending, score=score))
-                request.recipient.generated(index, delivery)
+                delta = follower.add(request, token)
+                if delta.finish:
+                    delta = delta._replace(finish=replace(delta.finish, score=score))
+                request.recipient.add_delta(index, delta)
                 tokens += 1
         return Regrouped(request, (), tokens)
+
+
+def _length_penalty(request: Request) -> float:
+    """A catalog's items compete by their plain probabilities, unless the caller says otherwise."""
+    if request.config.length_penalty is not None:
+        return request.config.length_penalty
+    return 0.0 if request.catalog else 1.0
 
 
 def _capacity(request: Request) -> int:

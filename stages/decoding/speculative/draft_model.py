@@ -130,7 +130,7 @@ class ModelDrafter:
 
     def _plan(self, step: PlanBuilder, shadow: _Shadow) -> None:
         request, sequence = shadow.job.request, shadow.sequence
-        keys = request.keys.blocks if request.keys and not self._shift else ()
+        keys = request.hashes.blocks if request.hashes and not self._shift else ()
         if not shadow.tables:
             reusable = keys[: (len(request.prompt) - 1) // BLOCK_TOKENS]
             if not (started := self.cache.start(reusable, shadow.known, [shadow.wanted], 0, step.number)):

@@ -8,7 +8,7 @@ from headrace.models.cache.blocks import LAYOUTS
 from headrace.models.kernels.triton import TritonKernels
 from headrace.models.layers import Heads
 from headrace.pipeline import Engine, LoadError
-from headrace.pipeline.handover import CatalogWanted, fingerprint_of
+from headrace.pipeline.handover import CatalogWanted, DecodeSide
 from support.chatting import THINK, UNTHINK, chat_checkpoint
 from support.checkpoints import MIXED_WINDOWS, random_model, random_tokens, save
 from support.handover import SETTINGS, calls_of_each_kind, split, stock
@@ -148,8 +148,8 @@ def test_tritons_layout_is_the_shape_of_its_cache():
 
 async def test_a_mismatch_is_named(tiny, tmp_path):
     async def fingerprint(model, **settings):
-        async with Engine.open(model, **SETTINGS | settings) as engine:
-            return await fingerprint_of(engine)
+        async with DecodeSide.open(model, **SETTINGS | settings) as side:
+            return side.fingerprint
 
     def other(name, *, tokenizer=True, saving=(), **changes):
         return save(random_model(**changes), tmp_path / name, tokenizer=tokenizer, **dict(saving))

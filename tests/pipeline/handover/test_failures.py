@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from headrace.pipeline import Engine, EngineClosed, RequestFailed, RequestTimeout
+from headrace.pipeline import EngineClosed, RequestFailed, RequestTimeout
 from headrace.pipeline.handover import (
     BlocksWanted,
     Offer,
@@ -17,7 +17,6 @@ from headrace.pipeline.handover import (
     PrefillSide,
     Progress,
     catalogs,
-    fingerprint_of,
 )
 from support.checkpoints import VOCAB_SIZE, random_model, random_tokens, save
 from support.handover import SETTINGS, calls_of_each_kind, split
@@ -175,9 +174,8 @@ async def test_errors_are_those_of_one_engine(tiny):
 
 async def test_closing_the_prefill_engine_reaches_the_peer(tiny):
     async with split(tiny, {}) as both, AsyncExitStack() as later:
-        async with Engine.open(tiny, **SETTINGS) as engine:
-            PrefillSide(engine, await fingerprint_of(engine), both.peers)
-            stream = await later.enter_async_context(engine.stream("Go on", **ENDLESS))
+        async with PrefillSide.open(tiny, lambda _: both.peers, **SETTINGS) as side:
+            stream = await later.enter_async_context(side.engine.stream("Go on", **ENDLESS))
             await anext(stream)
         with pytest.raises(EngineClosed):
             await stream.result()

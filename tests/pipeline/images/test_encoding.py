@@ -16,7 +16,7 @@ class Endless(list):
     """An encoder's pieces, which begin with idle ones for as long as `held` is set."""
 
     def __init__(self, engine):
-        encoder = engine._service._images._encoder
+        encoder = engine._core.loaded.images._encoder
         super().__init__(encoder.pieces)
         encoder.pieces = self
         self.held, self.begun = True, asyncio.Event()
@@ -98,7 +98,7 @@ async def test_pieces_have_all_threads_and_a_failing_one_fails_only_its_request(
         raise MemoryError(f"on {torch.get_num_threads()} threads")
 
     async with Engine.open(seeing, kv_cache_tokens=1024, threads=3) as engine:
-        pieces = engine._service._images._encoder.pieces
+        pieces = engine._core.loaded.images._encoder.pieces
         pieces.append(failing)
         with pytest.raises(RequestFailed, match="on 3 threads"):
             await engine.generate(ask(noise()))

@@ -1,0 +1,60 @@
+"""A request's log counts and reports its end, whether or not it was ever admitted."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from ...stages.requests.config import GenerationConfig
+from ...stages.requests.errors import EngineClosed, InvalidRequest, Overloaded, RequestTimeout
+from ..results import Usage
+from ..telemetry.events import emit, failure, milliseconds
+from ..telemetry.timings import Outcome, Stopwatch, Timings
+from .mailbox import Aborted, Mailbox
+
+_NO_USAGE = Usage(prompt_tokens=0, cached_tokens=0, output_tokens=0)
+
+
+class RequestLog:
+    def __init__(
+        self, request_id: str, prompt: object, config: GenerationConfig, timings: Timings, content: bool
+    ) -> None:
+        self.stopwatch = Stopwatch(timings, streams=not config.beam_search)
+        self._request_id = request_id
+        self._timings = timings
+        self._content = {"prompt": prompt, "outputs": [""] * config.num_return_sequences} if content else {}
+
+    @contextmanager
+    def admitting(self) -> Iterator[None]:
+        """Logs a request that fails or is cancelled before it has a mailbox."""
+        try:
+            yield
+        except BaseException as error:
+            self._write(error if isinstance(error, Exception) else Aborted(), _NO_USAGE)
+            raise
+
+    def ended(self, mailbox: Mailbox) -> None:
+        if self._content:
+            self._content["outputs"] = mailbox.texts()
+        reason = {} if mailbox.error else {"finish_reason": mailbox.finish_reason()}
+        self._write(mailbox.error, mailbox.usage(), **reason)
+
+    def _write(self, error: Exception | None, usage: Usage, **details: Any) -> None:
+        if isinstance(error, InvalidRequest | Overloaded):
+            return  # The caller logs a refusal, and knows what else of its own request that spoils.
+        watch = self.stopwatch
+        outcome: Outcome
+        if error is None:
+            outcome, level = "finished", logging.INFO
+            self._timings.total.add(watch.stop())
+        elif isinstance(error, Aborted):
+            outcome, level = "aborted", logging.INFO
+        elif isinstance(error, RequestTimeout | EngineClosed):  # `engine.failed` has a fault's traceback.
+            outcome, level, details = "failed", logging.WARNING, {"error": str(error)}
+        else:
+            outcome, level, details = "failed", logging.ERROR, failure(error)
+        self._timings.outcomes[outcome] += 1
+        times = {"queue_ms": watch.queue, "ttft_ms": watch.first_token, "total_ms": watch.stop()}
+        fields = asdict(usage) | {name: milliseconds(seconds) for name, seconds in times.items()}
+        emit(level, f"request.{outcome}", request_id=self._request_id, **fields, **details, **self._content)
