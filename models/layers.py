@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from .cache.groups import Paged, Recurrent
+from .cache.groups import AttentionSpec, RecurrentSpec
 from .errors import LoadError
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -40,7 +40,7 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Heads:
+class AttentionHeads:
     queries: int
     keys: int
     size: int
@@ -52,7 +52,7 @@ class Heads:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Attention:
-    heads: Heads
+    heads: AttentionHeads
     scale: float
     window: int | None = None  # How many positions a query sees, its own among them.
     rotary: Tensor | None = None  # [positions, cosines + sines], float32. It may turn only a head's start.
@@ -61,8 +61,8 @@ class Attention:
     group: int = 0  # Of the cache. The decoder sets it.
 
     @property
-    def kind(self) -> Paged:
-        return Paged(self.heads, self.window)
+    def spec(self) -> AttentionSpec:
+        return AttentionSpec(self.heads, self.window)
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:
@@ -111,9 +111,9 @@ class DeltaRule:
             raise LoadError("the delta rule's convolution has no taps; it needs at least 1")
 
     @property
-    def kind(self) -> Recurrent:
+    def spec(self) -> RecurrentSpec:
         heads = self.heads
-        return Recurrent(heads.key_size * heads.value_width + (len(self.filter) - 1) * heads.channels)
+        return RecurrentSpec(heads.key_size * heads.value_width + (len(self.filter) - 1) * heads.channels)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,7 +4,7 @@ import anyio
 
 from ..models.devices.interface import Device
 from ..models.execution.runner import Runner
-from ..models.kernels.interface import Outputs
+from ..models.kernels.interface import ForwardOutputs
 from .messages import Forwarded, Staged
 
 
@@ -24,7 +24,7 @@ class Forward:
         runner = self._draft_runner if staged.plan.drafting else self._runner
         assert runner
 
-        def forward() -> Outputs:
+        def forward() -> ForwardOutputs:
             return runner.forward(staged.batch)
 
         outputs = self._device.compute(forward, staged.uploaded)

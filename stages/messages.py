@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from ..models.devices.interface import Fence
-    from ..models.kernels.interface import Outputs
+    from ..models.kernels.interface import ForwardOutputs
     from ..models.step.batch import Batch
 
 Faults = dict[int, BaseException]  # What processors raised, by sample.
@@ -71,7 +71,7 @@ class Staged:
 @dataclass(frozen=True, slots=True)
 class Forwarded:
     plan: Plan
-    outputs: Fence[Outputs]
+    outputs: Fence[ForwardOutputs]
     sample_queued: anyio.Event  # The next forward waits for it.
 
 

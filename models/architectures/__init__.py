@@ -5,7 +5,7 @@ from .decoder import Decoder
 from .gemma3 import Gemma3
 from .gpt2 import GPT2
 from .llama import Llama, Mistral, Qwen2, Qwen3
-from .mixtures import Glm4Moe, Qwen3Moe
+from .moe import Glm4Moe, Qwen3Moe
 from .qwen3_5 import Qwen35
 
 ARCHITECTURES: dict[str, type[Decoder]] = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..cache.groups import Kind
+from ..cache.groups import CacheSpec
 from ..errors import LoadError
 from ..kernels.interface import Kernels
 from ..layers import Activation, Matrix, Norm
@@ -40,8 +40,8 @@ class Decoder(ABC):
         if not self.layers:
             raise LoadError("the model's configuration has no layers")
         # One cache group for each kind of state.
-        self.kinds: list[Kind] = list(dict.fromkeys(layer.kind for layer in self.layers))
-        self.layers = [layer.in_group(self.kinds.index(layer.kind)) for layer in self.layers]
+        self.cache_specs: list[CacheSpec] = list(dict.fromkeys(layer.spec for layer in self.layers))
+        self.layers = [layer.in_group(self.cache_specs.index(layer.spec)) for layer in self.layers]
         self.head = self.declare_head(config)
 
     @abstractmethod
@@ -61,8 +61,8 @@ class Decoder(ABC):
     def vocab_size(self) -> int:
         return self.head.columns
 
-    def layers_of(self, kind: Kind) -> int:
-        return sum(layer.kind == kind for layer in self.layers)
+    def layers_of(self, spec: CacheSpec) -> int:
+        return sum(layer.spec == spec for layer in self.layers)
 
     def enter(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The residual's first value, and anything that is still to be added to it."""

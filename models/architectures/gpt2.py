@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..layers import Attention, Heads
+from ..layers import Attention, AttentionHeads
 from .decoder import Decoder, activation_named
-from .parts import Dense, Layer, SelfAttention
+from .parts import MLP, Layer, SelfAttention
 
 
 class GPT2(Decoder):
@@ -17,7 +17,7 @@ class GPT2(Decoder):
     def _layer(self, config: Any, index: int) -> Layer:
         matrix, norm = self.weights.transposed_matrix, self.weights.norm
         hidden, inner, epsilon = config.n_embd, config.n_inner or 4 * config.n_embd, config.layer_norm_epsilon
-        heads = Heads(queries=config.n_head, keys=config.n_head, size=hidden // config.n_head)
+        heads = AttentionHeads(queries=config.n_head, keys=config.n_head, size=hidden // config.n_head)
         scale = heads.size**-0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
@@ -29,7 +29,7 @@ class GPT2(Decoder):
                 out=matrix(f"h.{index}.attn.c_proj", hidden, hidden),
             ),
             mlp_norm=norm(f"h.{index}.ln_2", hidden, epsilon, bias=True),
-            mlp=Dense(
+            mlp=MLP(
                 up=matrix(f"h.{index}.mlp.c_fc", inner, hidden, activation_named(config.activation_function)),
                 down=matrix(f"h.{index}.mlp.c_proj", hidden, inner),
             ),

@@ -3,9 +3,9 @@
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from ..layers import Activation, Attention, Heads, Norm
+from ..layers import Activation, Attention, AttentionHeads, Norm
 from .decoder import Decoder, activation_named
-from .parts import Dense, FeedForward, Layer, Mixer, SelfAttention
+from .parts import MLP, FeedForward, Layer, Mixer, SelfAttention
 from .rotary import fixed_context, rotary_table
 
 
@@ -46,7 +46,9 @@ class Llama(Decoder):
 
     def declare(self, config: Any, context: int) -> None:
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self._heads = Heads(queries=config.num_attention_heads, keys=config.num_key_value_heads, size=size)
+        self._heads = AttentionHeads(
+            queries=config.num_attention_heads, keys=config.num_key_value_heads, size=size
+        )
         self._rotary_table = cache(
             partial(
                 rotary_table, config, size, context, self.kernels.device, partly=self.turns_part_of_a_head
@@ -88,10 +90,10 @@ class Llama(Decoder):
     def feed_forward(self, config: Any, index: int) -> FeedForward:
         return self.dense(config, f"layers.{index}.mlp", config.intermediate_size)
 
-    def dense(self, config: Any, name: str, inner: int) -> Dense:
+    def dense(self, config: Any, name: str, inner: int) -> MLP:
         matrix, hidden, bias = self.weights.matrix, config.hidden_size, self.biases(config).mlp
         gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        return Dense(
+        return MLP(
             up=matrix(gate_up, hidden, bias=bias, gate=self.activation(config)),
             down=matrix({f"{name}.down_proj": hidden}, inner, bias=bias),
         )

@@ -12,10 +12,10 @@ from torch import Tensor
 from ..layers import Matrix
 from ..step.batch import Batch
 from .llama import Llama
-from .mixtures import Glm4Moe
+from .moe import Glm4Moe
 
 
-class Predictor(Glm4Moe):
+class MultiTokenPredictor(Glm4Moe):
     def __init__(self, config: Any, model: Llama, context: int, step_tokens: int) -> None:
         self._model = model
         # The hidden states of a step's tokens, which the caller fills.

@@ -5,7 +5,7 @@ from typing import Self
 
 from torch import Tensor
 
-from ..cache.groups import Kind
+from ..cache.groups import CacheSpec
 from ..kernels.interface import Kernels
 from ..layers import Attention, DeltaRule, Experts, Matrix, Norm
 from ..step.batch import Batch
@@ -40,7 +40,7 @@ class DeltaNet:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Dense:
+class MLP:
     up: Matrix
     down: Matrix
 
@@ -49,16 +49,16 @@ class Dense:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Mixture:
+class MoE:
     experts: Experts
-    shared: Dense | None = None  # An expert that every token goes through.
+    shared: MLP | None = None  # An expert that every token goes through.
 
     def forward(self, k: Kernels, x: Tensor) -> Tensor:
         return k.experts(x, self.experts, self.shared.forward(k, x) if self.shared else None)
 
 
 Mixer = SelfAttention | DeltaNet
-FeedForward = Dense | Mixture
+FeedForward = MLP | MoE
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,8 +71,8 @@ class Layer:
     mlp_output_norm: Norm | None = None
 
     @property
-    def kind(self) -> Kind:
-        return self.mixer.core.kind
+    def spec(self) -> CacheSpec:
+        return self.mixer.core.spec
 
     @property
     def group(self) -> int:

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..kernels.interface import Kernels
-from ..layers import Heads
+from ..layers import AttentionHeads
 from ..step.limits import BLOCK_TOKENS
-from .groups import Kind, Paged
+from .groups import AttentionSpec, CacheSpec
 
 Indices = NDArray[np.int64]
 
@@ -24,18 +24,18 @@ Indices = NDArray[np.int64]
 class Slabs:
     """Nothing here waits for the compute stream: the caller holds the blocks, and no step writes them."""
 
-    def __init__(self, memory: Tensor, kind: Kind, kernels: Kernels) -> None:
+    def __init__(self, memory: Tensor, spec: CacheSpec, kernels: Kernels) -> None:
         self.layers = len(memory)
         self._bytes = memory.flatten(2).view(torch.uint8)  # [layers, blocks, bytes]
-        self._kind = kind
+        self._spec = spec
         self._kernels = kernels.name
         self._itemsize = kernels.dtype.itemsize
 
     def size(self, kernels: str | None = None) -> int:
         """A slab's bytes, here or in another kernel set."""
-        if kernels is None or not isinstance(self._kind, Paged):
+        if kernels is None or not isinstance(self._spec, AttentionSpec):
             return self._bytes.shape[2]
-        return _places(kernels, self._kind.heads, self._itemsize)[1] * self._itemsize
+        return _places(kernels, self._spec.heads, self._itemsize)[1] * self._itemsize
 
     def read(self, layers: Indices, blocks: Indices) -> bytes:
         if self._bytes.is_cpu:  # Through numpy, since torch would wake threads of its own.
@@ -45,8 +45,8 @@ class Slabs:
     def write(self, layers: Indices, blocks: Indices, data: bytes, kernels: str) -> None:
         """`kernels` names the set that the data is from."""
         slabs = np.frombuffer(data, np.uint8).reshape(len(blocks), self.size(kernels))
-        if kernels != self._kernels and isinstance(self._kind, Paged):
-            slabs = self._reordered(slabs, self._kind.heads, kernels)
+        if kernels != self._kernels and isinstance(self._spec, AttentionSpec):
+            slabs = self._reordered(slabs, self._spec.heads, kernels)
         if self._bytes.is_cpu:
             self._bytes.numpy()[layers, blocks] = slabs
         else:
@@ -56,7 +56,7 @@ class Slabs:
             )
             torch.cuda.current_stream(device).synchronize()
 
-    def _reordered(self, slabs: NDArray[np.uint8], heads: Heads, kernels: str) -> NDArray[np.uint8]:
+    def _reordered(self, slabs: NDArray[np.uint8], heads: AttentionHeads, kernels: str) -> NDArray[np.uint8]:
         theirs, _ = _places(kernels, heads, self._itemsize)
         ours, count = _places(self._kernels, heads, self._itemsize)
         values: NDArray[Any] = np.zeros((len(slabs), count), f"u{self._itemsize}")
@@ -65,7 +65,7 @@ class Slabs:
 
 
 @cache
-def _places(kernels: str, heads: Heads, itemsize: int) -> tuple[Indices, int]:
+def _places(kernels: str, heads: AttentionHeads, itemsize: int) -> tuple[Indices, int]:
     """Where each of [keys and values, heads, tokens, size] lies in a slab, and how many numbers that has."""
     places = LAYOUTS[kernels](heads.keys, heads.size, itemsize)
     return places[..., : heads.size].ravel(), places.size

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 from ..step.limits import BLOCK_TOKENS, blocks_for
 
 if TYPE_CHECKING:
-    from ..layers import Heads
+    from ..layers import AttentionHeads
 
 
 @dataclass(frozen=True, slots=True)
-class Paged:
+class AttentionSpec:
     """Keys and values. A row's table has a block for every 16 positions; those behind its window are 0."""
 
-    heads: Heads
+    heads: AttentionHeads
     window: int | None = None
 
-    def demand(self, prompt: int, outputs: Iterable[int], step_tokens: int) -> int:
+    def blocks_needed(self, prompt: int, outputs: Iterable[int], step_tokens: int) -> int:
         """The blocks with which sequences of one prompt can reach these output lengths."""
         # Sequences share the prompt's full blocks, and each has its own from there on.
         shared, rest = divmod(prompt, BLOCK_TOKENS)
@@ -33,7 +33,7 @@ class Paged:
 
 
 @dataclass(frozen=True, slots=True)
-class Recurrent:
+class RecurrentSpec:
     """A block is one sequence's whole state.
 
     A row's table is the block to read and the block to write, which may be one. At position 0 it reads none.
@@ -41,14 +41,14 @@ class Recurrent:
 
     floats: int  # Of one layer.
 
-    def demand(self, prompt: int, outputs: Iterable[int], step_tokens: int) -> int:
+    def blocks_needed(self, prompt: int, outputs: Iterable[int], step_tokens: int) -> int:
         return len(list(outputs)) + 1
 
 
-Kind = Paged | Recurrent
+CacheSpec = AttentionSpec | RecurrentSpec
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
-    kind: Kind
+class CacheGroup:
+    spec: CacheSpec
     blocks: int

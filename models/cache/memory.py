@@ -5,19 +5,19 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import Kernels
-from .groups import Group, Kind, Paged
+from .groups import AttentionSpec, CacheGroup, CacheSpec
 
 
-def block_bytes(kernels: Kernels, kind: Kind, layers: int) -> int:
-    return layers * (kernels.block_bytes(kind.heads) if isinstance(kind, Paged) else 4 * kind.floats)
+def block_bytes(kernels: Kernels, spec: CacheSpec, layers: int) -> int:
+    return layers * (kernels.block_bytes(spec.heads) if isinstance(spec, AttentionSpec) else 4 * spec.floats)
 
 
-def new_cache(kernels: Kernels, group: Group, layers: int) -> Tensor:
+def new_cache(kernels: Kernels, group: CacheGroup, layers: int) -> Tensor:
     """[layers, blocks, ...], zeroed."""
-    if isinstance(group.kind, Paged):
-        return kernels.new_cache(layers, group.blocks, group.kind.heads)
+    if isinstance(group.spec, AttentionSpec):
+        return kernels.new_cache(layers, group.blocks, group.spec.heads)
     # The view starts after a spare block, block -1, which padding rows write to.
-    shape = layers, 1 + group.blocks, group.kind.floats
+    shape = layers, 1 + group.blocks, group.spec.floats
     if kernels.device.type == "cpu":  # numpy's zeros take memory only once they are written.
         return torch.from_numpy(np.zeros(shape, np.float32))[:, 1:]
     return torch.zeros(shape, dtype=torch.float32, device=kernels.device)[:, 1:]

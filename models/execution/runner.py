@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..architectures.decoder import Decoder
-from ..cache.groups import Group, Paged
+from ..cache.groups import AttentionSpec, CacheGroup
 from ..cache.memory import new_cache
 from ..devices.interface import Device
-from ..kernels.interface import Kernels, Outputs
+from ..kernels.interface import ForwardOutputs, Kernels
 from ..step.batch import Batch, batch_words, write_batch
 from ..step.limits import StepLimits, blocks_for
 from ..step.records import DRAW, DRAW_WORDS, SAMPLE_WORDS
@@ -21,7 +21,9 @@ SCORING_ROWS = 64
 
 
 class Runner:
-    def __init__(self, model: Decoder, kernels: Kernels, limits: StepLimits, groups: Sequence[Group]) -> None:
+    def __init__(
+        self, model: Decoder, kernels: Kernels, limits: StepLimits, groups: Sequence[CacheGroup]
+    ) -> None:
         self.model = model
         self.kernels = kernels
         self.limits = limits
@@ -30,14 +32,14 @@ class Runner:
         self.processed = torch.empty(
             limits.rows, model.vocab_size, dtype=torch.float32, device=kernels.device
         )
-        self.caches = caches = [new_cache(kernels, group, model.layers_of(group.kind)) for group in groups]
+        self.caches = caches = [new_cache(kernels, group, model.layers_of(group.spec)) for group in groups]
 
-        def forward(batch: Batch) -> Outputs:
+        def forward(batch: Batch) -> ForwardOutputs:
             for index, group in enumerate(groups):
-                if isinstance(group.kind, Paged):
+                if isinstance(group.spec, AttentionSpec):
                     kernels.copy_blocks(caches[index], batch, index)
             hidden = model.forward(batch, caches)
-            return Outputs(hidden, kernels.linear(kernels.pick(hidden, batch), model.head))
+            return ForwardOutputs(hidden, kernels.linear(kernels.pick(hidden, batch), model.head))
 
         self.forward = kernels.compile(forward, limits)
 

@@ -6,19 +6,19 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm
+from ..layers import Attention, AttentionHeads, DeltaRule, Experts, Matrix, Norm
 from ..step.batch import Batch
 from ..step.limits import StepLimits
 
 
-class Outputs(NamedTuple):
+class ForwardOutputs(NamedTuple):
     """Valid until the next forward. Either tensor may have more rows than the batch asked for."""
 
     hidden: Tensor  # [tokens, hidden]
     logits: Tensor  # [logit rows, vocabulary]
 
 
-Forward = Callable[[Batch], Outputs]
+Forward = Callable[[Batch], ForwardOutputs]
 
 
 class Kernels(Protocol):
@@ -39,10 +39,10 @@ class Kernels(Protocol):
     def fill(self, matrix: Matrix, weight: Tensor) -> None:
         """Stores a [columns, depth] weight of any dtype and device."""
 
-    def block_bytes(self, heads: Heads) -> int:
+    def block_bytes(self, heads: AttentionHeads) -> int:
         """The size of a cache block in one layer."""
 
-    def new_cache(self, layers: int, blocks: int, heads: Heads) -> Tensor:
+    def new_cache(self, layers: int, blocks: int, heads: AttentionHeads) -> Tensor:
         """[layers, blocks, ...], zeroed."""
 
     def compile(self, forward: Forward, limits: StepLimits) -> Forward:

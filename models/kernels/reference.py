@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm, Router
+from ..layers import Attention, AttentionHeads, DeltaRule, Experts, Matrix, Norm, Router
 from ..step.batch import SUPPLIED, Batch
 from ..step.limits import BLOCK_TOKENS, StepLimits
 from ..step.records import DRAW, SAMPLE
@@ -33,10 +33,10 @@ class ReferenceKernels:
     def fill(self, matrix: Matrix, weight: Tensor) -> None:
         matrix.data.copy_(weight)
 
-    def block_bytes(self, heads: Heads) -> int:
+    def block_bytes(self, heads: AttentionHeads) -> int:
         return 2 * BLOCK_TOKENS * heads.keys * heads.size * self.dtype.itemsize
 
-    def new_cache(self, layers: int, blocks: int, heads: Heads) -> Tensor:
+    def new_cache(self, layers: int, blocks: int, heads: AttentionHeads) -> Tensor:
         shape = (layers, blocks, BLOCK_TOKENS, 2, heads.keys, heads.size)
         if self.device.type != "cpu":
             return torch.zeros(shape, dtype=self.dtype, device=self.device)

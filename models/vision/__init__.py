@@ -6,9 +6,9 @@ import torch
 
 from ..loading.checkpoint import Checkpoint
 from .idefics3 import Idefics3, SmolVLM
-from .interface import Encoder
+from .interface import ImageEncoder
 
-ENCODERS: dict[str, Callable[[Checkpoint, torch.device, torch.dtype], Encoder]] = {
+ENCODERS: dict[str, Callable[[Checkpoint, torch.device, torch.dtype], ImageEncoder]] = {
     "idefics3": Idefics3,
     "smolvlm": SmolVLM,
 }

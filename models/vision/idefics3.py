@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..errors import LoadError
 from ..loading.checkpoint import Checkpoint, TensorFiles, bare_name, reading
-from .interface import Layout
+from .interface import ImageLayout
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -35,7 +35,7 @@ class Idefics3:
         layers = [partial(layer, attention_mask=None) for layer in self._parts.vision_model.encoder.layers]
         self.pieces: Sequence[Callable[[Any], Any]] = [self._embed, *layers, self._project]
 
-    def layout(self, image: "Image", tiled: bool) -> Layout:
+    def layout(self, image: "Image", tiled: bool) -> ImageLayout:
         _, rows, columns = self._processor.get_number_of_image_patches(
             image.height, image.width, self._options(tiled)
         )
@@ -45,7 +45,7 @@ class Idefics3:
             for row in range(rows)
         ]
         grid = "".join(lines) + "\n" if lines else ""
-        return Layout(f"{grid}{_BORDER}<global-img>{tile}{_BORDER}", rows * columns + 1)
+        return ImageLayout(f"{grid}{_BORDER}<global-img>{tile}{_BORDER}", rows * columns + 1)
 
     def tiles(self, image: "Image", tiled: bool) -> NDArray[np.float32]:
         # All tiles have one size, so there is nothing to pad or mask.

@@ -12,14 +12,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class ImageLayout:
     """How an image stands in a prompt."""
 
     text: str  # Takes the place of the image's token. That token recurs in it, once for each vector.
     tiles: int
 
 
-class Encoder(Protocol):
+class ImageEncoder(Protocol):
     token_id: int  # What the chat template writes for an image.
     tile_tokens: int
 
@@ -27,7 +27,7 @@ class Encoder(Protocol):
     # They lead from one of `tiles` to its features, a float32 tensor [tile_tokens, hidden] on the host.
     pieces: Sequence[Callable[[Any], Any]]
 
-    def layout(self, image: "Image", tiled: bool) -> Layout:
+    def layout(self, image: "Image", tiled: bool) -> ImageLayout:
         """Quick: it looks only at the size."""
 
     def tiles(self, image: "Image", tiled: bool) -> NDArray[np.float32]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 import torch
 
 from ...models.architectures import ARCHITECTURES, COMPOSITES
-from ...models.architectures.parts import FeedForward, Mixer, Mixture
-from ...models.cache.groups import Kind, Paged
+from ...models.architectures.parts import FeedForward, Mixer, MoE
+from ...models.cache.groups import AttentionSpec, CacheSpec
 from ...models.kernels.reference import ReferenceKernels
 from ...models.layers import Matrix
 from ...models.loading.checkpoint import open_checkpoint
@@ -22,7 +22,7 @@ class Costs:
     head: int
     weight_size: int  # In bytes.
     cache_size: int
-    layers: Counter[Kind]
+    layers: Counter[CacheSpec]
 
     @classmethod
     def of(cls, info: EngineInfo) -> "Costs":
@@ -34,7 +34,7 @@ class Costs:
             head=model.head.data.numel(),
             weight_size=kernels.storage.itemsize,
             cache_size=kernels.dtype.itemsize,
-            layers=Counter(layer.kind for layer in model.layers),
+            layers=Counter(layer.spec for layer in model.layers),
         )
 
     @property
@@ -44,24 +44,24 @@ class Costs:
     def operations(self, start: int, end: int) -> int:
         """To compute these positions of one sequence, and the logits of the last."""
         total = 2 * self.body * (end - start) + 2 * self.head
-        for kind, count in self.layers.items():
-            if isinstance(kind, Paged):
-                pairs = _pairs(end, kind.window) - _pairs(start, kind.window)
-                total += count * pairs * 4 * kind.heads.queries * kind.heads.size
+        for spec, count in self.layers.items():
+            if isinstance(spec, AttentionSpec):
+                pairs = _pairs(end, spec.window) - _pairs(start, spec.window)
+                total += count * pairs * 4 * spec.heads.queries * spec.heads.size
         return total
 
     def cache_bytes(self, start: int, end: int, length: int) -> int:
         """The keys and values of these positions that the last token of a sequence of `length` sees."""
         total = 0
-        for kind, count in self.layers.items():
-            if isinstance(kind, Paged):
-                seen = max(0, end - max(start, length - (kind.window or length)))
-                total += count * seen * 2 * kind.heads.keys * kind.heads.size * self.cache_size
+        for spec, count in self.layers.items():
+            if isinstance(spec, AttentionSpec):
+                seen = max(0, end - max(start, length - (spec.window or length)))
+                total += count * seen * 2 * spec.heads.keys * spec.heads.size * self.cache_size
         return total
 
 
 def _weights(part: Mixer | FeedForward) -> int:
-    if isinstance(part, Mixture):
+    if isinstance(part, MoE):
         experts = part.experts
         one = experts.up[0].data.numel() + experts.down[0].data.numel()
         return experts.router.chosen * one + (_weights(part.shared) if part.shared else 0)

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...models.cache.groups import Group, Paged
+from ...models.cache.groups import AttentionSpec, CacheGroup
 from ...models.step.limits import BLOCK_TOKENS
 from ...stages.requests.config import GenerationConfig
 from ...stages.requests.errors import ContextExceeded, InvalidRequest
@@ -14,7 +14,7 @@ from ..telemetry.reports import EngineInfo
 @dataclass(frozen=True, slots=True)
 class CapacityCheck:
     info: EngineInfo
-    groups: Sequence[Group]
+    groups: Sequence[CacheGroup]
     step_tokens: int
 
     def output_limit(
@@ -39,10 +39,10 @@ class CapacityCheck:
             raise InvalidRequest(message, "num_return_sequences")
         return most
 
-    def _full(self, prompt_tokens: int, new_tokens: int, width: int) -> Group | None:
+    def _full(self, prompt_tokens: int, new_tokens: int, width: int) -> CacheGroup | None:
         """A group that is too small."""
         for group in self.groups:
-            if group.kind.demand(prompt_tokens, [new_tokens] * width, self.step_tokens) > group.blocks:
+            if group.spec.blocks_needed(prompt_tokens, [new_tokens] * width, self.step_tokens) > group.blocks:
                 return group
         return None
 
@@ -57,7 +57,7 @@ class CapacityCheck:
             raise ContextExceeded(f"{asked}; this model takes {context:,} in all. Ask for less.", field)
         if group := self._full(prompt_tokens, new_tokens, width):
             each = f" for each of {width:,} sequences ({width_field})" if width > 1 else ""
-            paged = isinstance(group.kind, Paged)
+            paged = isinstance(group.spec, AttentionSpec)
             holds = (
                 f"{group.blocks * BLOCK_TOKENS:,} tokens" if paged else f"{group.blocks:,} recurrent states"
             )

@@ -18,7 +18,7 @@ from .messages import PIECE_BYTES, PeerError
 class Blocks:
     def __init__(self, runner: Runner) -> None:
         pairs = zip(runner.caches, runner.groups, strict=True)
-        self._groups = [Slabs(memory, group.kind, runner.kernels) for memory, group in pairs]
+        self._groups = [Slabs(memory, group.spec, runner.kernels) for memory, group in pairs]
 
     def read(self, transfer: KVTransfer, missing: Sequence[Sequence[int]]) -> Iterator[bytes]:
         if len(missing) != len(transfer.blocks) or not all(map(_ascending_within, missing, transfer.blocks)):

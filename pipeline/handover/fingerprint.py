@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 import torch
 
 from ...models.cache.blocks import LAYOUTS
-from ...models.cache.groups import Kind, Paged
+from ...models.cache.groups import AttentionSpec, CacheSpec
 from ...models.loading.checkpoint import Checkpoint, TensorFiles, bare_name
 from ...models.step.limits import BLOCK_TOKENS
 from ..runtime.core import EngineCore
@@ -55,7 +55,7 @@ class Fingerprint:
 async def fingerprint_of(core: EngineCore) -> Fingerprint:
     """Reads the whole checkpoint again, off the event loop."""
     loaded, model = core.loaded, core.loaded.runner.model
-    groups = (f"{model.layers_of(kind)} layers of {_describe(kind)}" for kind in model.kinds)
+    groups = (f"{model.layers_of(spec)} layers of {_describe(spec)}" for spec in model.cache_specs)
     return Fingerprint(
         protocol_version=str(PROTOCOL),
         weights=await asyncio.to_thread(_of_weights, loaded.checkpoint),
@@ -69,10 +69,10 @@ async def fingerprint_of(core: EngineCore) -> Fingerprint:
     )
 
 
-def _describe(kind: Kind) -> str:
-    if isinstance(kind, Paged):
-        return f"{kind.heads.keys} x {kind.heads.size}" + (f" within {kind.window}" if kind.window else "")
-    return f"{kind.floats} floats"
+def _describe(spec: CacheSpec) -> str:
+    if isinstance(spec, AttentionSpec):
+        return f"{spec.heads.keys} x {spec.heads.size}" + (f" within {spec.window}" if spec.window else "")
+    return f"{spec.floats} floats"
 
 
 def _of_weights(checkpoint: Checkpoint) -> str:

@@ -21,7 +21,7 @@ from ...models.kernels.interface import Kernels
 from ...models.loading.checkpoint import Checkpoint, open_checkpoint
 from ...models.step.limits import StepLimits
 from ...models.vision import ENCODERS
-from ...models.vision.interface import Encoder
+from ...models.vision.interface import ImageEncoder
 from ...stages.step.trace import Trace, TracedDevice
 from ..admission.admission import Admission
 from ..admission.capacity import CapacityCheck
@@ -127,7 +127,7 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
     return Tokenizer(checkpoint.folder, takes_images) if Tokenizer.exists_in(checkpoint.folder) else None
 
 
-def _load_encoder(checkpoint: Checkpoint, kernels: Kernels) -> Encoder | None:
+def _load_encoder(checkpoint: Checkpoint, kernels: Kernels) -> ImageEncoder | None:
     if (model_type := checkpoint.whole_config.model_type) not in ENCODERS:
         return None
     if not find_spec("PIL"):
@@ -137,7 +137,7 @@ def _load_encoder(checkpoint: Checkpoint, kernels: Kernels) -> Encoder | None:
     return ENCODERS[model_type](checkpoint, kernels.device, kernels.dtype if as_decoder else torch.float32)
 
 
-def _start_images(encoder: Encoder, device: Device, info: EngineInfo) -> "ImageFeatures":
+def _start_images(encoder: ImageEncoder, device: Device, info: EngineInfo) -> "ImageFeatures":
     from ..admission.prompts.image_features import (
         ImageFeatures,  # It imports pillow, which text models do without.
     )

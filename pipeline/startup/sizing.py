@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ...models.architectures.decoder import Decoder
-from ...models.cache.groups import Group, Kind, Paged
+from ...models.cache.groups import AttentionSpec, CacheGroup, CacheSpec
 from ...models.cache.memory import block_bytes
 from ...models.devices.cuda import CudaDevice
 from ...models.devices.host import free_memory
@@ -28,10 +28,12 @@ _STATES = range(32, 2 * MAX_SEQUENCES)  # The least and the most blocks of a rec
 def step_limits(settings: Settings, device: Device, model: Decoder, context: int) -> StepLimits:
     tokens = settings.max_step_tokens or max(_STEP_TOKENS[device.torch_device.type], settings.max_step_rows)
     rows, hidden = min(settings.max_step_rows, tokens), model.embedding.depth
-    return StepLimits(tokens=tokens, rows=rows, context=context, hidden=hidden, groups=len(model.kinds))
+    return StepLimits(tokens=tokens, rows=rows, context=context, hidden=hidden, groups=len(model.cache_specs))
 
 
-async def cache_groups(settings: Settings, device: Device, model: Decoder, limits: StepLimits) -> list[Group]:
+async def cache_groups(
+    settings: Settings, device: Device, model: Decoder, limits: StepLimits
+) -> list[CacheGroup]:
     def blocks_within(memory: float) -> int:
         counts = range(1, 1 << 26)
         return bisect_right(counts, memory, key=lambda blocks: _bytes(model, _groups(model, limits, blocks)))
@@ -51,29 +53,33 @@ async def cache_groups(settings: Settings, device: Device, model: Decoder, limit
     return _groups(model, limits, blocks)
 
 
-def cache_tokens(groups: Sequence[Group]) -> int:
-    return BLOCK_TOKENS * max((group.blocks for group in groups if isinstance(group.kind, Paged)), default=0)
+def cache_tokens(groups: Sequence[CacheGroup]) -> int:
+    return BLOCK_TOKENS * max(
+        (group.blocks for group in groups if isinstance(group.spec, AttentionSpec)), default=0
+    )
 
 
-def _groups(model: Decoder, limits: StepLimits, blocks: int) -> list[Group]:
+def _groups(model: Decoder, limits: StepLimits, blocks: int) -> list[CacheGroup]:
     """A cache of so many blocks of positions.
 
     Beside full layers, windowed ones get half as many, and recurrent ones as many bytes as all the others.
     """
-    paged = [kind for kind in model.kinds if isinstance(kind, Paged)]
-    counts: dict[Kind, int] = dict.fromkeys(paged, blocks)
-    if any(kind.window is None for kind in paged):
-        for kind in filter(lambda kind: kind.window, paged):
-            counts[kind] = min(blocks, max(blocks // 2, 2 * kind.demand(limits.context, [1], limits.tokens)))
-    memory = _bytes(model, [Group(kind, count) for kind, count in counts.items()])
-    for state in set(model.kinds) - set(paged):
-        counts[state] = min(max(memory // _bytes(model, [Group(state, 1)]), _STATES.start), _STATES.stop)
-    return [Group(kind, counts[kind]) for kind in model.kinds]
+    paged = [spec for spec in model.cache_specs if isinstance(spec, AttentionSpec)]
+    counts: dict[CacheSpec, int] = dict.fromkeys(paged, blocks)
+    if any(spec.window is None for spec in paged):
+        for spec in filter(lambda spec: spec.window, paged):
+            counts[spec] = min(
+                blocks, max(blocks // 2, 2 * spec.blocks_needed(limits.context, [1], limits.tokens))
+            )
+    memory = _bytes(model, [CacheGroup(spec, count) for spec, count in counts.items()])
+    for state in set(model.cache_specs) - set(paged):
+        counts[state] = min(max(memory // _bytes(model, [CacheGroup(state, 1)]), _STATES.start), _STATES.stop)
+    return [CacheGroup(spec, counts[spec]) for spec in model.cache_specs]
 
 
-def _bytes(model: Decoder, groups: Sequence[Group]) -> int:
+def _bytes(model: Decoder, groups: Sequence[CacheGroup]) -> int:
     return sum(
-        group.blocks * block_bytes(model.kernels, group.kind, model.layers_of(group.kind)) for group in groups
+        group.blocks * block_bytes(model.kernels, group.spec, model.layers_of(group.spec)) for group in groups
     )
 
 
@@ -83,7 +89,7 @@ async def _left_at_the_peak(device: CudaDevice[Any], model: Decoder, limits: Ste
     That also counts what torch's own statistics miss, such as loaded kernels and instantiated graphs.
     """
     await device.compute(device.driver.release_memory).wait()
-    groups = [Group(kind, 1) for kind in model.kinds]
+    groups = [CacheGroup(spec, 1) for spec in model.cache_specs]
     trial = await device.compute(partial(Runner, model, model.kernels, limits, groups)).wait()
     await warm_up(trial, device)
     left = await device.compute(device.driver.free_memory).wait()

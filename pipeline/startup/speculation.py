@@ -6,9 +6,9 @@ from functools import partial
 
 from ...models.architectures import ARCHITECTURES, COMPOSITES
 from ...models.architectures.decoder import Decoder
-from ...models.architectures.mixtures import Glm4Moe
-from ...models.architectures.mtp import Predictor
-from ...models.cache.groups import Group, Recurrent
+from ...models.architectures.moe import Glm4Moe
+from ...models.architectures.mtp import MultiTokenPredictor
+from ...models.cache.groups import CacheGroup, RecurrentSpec
 from ...models.devices.interface import Device
 from ...models.errors import LoadError
 from ...models.execution.mtp import connect
@@ -38,7 +38,7 @@ class Speculation:
     async def attach(self, device: Device, model: Runner) -> None:
         """Once the model has its cache, and before that is warmed up."""
         if self.runner:
-            if isinstance(self.runner.model, Predictor):
+            if isinstance(self.runner.model, MultiTokenPredictor):
                 await device.compute(partial(connect, model, self.runner)).wait()
             await warm_up(self.runner, device)
 
@@ -50,7 +50,7 @@ class Speculation:
             groups=runner.groups,
             vocab_size=min(vocab_size, runner.model.vocab_size),
             cost=self.cost + _ROUND_TRIP,
-            reads_hidden_states=isinstance(runner.model, Predictor),
+            reads_hidden_states=isinstance(runner.model, MultiTokenPredictor),
         )
         return ModelDrafter(self.pace, model)
 
@@ -82,8 +82,8 @@ def _draft_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, bl
     draft = architecture(checkpoint.config, model.kernels, context)
     _refuse_recurrent(draft, "the draft model")
     draft.weights.load(checkpoint.decoder_tensors(), lambda share: None)
-    limits = replace(limits, context=context, hidden=draft.embedding.depth, groups=len(draft.kinds))
-    return Runner(draft, model.kernels, limits, [Group(kind, blocks) for kind in draft.kinds])
+    limits = replace(limits, context=context, hidden=draft.embedding.depth, groups=len(draft.cache_specs))
+    return Runner(draft, model.kernels, limits, [CacheGroup(spec, blocks) for spec in draft.cache_specs])
 
 
 def _mtp_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, blocks: int) -> Runner:
@@ -91,14 +91,16 @@ def _mtp_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, bloc
         raise LoadError(
             "speculate is 'mtp', which needs a glm4_moe checkpoint with such a layer. Try 'ngram'."
         )
-    predictor = Predictor(checkpoint.config, model, limits.context, limits.tokens)
+    predictor = MultiTokenPredictor(checkpoint.config, model, limits.context, limits.tokens)
     predictor.weights.load(checkpoint.decoder_tensors(), lambda share: None)
     # Each row has its own table, and the model's for the hidden states.
-    return Runner(predictor, model.kernels, replace(limits, groups=2), [Group(predictor.kinds[0], blocks)])
+    return Runner(
+        predictor, model.kernels, replace(limits, groups=2), [CacheGroup(predictor.cache_specs[0], blocks)]
+    )
 
 
 def _refuse_recurrent(model: Decoder, name: str) -> None:
-    if any(isinstance(kind, Recurrent) for kind in model.kinds):
+    if any(isinstance(spec, RecurrentSpec) for spec in model.cache_specs):
         raise LoadError(
             f"{name} has recurrent layers, whose state cannot be taken back after a wrong draft. "
             "Leave speculate out."

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...models.cache.groups import Group, Paged
+from ...models.cache.groups import AttentionSpec, CacheGroup
 from ...models.step.limits import BLOCK_TOKENS
 from .interface import BlockTable, CacheOps, GroupCache
 from .paged import PagedCache
@@ -11,10 +11,10 @@ from .recurrent import RecurrentCache
 
 
 class CacheManager:
-    def __init__(self, groups: Sequence[Group], step_tokens: int) -> None:
+    def __init__(self, groups: Sequence[CacheGroup], step_tokens: int) -> None:
         self._groups: list[GroupCache] = [
-            PagedCache(group.kind, group.blocks, step_tokens)
-            if isinstance(group.kind, Paged)
+            PagedCache(group.spec, group.blocks, step_tokens)
+            if isinstance(group.spec, AttentionSpec)
             else RecurrentCache(group.blocks)
             for group in groups
         ]

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...models.cache.groups import Paged
+from ...models.cache.groups import AttentionSpec
 from ...models.step.limits import BLOCK_TOKENS, blocks_for
 from .interface import CacheOps
 from .pool import BlockPool
 
 
 class PagedCache:
-    def __init__(self, kind: Paged, blocks: int, step_tokens: int) -> None:
+    def __init__(self, spec: AttentionSpec, blocks: int, step_tokens: int) -> None:
         self.pool = BlockPool(blocks)
-        self.window = kind.window
-        self._kind = kind
+        self.window = spec.window
+        self._spec = spec
         self._step_tokens = step_tokens
 
     def first_seen(self, position: int) -> int:
@@ -35,7 +35,7 @@ class PagedCache:
         return keys[self.first_seen(len(keys) * BLOCK_TOKENS) :]
 
     def admits(self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int) -> bool:
-        wanted = self._kind.demand(prompt, outputs, self._step_tokens)
+        wanted = self._spec.blocks_needed(prompt, outputs, self._step_tokens)
         if not self.window:
             wanted -= sum(self.pool.holders(block) > 0 for block in self.pool.find(keys))
         # A block is kept for each running request, or its next one would preempt the newcomer.

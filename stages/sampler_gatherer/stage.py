@@ -4,7 +4,7 @@ import torch
 
 from ...models.devices.interface import Device
 from ...models.execution.runner import Runner
-from ...models.kernels.interface import Outputs
+from ...models.kernels.interface import ForwardOutputs
 from ...models.step.records import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
 from ..decoding.beam.sampler import BeamSelector
 from ..decoding.distinct.sampler import sample_in_turn
@@ -49,7 +49,7 @@ class SamplerGatherer:
         self._unseen = sampled if _processed_together(plan) else None
         return sampled
 
-    def _sample(self, plan: Plan, outputs: Outputs, buffers: BufferSet) -> Faults:
+    def _sample(self, plan: Plan, outputs: ForwardOutputs, buffers: BufferSet) -> Faults:
         logits, draws, samples = outputs.logits, buffers.device_draws, buffers.device_samples
         kernels, processed = self._runner.kernels, self._processed
         faults: Faults = {}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...models.cache.groups import Group
+from ...models.cache.groups import CacheGroup
 from ...models.step.limits import StepLimits
 from ..cache import CacheManager
 from ..decoding.beam.planner import BeamJob
@@ -35,7 +35,7 @@ class Scheduler:
     def __init__(
         self,
         limits: StepLimits,
-        groups: Sequence[Group],
+        groups: Sequence[CacheGroup],
         steps_in_flight: int,
         drafter: Drafter | None = None,
     ) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm
+from ...layers import Attention, AttentionHeads, DeltaRule, Experts, Matrix, Norm
 from ...step.batch import Batch
 from ...step.limits import BLOCK_TOKENS, StepLimits
-from ..interface import Forward, Outputs
+from ..interface import Forward, ForwardOutputs
 from .memory import Arena
 from .recording import Recording
 
@@ -45,11 +45,11 @@ class NativeKernels:
         weight = weight.to(self.device, self.storage).contiguous()
         self._launch(self._native.pack(self._matrix(matrix), _address(weight, self.storage)), 0)
 
-    def block_bytes(self, heads: Heads) -> int:
+    def block_bytes(self, heads: AttentionHeads) -> int:
         padded: int = self._heads(heads).padded()
         return 2 * BLOCK_TOKENS * heads.keys * padded * self.dtype.itemsize
 
-    def new_cache(self, layers: int, blocks: int, heads: Heads) -> Tensor:
+    def new_cache(self, layers: int, blocks: int, heads: AttentionHeads) -> Tensor:
         return self._arena.zeros(layers, blocks, self.block_bytes(heads), dtype=torch.uint8)
 
     def compile(self, forward: Forward, limits: StepLimits) -> Forward:
@@ -63,7 +63,7 @@ class NativeKernels:
         program = self._native.Program(recording.ops)
 
         # The default keeps alive everything whose address the program holds.
-        def replay(batch: Batch, _owners: object = (forward, recording)) -> Outputs:
+        def replay(batch: Batch, _owners: object = (forward, recording)) -> ForwardOutputs:
             self._pool.run(program, self._step(batch))
             return outputs
 
@@ -199,7 +199,7 @@ class NativeKernels:
             return self._native.Norm(0, 0, 0.0)
         return self._native.Norm(_address(norm.weight), _address(norm.bias), norm.epsilon)
 
-    def _heads(self, heads: Heads) -> Any:
+    def _heads(self, heads: AttentionHeads) -> Any:
         return self._native.Heads(heads.queries, heads.keys, heads.size)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..interface import Outputs
+from ..interface import ForwardOutputs
 
 # Torch allows one capture at a time in a process, and each engine has a thread of its own.
 _CAPTURING = threading.Lock()
@@ -24,7 +24,7 @@ class CudaCapture:
         # If the collector came upon a closed engine's graphs during a capture, freeing them would break it.
         gc.collect()
 
-    def __call__(self, work: Callable[[], Outputs]) -> Callable[[], Outputs]:
+    def __call__(self, work: Callable[[], ForwardOutputs]) -> Callable[[], ForwardOutputs]:
         graph = torch.cuda.CUDAGraph()
         with _CAPTURING, torch.cuda.device(self._device):
             # A first run loads the kernels and gives cuBLAS its workspace on this stream.
@@ -35,7 +35,7 @@ class CudaCapture:
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 outputs = work()
 
-        def replay() -> Outputs:
+        def replay() -> ForwardOutputs:
             graph.replay()
             return outputs
 

@@ -17,7 +17,7 @@ def delta_rule(x: Tensor, layer: DeltaRule, cache: Tensor, batch: Batch) -> Tens
     mixed = x.new_empty(len(x), channels, dtype=torch.float32)
     out = x.new_empty(len(x), heads.value_width)
     step = batch.row_starts, batch.positions, batch.tables[layer.group], batch.blocks
-    sizes = x.shape[1], channels, layer.kind.floats
+    sizes = x.shape[1], channels, layer.spec.floats
     grid = rows, triton.cdiv(channels, _CHANNEL_TILE)
     _convolve[grid](mixed, x, cache, layer.filter, *step, *sizes, taps, padded(taps), _CHANNEL_TILE)
     _recur[rows, heads.values](

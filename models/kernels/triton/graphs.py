@@ -10,11 +10,11 @@ from torch import Tensor
 from ...step.batch import Batch
 from ...step.limits import StepLimits, blocks_for
 from ...step.records import SAMPLE_WORDS
-from ..interface import Forward, Outputs
+from ..interface import Forward, ForwardOutputs
 from ..reference import resolve_token_ids
 
 # Gives a function that repeats the work's kernel launches, with the same sizes and addresses.
-Capture = Callable[[Callable[[], Outputs]], Callable[[], Outputs]]
+Capture = Callable[[Callable[[], ForwardOutputs]], Callable[[], ForwardOutputs]]
 
 SPARE_BLOCK = -1
 # A wider step computes for longer than its launches take, and gains nothing from a graph.
@@ -38,7 +38,7 @@ class DecodeGraphs:
             size: capture(partial(forward, self._inputs.batch(size))) for size in reversed(self._sizes)
         }
 
-    def __call__(self, batch: Batch) -> Outputs:
+    def __call__(self, batch: Batch) -> ForwardOutputs:
         rows = len(batch.row_starts) - 1
         bucket = bisect_left(self._sizes, max(rows, *(len(pairs) // 2 for pairs in batch.copies)))
         if len(batch.token_ids) > rows or len(batch.vectors) or bucket == len(self._sizes):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...layers import Attention, DeltaRule, Experts, Heads, Matrix, Norm
+from ...layers import Attention, AttentionHeads, DeltaRule, Experts, Matrix, Norm
 from ...step.batch import Batch
 from ...step.limits import BLOCK_TOKENS, StepLimits
 from ..interface import Forward
@@ -45,10 +45,10 @@ class TritonKernels:
     def fill(self, matrix: Matrix, weight: Tensor) -> None:
         matrix.data.copy_(weight)
 
-    def block_bytes(self, heads: Heads) -> int:
+    def block_bytes(self, heads: AttentionHeads) -> int:
         return 2 * BLOCK_TOKENS * heads.keys * heads.size * self.dtype.itemsize
 
-    def new_cache(self, layers: int, blocks: int, heads: Heads) -> Tensor:
+    def new_cache(self, layers: int, blocks: int, heads: AttentionHeads) -> Tensor:
         shape = (layers, 1 + blocks, 2, heads.keys, BLOCK_TOKENS, heads.size)
         # The view starts after each layer's spare block, which makes that one block -1.
         return torch.zeros(shape, dtype=self.dtype, device=self.device)[:, 1:]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ....models.devices.interface import Device
 from ....models.devices.thread import start_compute_thread
-from ....models.vision.interface import Encoder
+from ....models.vision.interface import ImageEncoder
 from ....stages.requests.errors import InvalidRequest, RequestFailed
 from ...text.content import ImagePart, image_parts
 from .image_files import decode, own_copy
@@ -26,7 +26,7 @@ _Key = tuple[str, bytes]  # A request's salt and a picture's digest.
 
 
 class ImageFeatures:
-    def __init__(self, encoder: Encoder, device: Device, hidden: int, threads: int) -> None:
+    def __init__(self, encoder: ImageEncoder, device: Device, hidden: int, threads: int) -> None:
         """Blocks while it starts a thread. `close` ends its threads, after the device has closed."""
         self._encoder = encoder
         self._device = device

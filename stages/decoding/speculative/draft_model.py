@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import repeat
 
-from ....models.cache.groups import Group
+from ....models.cache.groups import CacheGroup
 from ....models.step.limits import BLOCK_TOKENS, StepLimits, blocks_for
 from ...cache import BlockTables, CacheManager, PendingFrees, release
 from ...messages import Proposed
@@ -28,7 +28,7 @@ _USUAL_OUTPUT = 64  # A sequence is expected to go on for this long, or for as l
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DraftModel:
     limits: StepLimits
-    groups: Collection[Group]
+    groups: Collection[CacheGroup]
     vocab_size: int
     cost: float  # Of a step, beside the model's.
     # An MTP layer takes the model's hidden state at each position, with the token after it.

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from headrace.models.kernels.triton import TritonKernels
-from headrace.models.layers import Attention, DeltaHeads, Heads, Matrix
+from headrace.models.layers import Attention, AttentionHeads, DeltaHeads, Matrix
 from headrace.models.step.records import DRAW_WORDS, SAMPLE_WORDS
 from support.kernels import Bench, new_row
 
@@ -48,7 +48,7 @@ def matrix(bench, columns, depth, **options):
 def llama_step(bench, lengths, warming_up):
     """With the sizes of Llama 3 8B."""
     kernels, tokens = bench.kernels, sum(lengths)
-    batch, cache = attend(bench, Heads(queries=32, keys=8, size=128), lengths, blocks=tokens)
+    batch, cache = attend(bench, AttentionHeads(queries=32, keys=8, size=128), lengths, blocks=tokens)
     kernels.copy_blocks(cache, batch, 0)
     residual = kernels.embed(batch, matrix(bench, 128256, 4096), None)
     kernels.add_norm(residual, kernels.add_norm(residual, None, bench.norm(4096)), bench.norm(4096))
@@ -63,7 +63,7 @@ def llama_step(bench, lengths, warming_up):
 
 def other_models(bench):
     """The branches that Llama leaves out, and the widest heads."""
-    batch, _ = attend(bench, Heads(queries=2, keys=1, size=256), [2], norms=True)
+    batch, _ = attend(bench, AttentionHeads(queries=2, keys=1, size=256), [2], norms=True)
     table = matrix(bench, 301, 72)
     residual = bench.kernels.embed(batch, table, table)
     x = bench.kernels.add_norm(residual, None, bench.norm(72, bias=True))
@@ -79,7 +79,7 @@ def experts_and_delta_rule(bench, lengths):
     rule = bench.delta_rule(DeltaHeads(keys=16, values=32, key_size=128, value_size=128), 4)
     batch = bench.batch([new_row(0, (0,) * length, (0, 0)) for length in lengths])
     x = bench.activations(torch.empty(tokens, rule.heads.channels + rule.heads.value_width + 64))
-    kernels.delta_rule(x, rule, torch.empty(1, rule.kind.floats), batch)
+    kernels.delta_rule(x, rule, torch.empty(1, rule.spec.floats), batch)
 
 
 def int8_step(bench, tokens):
@@ -115,7 +115,7 @@ def main(capability):
         experts_and_delta_rule(bfloat16, lengths)
     late = [compiled[key]["name"] for key in compiled.keys() - warm]
     other_models(float16)
-    attend(float32, Heads(queries=6, keys=2, size=12), [1])
+    attend(float32, AttentionHeads(queries=6, keys=2, size=12), [1])
     print(json.dumps({"kernels": list(compiled.values()), "late": late}))
 
 

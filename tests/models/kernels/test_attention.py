@@ -6,12 +6,12 @@ from functools import cache
 import pytest
 import torch
 
-from headrace.models.layers import Attention, Heads
+from headrace.models.layers import Attention, AttentionHeads
 from headrace.models.step.limits import BLOCK_TOKENS, blocks_for
 from support.kernels import REFERENCE, assert_rows_close, new_row, noise
 
 BLOCKS = 300
-GROUPED = Heads(queries=6, keys=2, size=12)
+GROUPED = AttentionHeads(queries=6, keys=2, size=12)
 # Scattered, so that a kernel that ignores the block table fails.
 SCATTERED = tuple(random.Random(0).sample(range(BLOCKS), BLOCKS))
 
@@ -97,7 +97,7 @@ def check(bench, scenario, heads=GROUPED, **options):
 )
 @pytest.mark.interpreted_in("float16")
 def test_any_heads(bench, queries, keys, size):
-    check(bench, mixed_steps, Heads(queries=queries, keys=keys, size=size), rotary=size % 2 == 0)
+    check(bench, mixed_steps, AttentionHeads(queries=queries, keys=keys, size=size), rotary=size % 2 == 0)
 
 
 def test_head_norms(bench):

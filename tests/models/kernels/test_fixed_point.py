@@ -8,7 +8,7 @@ from support.kernels import Bench, factors, noise
 
 pytestmark = pytest.mark.skipif("avx512_vnni" not in supported_levels(), reason="needs AVX-512 VNNI")
 
-STRETCH, LONGEST = 256, 46300  # As in csrc/fixed.hpp.
+STRETCH, LONGEST = 256, 46300  # As in csrc/matmul/fixed_point.hpp.
 
 
 @pytest.fixture

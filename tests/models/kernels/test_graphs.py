@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from headrace.models.architectures import ARCHITECTURES
-from headrace.models.cache.groups import Group
+from headrace.models.cache.groups import CacheGroup
 from headrace.models.cache.memory import new_cache
-from headrace.models.kernels.interface import Outputs
+from headrace.models.kernels.interface import ForwardOutputs
 from headrace.models.layers import DeltaHeads
 from headrace.models.step.limits import StepLimits
 from headrace.models.step.row import Span
@@ -66,14 +66,16 @@ class Model:
         self.kernels = bench.kernels
         self.decoder = ARCHITECTURES["llama"](source.config, self.kernels, LIMITS.context)
         self.decoder.weights.load(source.state_dict(), lambda share: None)
-        self.cache = self.kernels.new_cache(1, 8, self.decoder.kinds[0].heads)
+        self.cache = self.kernels.new_cache(1, 8, self.decoder.cache_specs[0].heads)
         self.calls = 0
 
     def __call__(self, batch):
         self.calls += 1
         self.kernels.copy_blocks(self.cache, batch, 0)
         hidden = self.decoder.forward(batch, [self.cache])
-        return Outputs(hidden, self.kernels.linear(self.kernels.pick(hidden, batch), self.decoder.head))
+        return ForwardOutputs(
+            hidden, self.kernels.linear(self.kernels.pick(hidden, batch), self.decoder.head)
+        )
 
 
 def prompt(length, *blocks):
@@ -132,9 +134,9 @@ def test_experts_and_the_delta_rule_replay_with_new_routes_and_states():
 
     def step(cache, batch):
         x = kernels.delta_rule(kernels.embed(batch, table, None), rule, cache, batch)
-        return Outputs(x, kernels.experts(x, experts, None))
+        return ForwardOutputs(x, kernels.experts(x, experts, None))
 
-    plain, graphed = (new_cache(kernels, Group(rule.kind, 3), 1)[0] for _ in range(2))
+    plain, graphed = (new_cache(kernels, CacheGroup(rule.spec, 3), 1)[0] for _ in range(2))
     if INTERPRETED:
         forward = graphs.DecodeGraphs(partial(step, graphed), LIMITS, kernels.device, FrozenLaunches)
     else:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace.models.architectures import ARCHITECTURES
-from headrace.models.kernels.interface import Outputs
+from headrace.models.kernels.interface import ForwardOutputs
 from headrace.models.kernels.native import NativeKernels, supported_levels
 from headrace.models.kernels.native.memory import Arena
 from headrace.models.step.limits import BLOCK_TOKENS, StepLimits
@@ -53,11 +53,11 @@ def test_a_compiled_forward_has_the_bits_of_the_plain_one(invariant_set, dtype, 
     model.weights.load(source.state_dict(), lambda share: None)
 
     def forward_with_a_cache():
-        cache = kernels.new_cache(len(model.layers), 4, model.kinds[0].heads)
+        cache = kernels.new_cache(len(model.layers), 4, model.cache_specs[0].heads)
 
         def forward(batch):
             hidden = model.forward(batch, [cache])
-            return Outputs(hidden, kernels.linear(kernels.pick(hidden, batch), model.head))
+            return ForwardOutputs(hidden, kernels.linear(kernels.pick(hidden, batch), model.head))
 
         return forward
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.models.layers import Attention, Heads
+from headrace.models.layers import Attention, AttentionHeads
 from headrace.pipeline import Engine
 from support.checkpoints import random_tokens
 from support.distributions import FILTERS
@@ -29,7 +29,7 @@ SHARED_BYTES = 99 * 1024
 
 @pytest.mark.parametrize(("new_tokens", "window"), [(1, None), (1, 200), (5, None), (5, 63)])
 def test_a_context_that_is_split_among_programs(bench, oracle, new_tokens, window):
-    heads, blocks = Heads(queries=2, keys=1, size=16), tuple(reversed(range(38)))
+    heads, blocks = AttentionHeads(queries=2, keys=1, size=16), tuple(reversed(range(38)))
 
     def case(on):
         layer, cache = Attention(heads=heads, scale=0.4, window=window), on.kernels.new_cache(1, 38, heads)
@@ -43,7 +43,7 @@ def test_a_context_that_is_split_among_programs(bench, oracle, new_tokens, windo
 
 def test_a_block_past_two_to_the_31_elements(kernel_set, oracle):
     """On the CPU, an empty tensor takes memory only where it is written."""
-    bench, heads = kernel_set.bench(torch.float16), Heads(queries=1, keys=1, size=16)
+    bench, heads = kernel_set.bench(torch.float16), AttentionHeads(queries=1, keys=1, size=16)
     layer, shape = Attention(heads=heads, scale=0.4), bench.kernels.new_cache(1, 1, heads).shape[2:]
     far = 2**31 // shape.numel() + 1
     huge = torch.empty(1, far + 2, *shape, dtype=torch.float16, device=TRITON_DEVICE)

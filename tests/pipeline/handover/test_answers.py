@@ -6,7 +6,7 @@ import torch
 
 from headrace.models.cache.blocks import LAYOUTS
 from headrace.models.kernels.triton import TritonKernels
-from headrace.models.layers import Heads
+from headrace.models.layers import AttentionHeads
 from headrace.pipeline import Engine, LoadError
 from headrace.pipeline.handover import CatalogWanted, DecodeSide
 from support.chatting import THINK, UNTHINK, chat_checkpoint
@@ -141,7 +141,7 @@ async def test_another_kernel_set_gets_the_same_keys_and_values(tiny, kernels, d
 
 def test_tritons_layout_is_the_shape_of_its_cache():
     cache = TritonKernels(torch.device("cpu"), torch.float32).new_cache(
-        1, 1, Heads(queries=6, keys=3, size=12)
+        1, 1, AttentionHeads(queries=6, keys=3, size=12)
     )
     assert np.array_equal(LAYOUTS["triton"](3, 12, 4), np.arange(cache.numel()).reshape(cache.shape[2:]))
 

@@ -6,7 +6,7 @@ from ..layers import Experts, Router
 from ..loading.weights import Weights
 from .decoder import activation_named
 from .llama import Biases, Llama, Qwen3
-from .parts import FeedForward, Mixture
+from .parts import FeedForward, MoE
 
 
 class Qwen3Moe(Qwen3):
@@ -26,7 +26,7 @@ class Qwen3Moe(Qwen3):
             chosen=config.num_experts_per_tok,
             normalised=config.norm_topk_prob,
         )
-        return Mixture(experts=_experts(self.weights, config, mlp, router))
+        return MoE(experts=_experts(self.weights, config, mlp, router))
 
 
 class Glm4Moe(Llama):
@@ -60,7 +60,7 @@ class Glm4Moe(Llama):
         )
         inner = config.moe_intermediate_size * config.n_shared_experts
         shared = self.dense(config, f"{mlp}.shared_experts", inner) if inner else None
-        return Mixture(experts=_experts(self.weights, config, mlp, router), shared=shared)
+        return MoE(experts=_experts(self.weights, config, mlp, router), shared=shared)
 
 
 def _experts(weights: Weights, config: Any, mlp: str, router: Router) -> Experts:
