@@ -9,7 +9,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 EDITABLE := PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --editable
 PACKAGES := ops pipeline stages models
-KERNELS := $(wildcard models/kernels/native/csrc/*)
+KERNELS := $(shell find models/kernels/native/csrc -type f)
 PROTOS := $(shell find ops -name '*.proto')
 STUBS ?= .
 

@@ -8,6 +8,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
+set(SANITIZE "" CACHE STRING "The value of -fsanitize, for the builds of `make sanitize`")
+
 # One extension module for each instruction level. In a shared module the linker could give every
 # level the AVX-512 copy of an inline function.
 function(add_level level)
@@ -18,6 +20,12 @@ function(add_level level)
   target_compile_options(_${level} PRIVATE -O3 -Wall -ffp-contract=off -fno-strict-aliasing ${ARGN})
   # GCC 12 raises these inside its own intrinsics headers.
   target_compile_options(_${level} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+  target_include_directories(_${level} PRIVATE .)
+  if(SANITIZE)
+    # Tiles stay calls: flattened, each of their many copies would be instrumented.
+    target_compile_options(_${level} PRIVATE -Og -g1 -Dflatten=unused -fsanitize=${SANITIZE} -fno-sanitize-recover=all)
+    target_link_options(_${level} PRIVATE -fsanitize=${SANITIZE})
+  endif()
   target_link_libraries(_${level} PRIVATE Threads::Threads)
   install(TARGETS _${level} LIBRARY DESTINATION headrace/models/kernels/native)
 endfunction()

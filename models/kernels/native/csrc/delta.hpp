@@ -2,10 +2,10 @@
 // cut changes no bit.
 #pragma once
 
-#include "pool.hpp"
+#include "core/pool.hpp"
+#include "core/step.hpp"
+#include "core/tile.hpp"
 #include "rowwise.hpp"
-#include "step.hpp"
-#include "tile.hpp"
 
 namespace LEVEL {
 
@@ -36,16 +36,16 @@ struct DeltaRule {
     });
     pool.run(rows.size() * value_heads, [&](int task) {
       const Row& row = rows[task / value_heads];
-      if (task % value_heads == 0) keep_inputs(row, x);
+      if (task % value_heads == 0) save_conv_state(row, x);
       recur(row, task % value_heads, x, mixed, out);
     });
   }
 
  private:
   struct Row {
-    int first, end;       // Its tokens.
-    const float* source;  // Null at position 0.
-    float* target;        // May be the source.
+    int first, end;       // These bound its tokens.
+    const float* source;  // It is null at position 0.
+    float* target;        // It may be the source.
   };
 
   // A head's columns are independent. A strip of them stays in the L1 cache for all the row's tokens.
@@ -58,7 +58,7 @@ struct DeltaRule {
   ptrdiff_t state_floats() const { return ptrdiff_t(key_size) * values(); }
   ptrdiff_t block_floats() const { return state_floats() + (taps - 1) * channels(); }
 
-  // The channels of a token of the row, or of one just before it. Null before position 0.
+  // Returns the channels of a token of the row or just before it, or null before position 0.
   const float* input(const Row& row, int token, const float* x) const {
     if (token >= row.first) return x + token * width();
     return row.source ? row.source + block_floats() - (row.first - token) * channels() : nullptr;
@@ -82,8 +82,8 @@ struct DeltaRule {
     }
   }
 
-  // Oldest first, so that in place none is overwritten before it has moved.
-  void keep_inputs(const Row& row, const float* x) const {
+  // Saves the convolution's state. The oldest goes first, so that none is overwritten before it has moved.
+  void save_conv_state(const Row& row, const float* x) const {
     float* to = row.target + state_floats();
     for (int token = row.end + 1 - taps; token < row.end; ++token, to += channels()) {
       const float* from = input(row, token, x);

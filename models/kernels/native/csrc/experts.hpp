@@ -4,9 +4,9 @@
 #include <functional>
 #include <numeric>
 
-#include "pool.hpp"
+#include "core/pool.hpp"
+#include "core/tile.hpp"
 #include "rowwise.hpp"
-#include "tile.hpp"
 
 namespace LEVEL {
 
@@ -32,7 +32,7 @@ struct Router {
   bool sigmoid, normalised;
   float scale;
 
-  // choices[rows][chosen] for x[rows][depth].
+  // Fills choices[rows][chosen] for x[rows][depth].
   void route(Pool& pool, const float* x, Choice* choices, int rows) const {
     thread_local Scratch memory;
     float* logits = memory.get<float>(size_t(rows) * experts);
@@ -84,21 +84,21 @@ struct Router {
   }
 
   void drop_groups(std::vector<float>& keys) const {
-    thread_local std::vector<float> members, merits;
+    thread_local std::vector<float> members, group_scores;
     thread_local std::vector<int> order;
     const int size = experts / groups;
-    merits.clear();
+    group_scores.clear();
     for (auto first = keys.begin(); first < keys.end(); first += size) {
       members.assign(first, first + size);
       rank(members, 2, order);
-      merits.push_back(members[order[0]] + members[order[1]]);
+      group_scores.push_back(members[order[0]] + members[order[1]]);
     }
-    rank(merits, kept_groups, order);
+    rank(group_scores, kept_groups, order);
     for (int i = kept_groups; i < groups; ++i) std::fill_n(keys.begin() + order[i] * size, size, -kInfinity);
   }
 };
 
-// `linear` with one matrix, whatever its storage: (pool, x, out, rows).
+// A product calls `linear` with one matrix, whatever its storage. It takes (pool, x, out, rows).
 using Product = std::function<void(Pool&, const float*, float*, int)>;
 
 struct Experts {

@@ -1,4 +1,4 @@
-// The Python face of one instruction level. A kernel function does no work: it returns an Op, which
+// The Python bindings of one instruction level. A kernel function does no work: it returns an Op, which
 // `run` executes, alone or in a recorded Program. Tensors arrive as addresses; kernels.py checks
 // their layout and keeps them alive.
 #include <nanobind/nanobind.h>
@@ -9,10 +9,10 @@
 #include <functional>
 #include <optional>
 
-#include "attention.hpp"
+#include "attention/attention.hpp"
 #include "delta.hpp"
 #include "experts.hpp"
-#include "linear.hpp"
+#include "matmul/linear.hpp"
 #include "sample.hpp"
 
 namespace nb = nanobind;
@@ -40,7 +40,7 @@ auto with_storage(bool bfloat16, const Make& make) {
   return bfloat16 ? make.template operator()<BFloat16>() : make.template operator()<float>();
 }
 
-// A Matrix whose storage type is known only at run time.
+// Describes a Matrix whose storage type is known only at run time.
 struct AnyMatrix {
   bool bfloat16;
   Address data, bias;
@@ -62,14 +62,14 @@ struct AnyMatrix {
   auto visit(const Visit& visit) const {
     if (scales) return visit(as<Int8>());
     if (!bfloat16) return visit(as<float>());
-    return table ? visit(as<BFloat16>()) : visit(as<Multiplied>());
+    return table ? visit(as<BFloat16>()) : visit(as<MatmulWeight>());
   }
 };
 
-// In elements. Room for pairs is enough for bfloat16, fixed point and int8.
+// Returns a packed matrix's size in elements. With `pairs` it suits bfloat16, fixed point and int8.
 size_t packed_size(bool pairs, int columns, int depth) {
   return AnyMatrix{pairs, 0, 0, columns, depth}.visit([]<class W>(Matrix<W> matrix) {
-    return matrix.size() + std::is_same_v<W, Int16> * 2 * matrix.columns;
+    return matrix.size() + (std::is_same_v<W, Int16> ? 2 * matrix.columns : 0);
   });
 }
 
@@ -185,7 +185,7 @@ Op sample_op(Address logits, Address processed, int size, Address draws, Address
   }};
 }
 
-// The levels that this processor can run, best first.
+// Returns the levels that this processor can run, best first.
 std::vector<std::string> supported_levels() {
   std::vector<std::string> levels;
 #if defined(__x86_64__)

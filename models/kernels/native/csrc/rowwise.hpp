@@ -3,11 +3,11 @@
 
 #include <cmath>
 
-#include "vec.hpp"
+#include "core/vec.hpp"
 
 namespace LEVEL {
 
-// Root-mean-square norm or, with a bias, layer norm.
+// This is RMSNorm or, with a bias, LayerNorm.
 struct Norm {
   const float* weight;
   const float* bias;

@@ -6,18 +6,18 @@
 #include <numeric>
 #include <vector>
 
-#include "pool.hpp"
-#include "step.hpp"
+#include "core/pool.hpp"
+#include "core/step.hpp"
 
 namespace LEVEL {
 
-// Mirrors `DRAW` in models/sampling.py.
+// Mirrors `DRAW` in models/step/records.py.
 struct Draw {
   int32_t row, token, processed, report_processed, top_logprobs, top_k;
   float temperature, top_p, min_p, uniform;
 };
 
-// A row of logits with the maximum of each chunk, by which a search skips most of it.
+// Holds a row of logits and the maximum of each chunk, by which a search skips most of it.
 class Logits {
  public:
   static constexpr int kChunk = 64;
@@ -25,54 +25,54 @@ class Logits {
   void read(const float* values, int size) {
     values_ = values;
     size_ = size;
-    peaks_.resize(ceil_div(size, kChunk));
+    maxima_.resize(ceil_div(size, kChunk));
     Vec highest = splat(-kInfinity);
-    Ints broken{};
+    Ints is_nan{};
     for (int first = 0; first < size; first += kChunk) {
       Vec peak = splat(-kInfinity);
-      const auto take = [&](Vec v) { peak = max(peak, v), broken |= v != v; };
+      const auto take = [&](Vec v) { peak = max(peak, v), is_nan |= v != v; };
       if (first + kChunk <= size)
         for (int i = 0; i < kChunk; i += kLanes) take(load(values + first + i));
       else
         for (int i = first; i < size; i += kLanes) take(at(i));
-      peaks_[first / kChunk] = max_lanes(peak);
+      maxima_[first / kChunk] = max_lanes(peak);
       highest = max(highest, peak);
     }
     top_ = max_lanes(highest);
-    sound_ = std::isfinite(top_) && max_lanes(broken ? splat(1) : Vec{}) == 0;
+    valid_ = std::isfinite(top_) && max_lanes(is_nan ? splat(1) : Vec{}) == 0;
   }
 
   // Whether there is a distribution: no logit is NaN or +inf, and not all are -inf.
-  bool sound() const { return sound_; }
+  bool valid() const { return valid_; }
 
   bool mostly_masked() const {
-    return 4 * size_t(std::ranges::count(peaks_, -kInfinity)) > 3 * peaks_.size();
+    return 4 * size_t(std::ranges::count(maxima_, -kInfinity)) > 3 * maxima_.size();
   }
 
   int size() const { return size_; }
   float top() const { return top_; }
   float operator[](int token) const { return values_[token]; }
 
-  // The sum of e^(logit - top).
+  // Returns the sum of e^(logit - top).
   float total() const {
     Vec sum{};
     for (int i = 0; i < size_; i += kLanes) sum += exp(at(i) - top_);
     return sum_lanes(sum);
   }
 
-  // The tokens whose logit is at least `floor`, in order.
+  // Lists the tokens whose logit is at least `floor`, in order.
   void at_least(float floor, std::vector<int32_t>& tokens) const {
     tokens.clear();
     for (int first = 0; first < size_; first += kChunk)
-      if (peaks_[first / kChunk] >= floor)
+      if (maxima_[first / kChunk] >= floor)
         for (int token = first; token < std::min(size_, first + kChunk); ++token)
           if (values_[token] >= floor) tokens.push_back(token);
   }
 
-  // The k best tokens and their ties, in order. Masked tokens are left out.
+  // Lists the k best tokens and their ties, in order. Masked tokens are left out.
   void best(size_t k, std::vector<int32_t>& tokens) {
-    // k chunks reach the k-th highest peak, so at least k tokens do.
-    ranked_ = peaks_;
+    // k chunks reach the k-th highest maximum, so at least k tokens do.
+    ranked_ = maxima_;
     at_least(kth_ranked(k), tokens);
     ranked_.clear();
     for (int token : tokens) ranked_.push_back(values_[token]);
@@ -92,11 +92,11 @@ class Logits {
   const float* values_;
   int size_;
   float top_;
-  bool sound_;
-  std::vector<float> peaks_, ranked_;
+  bool valid_;
+  std::vector<float> maxima_, ranked_;
 };
 
-// The tokens that a draw may give, in order, with weights of which the highest is 1.
+// Holds the tokens that a draw may give, in order, with weights of which the highest is 1.
 class Candidates {
  public:
   void select(Logits& logits, const Draw& draw) {
@@ -121,7 +121,7 @@ class Candidates {
     total_ = mass(0, 0, size());
   }
 
-  // The token at which the running weight passes `uniform` of the total.
+  // Returns the token at which the running weight passes `uniform` of the total.
   int pick(float uniform) const {
     constexpr int kStride = 256;
     double left = double(uniform) * total_;
@@ -147,7 +147,7 @@ class Candidates {
   int size() const { return static_cast<int>(tokens_.size()); }
   Vec at(int i) const { return load(&weights_[i], size() - i); }
 
-  // The sum of the weights from `begin` to `end` that are at least `floor`.
+  // Returns the sum of the weights from `begin` to `end` that are at least `floor`.
   float mass(float floor, int begin, int end) const {
     Vec sum{};
     for (int i = begin; i < end; i += kLanes) sum += at(i) >= floor ? at(i) : Vec{};
@@ -188,7 +188,7 @@ class Candidates {
   float scale_, total_;
 };
 
-// One draw. `raw_row` is the model's own row and `processed_row` that row after processors.
+// Makes one draw. `raw_row` is the model's own row and `processed_row` that row after processors.
 inline Sample sample(const Draw& draw, const float* raw_row, const float* processed_row, int size) {
   thread_local Logits raw, processed;
   thread_local Candidates candidates;
@@ -198,7 +198,7 @@ inline Sample sample(const Draw& draw, const float* raw_row, const float* proces
   if (draw.processed) processed.read(processed_row, size);
   Logits& source = draw.processed ? processed : raw;
   Sample result{.token = 0, .logprob = std::numeric_limits<float>::quiet_NaN()};
-  if (!raw.sound() || !source.sound()) return result;
+  if (!raw.valid() || !source.valid()) return result;
   const float log_total = std::log(raw.total());
 
   if (draw.token < 0) candidates.select(source, draw);

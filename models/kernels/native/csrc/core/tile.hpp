@@ -5,12 +5,12 @@
 // depth, whatever the shape of the tile. That makes a row's bits independent of the other rows.
 #pragma once
 
-#include "vec.hpp"
+#include "core/vec.hpp"
 
 namespace LEVEL {
 
-// The format of the other side: what the level has a dot product for, or else float32. The stored
-// side is widened to it.
+// The operand is the other side. Its format is one that the level has a dot product for, or else
+// float32. The stored side is widened to it.
 #if defined(__AVX512BF16__)
 template <class W>
 using Operand = std::conditional_t<std::is_same_v<W, float>, float, BFloat16>;
@@ -35,7 +35,7 @@ constexpr size_t packed_index(int column, int depth, int columns) {
   return (size_t(depth / kPack<W>) * columns + column) * kPack<W> + depth % kPack<W>;
 }
 
-// Part `part` of each word, in the format of the operand.
+// Returns part `part` of each word, in the format of the operand.
 template <class W>
 inline Vec unpack(const W* words, int part) {
   if constexpr (std::is_same_v<W, Operand<W>>) return load(words);
@@ -77,7 +77,7 @@ inline Vec multiply_add(const BFloat16* x, Vec stored, Vec sum) {
   return _mm512_dpbf16_ps(sum, (__m512bh)stored, (__m512bh)_mm512_set1_epi32(pair));
 }
 #elif defined(__AVX512VNNI__)
-// The sums are int32. In assembly, since GCC copies every sum around the intrinsic.
+// The sums are int32. This is assembly, since GCC copies every sum around the intrinsic.
 inline Vec multiply_add(const Int16* x, Vec stored, Vec sum) {
   int32_t pair;
   std::memcpy(&pair, x, sizeof pair);

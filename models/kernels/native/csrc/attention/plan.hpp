@@ -1,52 +1,52 @@
-// How a step's attention is cut into work. The cut changes the speed, and never a bit.
+// The plan divides a step's attention into tasks. It changes the speed, and never a bit of the result.
 #pragma once
 
 #include <numeric>
 #include <vector>
 
-#include "step.hpp"
-#include "vec.hpp"
+#include "core/step.hpp"
+#include "core/vec.hpp"
 
 namespace LEVEL {
 
 constexpr int kSegmentBlocks = 8;
 constexpr int kSegment = kSegmentBlocks * kBlockTokens;
 
-// Positions within a segment.
+// A span is a range of positions within a segment.
 struct Span {
   int begin, end;
   bool empty() const { return begin >= end; }
 };
 
-// Neighbouring tokens that read one segment from the same blocks.
+// A run is neighbouring tokens that read one segment from the same blocks.
 struct Run {
   int first, end, segment;
-  Span span;              // All that any of them sees, from the start of a block.
-  const int32_t* blocks;  // The segment's.
+  Span span;              // It covers all that any of them sees, from the start of a block.
+  const int32_t* blocks;  // These are the segment's entries in the block table.
 };
 
-// Neighbouring tokens with the same leading blocks: a prefill chunk, or rows with a common prefix.
-struct Group {
+// These neighbouring tokens have the same leading blocks: a prefill chunk, or rows with a common prefix.
+struct TokenGroup {
   int first, tokens, first_segment, end_segment;
   int first_run = 0, end_run = 0;  // Its runs are in the order of their segments.
 };
 
-class Cut {
+class AttentionPlan {
  public:
-  std::vector<Group> groups;
+  std::vector<TokenGroup> groups;
   std::vector<Run> runs;
 
   // `window` is how many positions a query sees, its own among them.
-  Cut(const Step& step, int window, int group_tokens) : step_(step), window_(window) {
+  AttentionPlan(const Step& step, int window, int group_tokens) : step_(step), window_(window) {
     for (int token = 0; token < step.rows; ++token) {
       const int first = oldest(token) / kSegment, end = step.positions[token] / kSegment + 1;
       if (token == 0 || groups.back().tokens == group_tokens || !same_blocks(token - 1, token, first))
         groups.push_back({token, 0, first, end});
-      Group& group = groups.back();
+      TokenGroup& group = groups.back();
       group = {group.first, group.tokens + 1, std::min(group.first_segment, first),
                std::max(group.end_segment, end)};
     }
-    for (Group& group : groups) {
+    for (TokenGroup& group : groups) {
       group.first_run = runs.size();
       for (int segment = group.first_segment; segment < group.end_segment; ++segment)
         add_runs(group, segment);
@@ -69,7 +69,7 @@ class Cut {
  private:
   int oldest(int token) const { return std::max(0, step_.positions[token] + 1 - window_); }
 
-  void add_runs(const Group& group, int segment) {
+  void add_runs(const TokenGroup& group, int segment) {
     const size_t before = runs.size();
     for (int token = group.first; token < group.first + group.tokens; ++token) {
       Span span = visible(token, segment);

@@ -20,7 +20,7 @@ namespace LEVEL {
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
-constexpr int kAccumulators = 24;  // Registers that a tile of sums may take.
+constexpr int kAccumulators = 24;  // A tile of sums may take so many registers.
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;
@@ -109,8 +109,8 @@ inline float max_lanes(Vec v) {
 
 constexpr float kLog2E = 1.44269504f;
 
-// 2^x for x < 128, to float32's precision or, if Coarse, to well past bfloat16's. Exact at integers,
-// zero below -126; a NaN stays a NaN.
+// Returns 2^x for x < 128, to float32's precision or, if Coarse, to well past bfloat16's. It is exact at
+// integers and zero below -126; a NaN stays a NaN.
 template <bool Coarse = false>
 inline Vec exp2(Vec x) {
 #if defined(__AVX512F__)
@@ -121,7 +121,7 @@ inline Vec exp2(Vec x) {
   shifted = shifted - 12582912.0f > x ? shifted - 1.0f : shifted;
   const Vec fraction = x - (shifted - 12582912.0f);
 #endif
-  // Fitted for the least relative error on [0, 1).
+  // The polynomials are fitted for the least relative error on [0, 1).
   const auto series = [&](auto... terms) {
     Vec sum;
     int index = 0;
@@ -138,7 +138,7 @@ inline Vec exp2(Vec x) {
 #endif
 }
 
-// e^x for x <= 88.
+// Returns e^x for x <= 88.
 inline Vec exp(Vec x) { return exp2(x * kLog2E); }
 
 struct BFloat16 {

@@ -1,10 +1,10 @@
 // Weight matrices, packed for their product, and their rows as embeddings.
 #pragma once
 
-#include "fixed.hpp"
-#include "pool.hpp"
+#include "core/pool.hpp"
+#include "core/tile.hpp"
+#include "matmul/fixed_point.hpp"
 #include "rowwise.hpp"
-#include "tile.hpp"
 
 namespace LEVEL {
 
@@ -16,7 +16,7 @@ constexpr int kPanelVectors = 2;
 #endif
 constexpr int kPanelColumns = kPanelVectors * kLanes;
 
-// A [columns][depth] weight, stored as panels of kPanelColumns packed columns over zeroed memory.
+// A [columns][depth] weight is stored as panels of kPanelColumns packed columns over zeroed memory.
 // If it is gated, each panel holds some gates and then their values.
 template <class W>
 struct Matrix {
@@ -25,11 +25,11 @@ struct Matrix {
   int columns, depth;
   Activation activation;
   bool gated;
-  float* scales;  // Of each column, if W is an integer.
+  float* scales;  // Each column has one, if W is an integer.
 
-  int width() const { return columns >> gated; }
+  int width() const { return gated ? columns / 2 : columns; }
   int panels() const { return ceil_div(columns, kPanelColumns); }
-  int panel_outputs() const { return kPanelColumns >> gated; }
+  int panel_outputs() const { return gated ? kPanelColumns / 2 : kPanelColumns; }
   size_t panel_size() const { return size_t(round_up(depth, kPack<W>)) * kPanelColumns; }
   size_t size() const { return panels() * panel_size(); }
   W* panel(int index, int k) const { return data + index * panel_size() + size_t(k) * kPanelColumns; }
@@ -38,16 +38,16 @@ struct Matrix {
   template <class Visit>
   void each_column(int panel, const Visit& visit) const {
     const int outputs = panel_outputs(), first = panel * outputs, count = std::min(outputs, width() - first);
-    for (int half = 0; half <= gated; ++half)
+    for (int half = 0; half < (gated ? 2 : 1); ++half)
       for (int i = 0; i < count; ++i) visit(half * outputs + i, half * width() + first + i);
   }
 
-  // A value for each column, such as its bias, in the panel's order.
-  const float* in_panel(const float* values, int panel, float (&room)[kPanelColumns]) const {
+  // Puts a value for each column, such as its bias, into the panel's order.
+  const float* in_panel(const float* values, int panel, float (&buffer)[kPanelColumns]) const {
     if (!values) return nullptr;
-    std::fill_n(room, kPanelColumns, 0.0f);
-    each_column(panel, [&](int place, int column) { room[place] = values[column]; });
-    return room;
+    std::fill_n(buffer, kPanelColumns, 0.0f);
+    each_column(panel, [&](int place, int column) { buffer[place] = values[column]; });
+    return buffer;
   }
 
   // Turns the sums of a panel of integers into its products.
@@ -74,7 +74,7 @@ struct Matrix {
     });
   }
 
-  // A column of weights in this matrix's format. Valid until this thread's next call.
+  // Returns a column of weights in this matrix's format. It is valid until this thread's next call.
   template <class Given>
   const W* as_stored(const Given* weights, size_t column) const {
     if constexpr (std::is_same_v<Given, W>) {

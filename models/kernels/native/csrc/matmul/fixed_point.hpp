@@ -1,32 +1,32 @@
 // 16-bit fixed point, which Intel's processors multiply at twice the rate of float32.
 //
-// Numbers become whole multiples of a unit, and their products are summed exactly, a stretch of
-// depth at a time. A unit is a power of two, so only the smallest bfloat16 weights lose a bit.
+// Numbers become whole multiples of a unit (their scale), and their products are summed exactly, a stretch
+// (a group of inputs) at a time. A unit is a power of two, so only the smallest bfloat16 weights lose a bit.
 #pragma once
 
 #include <cmath>
 
-#include "vec.hpp"
+#include "core/vec.hpp"
 
 namespace LEVEL {
 
 // How this level stores bfloat16 weights that are only multiplied.
 #if defined(__AVX512VNNI__) && !defined(__AVX512BF16__)
-using Multiplied = Int16;
+using MatmulWeight = Int16;
 #else
-using Multiplied = BFloat16;
+using MatmulWeight = BFloat16;
 #endif
 
 // Each stretch of a row of activations has its own unit, so an outlier coarsens only its neighbours.
 constexpr int kStretch = 256;
 
-// In units. Two stretches of this Euclidean length have a dot product below 2^31, even once rounding
-// has added up to sqrt(kStretch) / 2 to each length.
+// The limits are in units. Two stretches of this Euclidean length have a dot product below 2^31, even
+// once rounding has added up to sqrt(kStretch) / 2 to each length.
 constexpr float kLongest = 46300;
 constexpr float kHighest = 32760;
 static_assert(kStretch <= 32 * 32 && (kLongest + 16) * (kLongest + 16) < 0x1p31f);
 
-// The least unit at which a stretch fits. Not finite if the sum of its squares is not, and never zero.
+// Returns the least unit at which a stretch fits: never zero, and finite only if its sum of squares is.
 inline float unit_of(const float* stretch, int count) {
   Vec squares{}, highest{};
   for (int i = 0; i < count; i += kLanes) {
@@ -40,7 +40,7 @@ inline float unit_of(const float* stretch, int count) {
   return std::bit_cast<float>((std::bit_cast<uint32_t>(least) + 0x7fffff) & 0x7f800000);  // Rounded up.
 }
 
-// A row of activations, with a unit for each stretch.
+// Converts a row of activations, with a unit for each stretch.
 template <class T>
 inline void to_fixed(T* to, float* units, const float* from, int count) {
   for (int i = 0; i < count; i += kStretch)
@@ -49,7 +49,7 @@ inline void to_fixed(T* to, float* units, const float* from, int count) {
     convert(to + i, from + i, std::min(kStretch, count - i), 1 / units[i / kStretch]);
 }
 
-// A column of weights, with one unit, which it returns.
+// Converts a column of weights, with one unit, which it returns.
 template <class T>
 inline float to_fixed(T* to, const float* from, int count) {
   float unit = 0;

@@ -1,10 +1,10 @@
 // One layer's paged keys and values, and the kernel that rotates and writes them.
 #pragma once
 
-#include "pool.hpp"
+#include "core/pool.hpp"
+#include "core/step.hpp"
+#include "core/tile.hpp"
 #include "rowwise.hpp"
-#include "step.hpp"
-#include "tile.hpp"
 
 namespace LEVEL {
 
@@ -14,12 +14,12 @@ struct Heads {
 
   int group() const { return queries / keys; }
   int qkv_width() const { return (queries + 2 * keys) * size; }
-  // The same at every level, and so is the cache's layout.
+  // The padding is the same at every level, and so is the cache's layout.
   int padded() const { return round_up(size, 16); }
 };
 
-// [block][key head][keys, values]. Both are packed for their product: keys with the tokens as
-// columns, values with the tokens as depth.
+// The cache is [block][key head][keys, values], which layout.py mirrors. Both are packed for their
+// product: keys with the tokens as columns, values with the tokens as depth.
 template <class W>
 struct LayerCache {
   W* data;
@@ -30,7 +30,7 @@ struct LayerCache {
   W* values(int block, int head) const { return keys(block, head) + half(); }
 };
 
-// What happens to queries and keys before they meet. Null pointers switch a part off.
+// Normalises queries and keys, and applies the rotary embedding. Null pointers switch a part off.
 struct Rotation {
   Norm query_norm, key_norm;
   const float* table;  // [position][cosines, sines]

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "vec.hpp"
+#include "core/vec.hpp"
 
 namespace LEVEL {
 
@@ -27,7 +27,7 @@ class Pool {
 
   int threads() const { return static_cast<int>(shares_.size()); }
 
-  // Calls task(0) ... task(count - 1), the calling thread among the workers. One caller at a time.
+  // Calls task(0) ... task(count - 1), the calling thread among the workers. Calls may not overlap.
   template <class Task>
   void run(int count, const Task& task) {
     if (count == 1 || threads() == 1) {
@@ -51,7 +51,7 @@ class Pool {
   template <class Task>
   void run_evenly(int items, int parts, const Task& task) {
     if (parts == 1 || items % threads() == 0) return run(items, [&](int item) { task(item, 0, parts); });
-    const int most = ceil_div(items, threads()) + 1;  // Items that a share reaches into.
+    const int most = ceil_div(items, threads()) + 1;  // A share reaches into at most so many items.
     run(threads() * most, [&](int index) {
       const auto edge = [&](int64_t share) { return static_cast<int>(share * items * parts / threads()); };
       const int from = edge(index / most), to = edge(index / most + 1), item = from / parts + index % most;
@@ -77,7 +77,7 @@ class Pool {
     std::atomic<Range> tasks{Range{0, 0}};
   };
 
-  // Longer than the gap between two kernels of a step, and short beside a step.
+  // The spin outlasts the gap between two kernels of a step, and is short beside a step.
   static constexpr std::chrono::microseconds kSpin{200};
 
   // Yields now and then: the thread that we wait for, or the event loop, may need this core.
@@ -131,7 +131,7 @@ class Pool {
   std::vector<std::thread> workers_;
 };
 
-// Aligned memory that grows to the largest size asked for. Kernels keep theirs `thread_local`.
+// Scratch is aligned memory that grows to the largest size asked for. Kernels keep theirs `thread_local`.
 class Scratch {
  public:
   template <class T>

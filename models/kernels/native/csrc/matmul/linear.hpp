@@ -1,7 +1,7 @@
 // Products with a packed matrix.
 #pragma once
 
-#include "matrix.hpp"
+#include "matmul/matrix.hpp"
 
 namespace LEVEL {
 
@@ -11,8 +11,8 @@ constexpr int kLinearRows = kAccumulators / kPanelVectors;
 // Sums pass from slice to slice in float32, which changes no bit.
 constexpr int kSliceDepth = 2048;
 constexpr int kBandBytes = 384 << 10;
-// A constant, so that a tile reaches all its rows from one register; off a power of two, so that
-// they fall in different cache sets.
+// The stride is a constant, so that a tile reaches all its rows from one register. It is off a power
+// of two, so that they fall in different cache sets.
 constexpr int kOperandStride = kSliceDepth + 32;
 
 template <class W>
@@ -22,7 +22,7 @@ constexpr bool kFixed = std::is_same_v<Operand<W>, Int16>;
 static_assert(kSliceDepth / kStretch * sizeof(float) <= (kOperandStride - kSliceDepth) * sizeof(Int16));
 inline float* units_of(const Int16* row) { return (float*)(row + kSliceDepth); }
 
-// One panel's share of a slice of the product.
+// Computes one panel's share of a slice of the product.
 template <class W>
 struct PanelProduct {
   static constexpr int kStepBytes = kPanelColumns * kPack<W> * sizeof(W);
@@ -32,8 +32,8 @@ struct PanelProduct {
 
   const W* panel;
   int steps;
-  int columns;         // How many of the panel's are stored.
-  const float* start;  // What the sums start from: the bias, the output so far, or null.
+  int columns;         // So many of the panel's columns are stored.
+  const float* start;  // The sums start from the bias, the output so far, or zero if this is null.
   ptrdiff_t start_stride;
   float* out;
   ptrdiff_t out_stride;
@@ -124,7 +124,7 @@ struct PanelProduct {
 template <class W>
 void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int rows) {
   if (rows == 0) return;
-  // Whole stretches, so that they are those that the weights' units were chosen for.
+  // A slice has whole stretches, so that they are those that the weights' units were chosen for.
   const int slice = round_up(ceil_div(matrix.depth, ceil_div(matrix.depth, kSliceDepth)), kStretch);
   const int band_limit = kBandBytes / (std::min(slice, matrix.depth) * sizeof(Operand<W>));
   const int band = round_up(ceil_div(rows, ceil_div(rows, band_limit)), kLinearRows);

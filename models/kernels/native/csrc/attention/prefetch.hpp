@@ -4,17 +4,17 @@
 
 #include <vector>
 
-#include "tile.hpp"
+#include "core/tile.hpp"
 
 namespace LEVEL {
 
-// Scattered memory that is fetched in order, a few lines at a time: one stream comes from memory
+// Fetches scattered memory in order, a few lines at a time: one stream comes from memory
 // about twice as fast as several interleaved ones.
-class Lookahead {
+class Prefetcher {
  public:
   static constexpr size_t kPiece = 1024;
 
-  // The part that an inner loop keeps in registers.
+  // An inner loop keeps the cursor in registers.
   struct Cursor {
     const char* const* pieces;
     size_t offset, end, pace;

@@ -1,4 +1,4 @@
-// What a recorded kernel learns only when it runs. Mirrors `Batch` in models/batch.py.
+// A recorded kernel learns its step only when it runs. Mirrors `Batch` in models/step/batch.py.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@ constexpr int kBlockTokens = 16;
 constexpr int kMaxTopLogprobs = 20;
 constexpr int kSupplied = 1 << 30;
 
-// Mirrors `SAMPLE` in models/sampling.py.
+// Mirrors `SAMPLE` in models/step/records.py.
 struct Sample {
   int32_t token;
   float logprob;
@@ -18,7 +18,7 @@ struct Sample {
   float top_logprobs[kMaxTopLogprobs];
 };
 
-// One cache group's part of a step.
+// Holds one cache group's block tables and copies for a step.
 struct GroupStep {
   const int32_t* tables;
   const int32_t* copies;
@@ -26,7 +26,7 @@ struct GroupStep {
 };
 
 struct Step {
-  int rows;  // Tokens at first; logit rows once they have been picked.
+  int rows;  // It counts tokens at first, and logit rows once they have been picked.
   int logit_rows = 0;
   std::vector<GroupStep> groups;
   const int32_t* token_ids = nullptr;
@@ -35,7 +35,7 @@ struct Step {
   const int32_t* logit_tokens = nullptr;
   const float* vectors = nullptr;
   const Sample* previous = nullptr;
-  const int32_t* tables = nullptr;  // Of the group that the running op works on.
+  const int32_t* tables = nullptr;  // They belong to the group that the running op works on.
 
   int token_id(int token) const {
     return token_ids[token] >= 0 ? token_ids[token] : previous[~token_ids[token]].token;
