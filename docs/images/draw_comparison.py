@@ -1,4 +1,4 @@
-"""Draws the first table of docs/reference/performance.md: python docs/images/draw_comparison.py > picture.svg"""
+"""Draws the first table of the performance page: python docs/images/draw_comparison.py > picture.svg"""
 
 import re
 from pathlib import Path
