@@ -6,10 +6,12 @@ from typing import Protocol
 
 from .pool import BlockPool, PendingFrees
 
+Keys = Sequence[bytes]  # The prefix cache's hashes of a prompt's leading full blocks.
+
 
 @dataclass(slots=True)
 class CacheOps:
-    """What a step does to the cache, apart from writing to it."""
+    """The block copies and frees that go with one step."""
 
     step: int
     copies: dict[BlockPool, list[tuple[int, int]]] = field(default_factory=dict)  # Sources and targets.
@@ -20,43 +22,42 @@ class BlockTable(Protocol):
     """One sequence's blocks in one group."""
 
     def cut(self, start: int, end: int) -> int:
-        """Where a chunk of the prompt has to end, if the prefix cache is to keep it."""
+        """Returns where this chunk of the prompt has to end for the prefix cache to keep it."""
 
     def fits(self, start: int, end: int) -> bool:
         """Whether the pool has what `extend` would take."""
 
     def extend(self, cache_ops: CacheOps, start: int, end: int) -> tuple[int, ...]:
-        """The table of a row that computes these positions."""
+        """Allocates for a row that computes these positions, and returns that row's block table."""
 
-    def blocks(self) -> tuple[int, ...]:
-        """As they are now."""
+    def blocks(self) -> tuple[int, ...]: ...
 
     def trim(self, cache_ops: CacheOps, position: int) -> None:
-        """Gives up what no row from this position on reads."""
+        """Frees, once the step has settled, the blocks that no row from this position on reads."""
 
     def publish(self, index: int, key: bytes) -> None:
         """Offers the state up to the end of this block of positions to the prefix cache."""
 
-    def state(self) -> list[int]:
-        """At the end of a block of positions: the blocks that a row from here reads, in order."""
+    def resume_blocks(self) -> list[int]:
+        """Returns the blocks that the next row reads, in order. The table has to end at a block boundary."""
 
     def fork(self) -> "BlockTable": ...
 
     def leave(self) -> list[int]:
-        """The blocks to release. The table is not used again."""
+        """Returns the blocks that the caller has to release. The table is not used again."""
 
 
 class GroupCache(Protocol):
     pool: BlockPool
 
-    def restorable(self, keys: Sequence[bytes], step: int) -> int:
-        """After how many of these blocks of positions, at most, a row of this step can go on."""
+    def longest_hit(self, keys: Keys, step: int) -> int:
+        """How many of these blocks a row of this step can skip, thanks to the prefix cache."""
 
-    def needed(self, keys: Sequence[bytes]) -> Sequence[bytes]:
-        """The last of these keys, whose blocks restore the position after them."""
+    def keys_to_restore(self, keys: Keys) -> Keys:
+        """Returns the trailing keys whose blocks are enough to go on after all of `keys`."""
 
-    def admits(self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int) -> bool:
-        """Whether a request that restores `keys` has room, beside so many running ones."""
+    def can_admit(self, keys: Keys, prompt_len: int, output_lens: Sequence[int], running: int) -> bool:
+        """Whether a request with outputs of these lengths fits beside `running` other requests."""
 
-    def restore(self, keys: Sequence[bytes], prompt: int, shared: int) -> BlockTable:
-        """`shared` positions are known to start an earlier prompt too, although some group lacks them."""
+    def restore(self, keys: Keys, prompt_len: int, shared: int) -> BlockTable:
+        """Builds a table on the hit. `shared` is the longest hit of any one group, in tokens."""

@@ -1,10 +1,11 @@
-"""All the groups as one cache, and a sequence's tables in them as one."""
+"""Presents all cache groups as one cache, and a sequence's tables in them as one table."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from ...models.cache.groups import AttentionSpec, CacheGroup
 from ...models.step.limits import BLOCK_TOKENS
-from .interface import BlockTable, CacheOps, GroupCache
+from .interface import BlockTable, CacheOps, GroupCache, Keys
 from .paged import PagedCache
 from .pool import BlockPool, PendingFrees
 from .recurrent import RecurrentCache
@@ -25,36 +26,34 @@ class CacheManager:
         for pool in self.pools:
             pool.forget()
 
-    def reserve(
-        self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int
-    ) -> PendingFrees:
-        """Holds a block, cached or blank, for each key that `start` needs. Nothing, if it has no room."""
-        if not all(group.admits(keys, prompt, outputs, running) for group in self._groups):
+    def reserve(self, keys: Keys, prompt_len: int, output_lens: Sequence[int], running: int) -> PendingFrees:
+        """Holds a cached or new block for each key that `start` needs, or none if the request cannot fit."""
+        if not all(group.can_admit(keys, prompt_len, output_lens, running) for group in self._groups):
             return []
         held: PendingFrees = []
         for group in self._groups:
-            found = [group.pool.find([key]) for key in group.needed(keys)]
-            group.pool.hold(block for blocks in found for block in blocks)  # Or a blank one may evict them.
-            held.append((group.pool, [(blocks or group.pool.allocate(1))[0] for blocks in found]))
+            pool = group.pool
+            hits = [pool.find([key]) for key in group.keys_to_restore(keys)]  # Each has one block or none.
+            pool.hold(chain.from_iterable(hits))  # First, or allocating could evict them.
+            held.append((pool, [hit[0] if hit else pool.allocate(1)[0] for hit in hits]))
         return held
 
     def start(
-        self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int, step: int
+        self, keys: Keys, prompt_len: int, output_lens: Sequence[int], running: int, step: int
     ) -> "tuple[BlockTables, int] | None":
-        """A prompt's tables and the positions that they restore, if its sequences have room."""
-        shared = BLOCK_TOKENS * max(group.restorable(keys, step) for group in self._groups)
-        # The last boundary that every group can restore.
-        while (count := min(group.restorable(keys, step) for group in self._groups)) < len(keys):
+        """Returns a prompt's tables and its number of cached tokens, or None if the request does not fit."""
+        shared = BLOCK_TOKENS * max(group.longest_hit(keys, step) for group in self._groups)
+        # A shorter hit in one group can shorten another's, so cut the keys until all groups agree.
+        while (count := min(group.longest_hit(keys, step) for group in self._groups)) < len(keys):
             keys = keys[:count]
-        if not all(group.admits(keys, prompt, outputs, running) for group in self._groups):
+        if not all(group.can_admit(keys, prompt_len, output_lens, running) for group in self._groups):
             return None
-        return BlockTables(
-            {group.pool: group.restore(keys, prompt, shared) for group in self._groups}
-        ), count * BLOCK_TOKENS
+        tables = {group.pool: group.restore(keys, prompt_len, shared) for group in self._groups}
+        return BlockTables(tables), count * BLOCK_TOKENS
 
 
 class BlockTables:
-    """Each method is that of `BlockTable`, for every group. A sequence that is not running has none."""
+    """A sequence's `BlockTable` in every group. It is empty while the sequence is not running."""
 
     __slots__ = ("_tables",)
 
@@ -65,7 +64,7 @@ class BlockTables:
         return min(table.cut(start, end) for table in self._tables.values())
 
     def extend(self, cache_ops: CacheOps, start: int, end: int) -> tuple[tuple[int, ...], ...] | None:
-        """None, and no change, if a pool has run out."""
+        """Returns None, and changes nothing, if any pool has too few blocks."""
         for table in self._tables.values():
             if not table.fits(start, end):
                 return None
@@ -83,8 +82,8 @@ class BlockTables:
             table.publish(index, key)
 
     def hold(self) -> PendingFrees:
-        """Holds each table's `state` once more, for somebody else."""
-        held = [(pool, table.state()) for pool, table in self._tables.items()]
+        """Takes a reference to each table's `resume_blocks`, which the caller has to release."""
+        held = [(pool, table.resume_blocks()) for pool, table in self._tables.items()]
         for pool, blocks in held:
             pool.hold(blocks)
         return held

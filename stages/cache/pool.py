@@ -10,9 +10,9 @@ class BlockPool:
 
     def __init__(self, total: int) -> None:
         self.total = total
-        self._holders = [0] * total
-        self._blank = list(reversed(range(total)))  # A stack, so that touched memory is used first.
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Keyed and unheld, the oldest first.
+        self._ref_counts = [0] * total
+        self._uncached = list(reversed(range(total)))  # A stack, so that touched memory is used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Cached but not held, in LRU order.
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -21,35 +21,35 @@ class BlockPool:
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._uncached) + len(self._evictable)
 
     @property
     def idle(self) -> int:
-        return len(self._idle)
+        return len(self._evictable)
 
     def allocate(self, count: int) -> list[int]:
-        blocks = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        blocks = [self._uncached.pop() if self._uncached else self._evict() for _ in range(count)]
         self.hold(blocks)
         return blocks
 
     def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            self._holders[block] += 1
-            self._idle.pop(block, None)
+            self._ref_counts[block] += 1
+            self._evictable.pop(block, None)
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last first: a table's end is then evicted before its start, without which it is of no use.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
             if block in self._key_of:
-                self._idle[block] = None
+                self._evictable[block] = None
             else:
-                self._blank.append(block)
+                self._uncached.append(block)
 
-    def holders(self, block: int) -> int:
-        return self._holders[block]
+    def ref_count(self, block: int) -> int:
+        return self._ref_counts[block]
 
     def is_published(self, block: int) -> bool:
         return block in self._key_of
@@ -65,25 +65,25 @@ class BlockPool:
             del self._block_of[self._key_of.pop(block)]
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the leading keys that are cached."""
+        """Returns the cached blocks of these keys, up to the first miss."""
         return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]
 
     def forget(self) -> None:
         """Empties the prefix cache."""
-        self._blank += self._idle
-        self._idle.clear()
+        self._uncached += self._evictable
+        self._evictable.clear()
         self._block_of.clear()
         self._key_of.clear()
 
     def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
+        block, _ = self._evictable.popitem(last=False)
         del self._block_of[self._key_of.pop(block)]
         return block
 
 
-PendingFrees = list[tuple[BlockPool, list[int]]]  # Blocks on their way back to their pools.
+PendingFrees = list[tuple[BlockPool, list[int]]]  # Held blocks that somebody has yet to `release`.
 
 
-def release(returned: PendingFrees) -> None:
-    for pool, blocks in returned:
+def release(frees: PendingFrees) -> None:
+    for pool, blocks in frees:
         pool.release(blocks)

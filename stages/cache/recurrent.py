@@ -7,7 +7,7 @@ a new one.
 from collections.abc import Sequence
 
 from ...models.step.limits import BLOCK_TOKENS
-from .interface import CacheOps
+from .interface import CacheOps, Keys
 from .pool import BlockPool
 
 SNAPSHOT_TOKENS = 128  # A row that ends at a multiple of this leaves a snapshot.
@@ -16,22 +16,22 @@ SNAPSHOT_TOKENS = 128  # A row that ends at a multiple of this leaves a snapshot
 class RecurrentCache:
     def __init__(self, blocks: int) -> None:
         self.pool = BlockPool(blocks)
-        self.written = [-1] * blocks  # The step that last wrote each block.
+        self.written_at = [-1] * blocks  # The step that last wrote each block.
 
-    def restorable(self, keys: Sequence[bytes], step: int) -> int:
+    def longest_hit(self, keys: Keys, step: int) -> int:
         # Unlike keys and values, a state is not ready for the other rows of the step that writes it.
         for count in range(len(keys), 0, -1):
-            if any(self.written[block] < step for block in self.pool.find(keys[count - 1 : count])):
+            if any(self.written_at[block] < step for block in self.pool.find(keys[count - 1 : count])):
                 return count
         return 0
 
-    def needed(self, keys: Sequence[bytes]) -> Sequence[bytes]:
+    def keys_to_restore(self, keys: Keys) -> Keys:
         return keys[-1:]
 
-    def admits(self, keys: Sequence[bytes], prompt: int, outputs: Sequence[int], running: int) -> bool:
-        return len(outputs) < self.pool.free
+    def can_admit(self, keys: Keys, prompt_len: int, output_lens: Sequence[int], running: int) -> bool:
+        return len(output_lens) < self.pool.free
 
-    def restore(self, keys: Sequence[bytes], prompt: int, shared: int) -> "RecurrentTable":
+    def restore(self, keys: Keys, prompt_len: int, shared: int) -> "RecurrentTable":
         blocks = self.pool.find(keys[-1:])
         self.pool.hold(blocks)
         return RecurrentTable(self, blocks, len(keys) * BLOCK_TOKENS, shared)
@@ -42,41 +42,43 @@ class RecurrentTable:
 
     def __init__(self, group: RecurrentCache, blocks: list[int], length: int, shared: int = 0) -> None:
         self._group = group
-        self._blocks = blocks  # One, from the first row on.
+        self._blocks = blocks  # This is empty until there is a state, and one block from then on.
         self._length = length
         self._shared = shared
 
     def cut(self, start: int, end: int) -> int:
         # Where two prompts have parted a third is likely to, so that place comes before the chunk's end.
         for limit in (min(self._shared, end), end):
-            if (boundary := limit - limit % SNAPSHOT_TOKENS) > start:
+            boundary = limit - limit % SNAPSHOT_TOKENS
+            if boundary > start:
                 return boundary
         return end
 
     def fits(self, start: int, end: int) -> bool:
-        return self._owns() or self._group.pool.free > 0
+        return self._can_overwrite() or self._group.pool.free > 0
 
     def extend(self, cache_ops: CacheOps, start: int, end: int) -> tuple[int, ...]:
         sources = self._blocks
-        if not self._owns():
+        if not self._can_overwrite():
             self._blocks = self._group.pool.allocate(1)
             if sources:
                 cache_ops.returned.append((self._group.pool, sources))
         (target,) = self._blocks
-        self._length, self._group.written[target] = end, cache_ops.step
-        return sources[0] if sources else target, target
+        self._length = end
+        self._group.written_at[target] = cache_ops.step
+        return (sources[0] if sources else target), target  # The row reads the first and writes the second.
 
     def blocks(self) -> tuple[int, ...]:
         return tuple(self._blocks)
 
     def trim(self, cache_ops: CacheOps, position: int) -> None:
-        """A state has no past to give up."""
+        """A recurrent state has no earlier blocks to free."""
 
     def publish(self, index: int, key: bytes) -> None:
         if self._length == (index + 1) * BLOCK_TOKENS and not self._length % SNAPSHOT_TOKENS:
             self._group.pool.publish(self._blocks[0], key)
 
-    def state(self) -> list[int]:
+    def resume_blocks(self) -> list[int]:
         return self._blocks.copy()
 
     def fork(self) -> "RecurrentTable":
@@ -86,6 +88,6 @@ class RecurrentTable:
     def leave(self) -> list[int]:
         return self._blocks
 
-    def _owns(self) -> bool:
+    def _can_overwrite(self) -> bool:
         pool = self._group.pool
-        return any(pool.holders(block) == 1 and not pool.is_published(block) for block in self._blocks)
+        return any(pool.ref_count(block) == 1 and not pool.is_published(block) for block in self._blocks)

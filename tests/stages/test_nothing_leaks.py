@@ -106,13 +106,13 @@ class Traffic(RuleBasedStateMachine):
                 for row in getattr(message, "plan", message).rows:
                     for pool, table in zip(self.scheduler.cache.pools, row.tables, strict=True):
                         # A window's table has zeros where its blocks were.
-                        assert all(map(pool.holders, dropwhile(lambda block: block == 0, table)))
+                        assert all(map(pool.ref_count, dropwhile(lambda block: block == 0, table)))
 
     def teardown(self):
         self.run(self.stepper.drain())
         for pool in self.scheduler.cache.pools:
             assert pool.free == pool.total
-            assert not any(map(pool.holders, range(pool.total)))
+            assert not any(map(pool.ref_count, range(pool.total)))
             assert sorted(pool.allocate(pool.total)) == list(range(pool.total))
         for caller, alone in self.callers.items():
             assert caller.is_released
