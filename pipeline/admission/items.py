@@ -1,4 +1,4 @@
-"""What a request's catalog, bans and item options come to: its constraint, and how long its output is."""
+"""Turns a request's catalog, bans and item options into its constraint and its output limit."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from ...stages.processors.catalog.catalog import Catalog
 from ...stages.processors.catalog.combos import TokenCombos
 from ...stages.processors.catalog.constraint import WholeItems
 from ...stages.processors.catalog.taken import TakenItems
-from ...stages.processors.catalog.tree import Numbers
+from ...stages.processors.catalog.tree import Int32Array
 from ...stages.processors.catalog.trie import ItemTrie, Node
 from ...stages.processors.catalog.unbanned import UnbannedItems
 from ...stages.processors.interface import LogitsProcessor
@@ -23,20 +23,20 @@ def item_constraint(
     config: GenerationConfig, catalog: Catalog | None, vocab_size: int, stop_token_ids: frozenset[int]
 ) -> WholeItems[Any] | None:
     size = config.combo_token_size
-    # An output has at least one item.
-    may_end_after = max(1, -(-config.min_new_tokens // size)) if size else None
+    # This is min_new_tokens in items, rounded up. An output has at least one item.
+    may_end_after = max(1, (config.min_new_tokens + size - 1) // size) if size else None
     if catalog:
         _check_item_size(catalog, size)
         unbanned = UnbannedItems(catalog.tree, _banned_leaves(catalog, config))
-        open_ended = not (config.max_items or config.ignore_eos)
-        return WholeItems(
-            catalog, unbanned, config.max_items if size else 1, may_end_after if open_ended else None
-        )
+        if config.max_items or config.ignore_eos:
+            may_end_after = None
+        return WholeItems(catalog, unbanned, config.max_items if size else 1, may_end_after)
     if size:
-        tally = TakenItems(combos := TokenCombos(size, vocab_size, stop_token_ids))
-        for trail in _trails(combos, config.banned_combo_token_ids):
-            tally.take(trail)
-        return WholeItems(combos, tally, config.max_items, may_end_after)
+        combos = TokenCombos(size, vocab_size, stop_token_ids)
+        taken = TakenItems(combos)
+        for path in _node_paths(combos, config.banned_combo_token_ids):
+            taken.take(path)
+        return WholeItems(combos, taken, config.max_items, may_end_after)
     return None
 
 
@@ -45,29 +45,28 @@ def item_processor(config: GenerationConfig, constraint: WholeItems[Any]) -> Log
 
 
 def item_output_limit(
-    room: CapacityCheck, prompt_tokens: int, config: GenerationConfig, catalog: Catalog | None
+    capacity: CapacityCheck, prompt_tokens: int, config: GenerationConfig, catalog: Catalog | None
 ) -> int:
-    """Like `CapacityCheck.output_limit`, but never cuts an item short."""
+    """Returns what `CapacityCheck.output_limit` does, but never a limit that cuts an item short."""
     size, given = config.combo_token_size, config.max_new_tokens
-    if size:
-        least, what = (
-            size * (config.max_items or 1),
-            "max_items items take" if config.max_items else "an item has",
-        )
+    if size and config.max_items:
+        least, what = size * config.max_items, "max_items items take"
+    elif size:
+        least, what = size, "an item has"
     elif catalog:
         least, what = catalog.tree.longest, "the catalog's longest item has"
     else:
-        return room.output_limit(prompt_tokens, config, given)
+        return capacity.output_limit(prompt_tokens, config, given)
     if given is not None and given < least:
         message = f"max_new_tokens is {given:,}, but {what} {least:,} tokens. Raise it or leave it out."
         raise InvalidRequest(message, "max_new_tokens")
     if size and not config.max_items:
-        most = room.output_limit(prompt_tokens, config, given) if given is None else given
-        return room.output_limit(prompt_tokens, config, max(least, most - most % size))
+        most = capacity.output_limit(prompt_tokens, config, None) if given is None else given
+        return capacity.output_limit(prompt_tokens, config, max(least, most - most % size))
     # A search for one item never has more beams than there are items.
     beams = catalog.size(catalog.root) if catalog and not size else None
     try:
-        return room.output_limit(prompt_tokens, config, least, most_beams=beams)
+        return capacity.output_limit(prompt_tokens, config, least, most_beams=beams)
     except InvalidRequest as error:
         if error.field != "max_new_tokens":
             raise
@@ -83,18 +82,19 @@ def _check_item_size(catalog: Catalog, size: int | None) -> None:
         raise InvalidRequest(message, "combo_token_size")
 
 
-def _banned_leaves(catalog: Catalog, config: GenerationConfig) -> Numbers:
-    leaves = (catalog.leaf_below(trail[-1]) for trail in _trails(catalog, config.banned_combo_token_ids))
-    return np.append(catalog.excluded(config.exclude_items), np.fromiter(filter(None, leaves), np.int32))
+def _banned_leaves(catalog: Catalog, config: GenerationConfig) -> Int32Array:
+    leaves = (catalog.leaf_of(path[-1]) for path in _node_paths(catalog, config.banned_combo_token_ids))
+    banned = np.fromiter(filter(None, leaves), np.int32)
+    return np.append(catalog.excluded_leaves(config.exclude_items), banned)
 
 
-def _trails(space: ItemTrie[Node], paths: Iterable[tuple[int, ...]]) -> Iterator[list[Node]]:
-    """The nodes from the root on, once for each path that the space has."""
-    for tokens in set(paths):
-        trail = [space.root]
+def _node_paths(trie: ItemTrie[Node], items: Iterable[tuple[int, ...]]) -> Iterator[list[Node]]:
+    """Yields the nodes from the root on, once for each of these token sequences that the trie has."""
+    for tokens in set(items):
+        path = [trie.root]
         for token in tokens:
-            if (child := space.child(trail[-1], token)) is None:
+            if (child := trie.child(path[-1], token)) is None:
                 break
-            trail.append(child)
+            path.append(child)
         else:
-            yield trail
+            yield path

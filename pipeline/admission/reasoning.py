@@ -1,4 +1,4 @@
-"""Where a request's thinking comes before the rules of its answer."""
+"""Decides whether a request may think first, and holds its answer's grammar or catalog back until then."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,10 +13,8 @@ from ..text.markup import Markup
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
-    """The thinking that may come before a request's answer."""
-
     tokens: ThinkingTokens
-    opened: bool
+    opened: bool  # Whether the prompt has already opened the thinking.
     budget: int | None
     eos_token_ids: Collection[int]
 
@@ -42,11 +40,13 @@ class Reasoning:
         return None
 
     def before(
-        self, rules: LogitsProcessor[Any] | None, constraint: Constraint[Any] | None
+        self, processor: LogitsProcessor[Any] | None, constraint: Constraint[Any] | None
     ) -> tuple[LogitsProcessor[Any] | None, Constraint[Any] | None]:
-        """The processor that masks and the constraint that the dispatcher follows, both put off."""
-        terms = self.tokens, self.opened, self.budget, self.eos_token_ids
-        followed = ReasoningConstraint(constraint, *terms) if constraint else None
-        if rules is constraint and (rules or self.budget is None):
-            return followed, followed
-        return ReasoningProcessor(rules, *terms), followed
+        """Wraps the answer's processor and constraint so that they apply only after the thinking."""
+        settings = self.tokens, self.opened, self.budget, self.eos_token_ids
+        wrapped = ReasoningConstraint(constraint, *settings) if constraint else None
+        if processor is None and constraint is None and self.budget is None:
+            return None, None
+        if wrapped and processor is constraint:
+            return wrapped, wrapped
+        return ReasoningProcessor(processor, *settings), wrapped

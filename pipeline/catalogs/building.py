@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 
 from ...stages.processors.catalog.catalog import Catalog
 from ...stages.processors.catalog.ids import Id, Ids
-from ...stages.processors.catalog.tree import Ambiguous, Numbers, Tree, build_tree
+from ...stages.processors.catalog.tree import AmbiguousItem, Int32Array, Tree, build_tree
 from ...stages.requests.errors import InvalidRequest
 from ..text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
-from .sources import RawItems
+from .sources.raw import RawItems, refusal
 
 MAX_CATALOG_TOKENS = 2**30  # Nodes are numbered in 32 bits.
-_BATCH = 2048  # Items between two chances for other threads to take the GIL or the tokenizer's workers.
+_BATCH_ITEMS = 2048  # Items between two chances for other threads to take the GIL or the tokenizer's workers.
 
-_Flat = tuple[NDArray[np.integer[Any]], Numbers]  # All items' tokens, and the offsets between them.
+_Flat = tuple[NDArray[np.integer[Any]], Int32Array]  # All items' tokens, and the offsets between them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,26 +32,24 @@ class CatalogBuilder:
 
     def build(self, raw: RawItems) -> Catalog:
         if not len(raw.items):
-            raise _refusal("the catalog has no items")
+            raise InvalidRequest("the catalog has no items", "catalog")
         end = self.eos_token_id if raw.end_token_id is None else raw.end_token_id
         if end is not None and not 0 <= end < self.vocab_size:
             raise self._unknown_token("end_token_id", end)
-        flat = (
-            self._from_array(raw, raw.items) if isinstance(raw.items, np.ndarray) else self._from_lists(raw)
-        )
+        if isinstance(raw.items, np.ndarray):
+            tokens, offsets = self._from_array(raw, raw.items)
+        else:
+            tokens, offsets = self._from_lists(raw)
         try:
-            tree = build_tree(*flat, end)
-        except Ambiguous as error:
-            cause = (
-                "the checkpoint has no end-of-sequence token to end it with"
-                if end is None
-                else f"that one goes on with the end token, {end}"
-            )
-            raise _refusal(
-                f"{raw.place(error.row)}: this item is the start of another, and {cause}. Change one of them."
-            ) from None
-        del flat
-        ids = _packed(raw.ids, len(raw.items))
+            tree = build_tree(tokens, offsets, end)
+        except AmbiguousItem as error:
+            cause = f"that one goes on with the end token, {end}"
+            if end is None:
+                cause = "the checkpoint has no end-of-sequence token to end it with"
+            problem = f"this item is the start of another, and {cause}. Change one of them."
+            raise refusal(raw.place(error.row), problem) from None
+        del tokens, offsets
+        ids = _frozen_ids(raw.ids, len(raw.items))
         return Catalog(tree, Ids(ids), end, _version(tree, ids, end))
 
     def _from_array(self, raw: RawItems, items: NDArray[np.integer[Any]]) -> _Flat:
@@ -65,32 +63,33 @@ class CatalogBuilder:
 
     def _from_lists(self, raw: RawItems) -> _Flat:
         tokens, lengths = [], [np.zeros(1, np.int32)]
-        for start in range(0, len(raw.items), _BATCH):
+        for start in range(0, len(raw.items), _BATCH_ITEMS):
             batch = self._tokenized(raw, start)
             for row, item in enumerate(batch, start):
                 self._check_length(raw, row, len(item))
-                if (token := min(item)) < 0 or (token := max(item)) >= self.vocab_size:
-                    raise self._unknown_token(raw.place(row), token)
+                lowest, highest = min(item), max(item)
+                if lowest < 0 or highest >= self.vocab_size:
+                    raise self._unknown_token(raw.place(row), lowest if lowest < 0 else highest)
             tokens.append(np.fromiter(chain.from_iterable(batch), np.int32))
             lengths.append(np.fromiter(map(len, batch), np.int32))
         _check_size(sum(map(len, tokens)))
         return np.concatenate(tokens), np.concatenate(lengths).cumsum(dtype=np.int32)
 
     def _tokenized(self, raw: RawItems, start: int) -> list[list[int]]:
-        batch: list[Any] = list(raw.items[start : start + _BATCH])
+        batch: list[Any] = list(raw.items[start : start + _BATCH_ITEMS])
         texts = {row: item for row, item in enumerate(batch, start) if isinstance(item, str)}
         if not texts:
             return batch
         if not self.tokenizer:
             place = raw.place(min(texts))
-            raise _refusal(f"{place}: this checkpoint has no tokenizer. Give the items as token ids.")
+            raise refusal(place, "this checkpoint has no tokenizer. Give the items as token ids.")
         for row, text in texts.items():
             if len(text) > self.context * MAX_CHARACTERS_PER_TOKEN:
                 raise self._too_long(raw.place(row), f"{len(text):,} characters")
             try:
                 text.encode()
             except UnicodeEncodeError:
-                raise _refusal(f"{raw.place(row)}: the item is not valid Unicode") from None
+                raise refusal(raw.place(row), "the item is not valid Unicode") from None
         encoded = self.tokenizer.backend.encode_batch_fast(list(texts.values()), add_special_tokens=False)
         for row, encoding in zip(texts, encoded, strict=True):
             batch[row - start] = encoding.ids
@@ -98,30 +97,26 @@ class CatalogBuilder:
 
     def _check_length(self, raw: RawItems, row: int, length: int) -> None:
         if not length:
-            raise _refusal(f"{raw.place(row)}: the item has no tokens; it needs at least 1")
+            raise refusal(raw.place(row), "the item has no tokens; it needs at least 1")
         if length >= self.context:
             raise self._too_long(raw.place(row), f"{length:,} tokens")
 
     def _too_long(self, place: str, amount: str) -> InvalidRequest:
-        return _refusal(
-            f"{place}: the item has {amount}; this model takes {self.context:,} tokens with the prompt"
-        )
+        problem = f"the item has {amount}; this model takes {self.context:,} tokens with the prompt"
+        return refusal(place, problem)
 
     def _unknown_token(self, place: str, token: int) -> InvalidRequest:
-        return _refusal(f"{place}: {token} is no token id; they run from 0 to {self.vocab_size - 1:,}")
-
-
-def _refusal(message: str) -> InvalidRequest:
-    return InvalidRequest(message, "catalog")
+        return refusal(place, f"{token} is no token id; they run from 0 to {self.vocab_size - 1:,}")
 
 
 def _check_size(tokens: int) -> None:
     if tokens > MAX_CATALOG_TOKENS:
-        raise _refusal(f"the catalog has {tokens:,} tokens; the limit is {MAX_CATALOG_TOKENS:,}. Split it.")
+        message = f"the catalog has {tokens:,} tokens; the limit is {MAX_CATALOG_TOKENS:,}. Split it."
+        raise InvalidRequest(message, "catalog")
 
 
-def _packed(ids: Sequence[Id] | NDArray[Any] | None, count: int) -> NDArray[np.int64] | Sequence[Id]:
-    """A copy that the caller cannot change, in a form that depends only on the values."""
+def _frozen_ids(ids: Sequence[Id] | NDArray[Any] | None, count: int) -> NDArray[np.int64] | Sequence[Id]:
+    """Returns a copy that the caller cannot change, in a form that depends only on the values."""
     if ids is None:
         return range(count)
     if isinstance(ids, np.ndarray) and np.can_cast(ids.dtype, np.int64):
@@ -139,6 +134,6 @@ def _version(tree: Tree, ids: NDArray[np.int64] | Sequence[Id], end: int | None)
     if isinstance(ids, np.ndarray):
         digest.update(ids.data)
     elif not isinstance(ids, range):
-        for start in range(0, len(ids), _BATCH):
-            digest.update(json.dumps(ids[start : start + _BATCH]).encode())
+        for start in range(0, len(ids), _BATCH_ITEMS):
+            digest.update(json.dumps(ids[start : start + _BATCH_ITEMS]).encode())
     return digest.hexdigest()[:16]

@@ -24,7 +24,7 @@ class CatalogInfo:
 
 
 class CatalogRegistry:
-    """Changed on the event loop, and read by admission. A request holds on to the catalog that it found."""
+    """The event loop changes it, and admission reads it. A request keeps the catalog that it found."""
 
     def __init__(self, builder: CatalogBuilder) -> None:
         self.builder = builder
@@ -41,7 +41,7 @@ class CatalogRegistry:
         return _info(name, catalog)
 
     def remove(self, name: str) -> None:
-        self._named(name, "name")
+        self._get(name, "name")
         del self._catalogs[name]
 
     def infos(self) -> list[CatalogInfo]:
@@ -51,17 +51,16 @@ class CatalogRegistry:
         return next((catalog for catalog in self._catalogs.values() if catalog.version == version), None)
 
     def find(self, catalog: str | Sequence[str | Sequence[int]]) -> Catalog:
-        """What a request's option stands for. An inline list is built on the spot."""
+        """Returns the catalog that a request names, or builds the one that it lists inline."""
         if isinstance(catalog, str):
-            return self._named(catalog, "catalog")
+            return self._get(catalog, "catalog")
+        items = [item if isinstance(item, str) else list(item) for item in catalog]
         try:
-            return self.builder.build(
-                read_source([each if isinstance(each, str) else list(each) for each in catalog])
-            )
+            return self.builder.build(read_source(items))
         except InvalidRequest as error:
             raise InvalidRequest(f"catalog: {error}", "catalog") from None
 
-    def _named(self, name: str, field: str) -> Catalog:
+    def _get(self, name: str, field: str) -> Catalog:
         if catalog := self._catalogs.get(name):
             return catalog
         known = f"there are {reprlib.repr(sorted(self._catalogs))}" if self._catalogs else "none is loaded"

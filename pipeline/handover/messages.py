@@ -4,7 +4,7 @@
     Offer, the spans' vectors  ─►
                                ◄─    CatalogWanted, if it lacks the request's
     the catalog                ─►
-                               ◄─    BlocksWanted, once it has reserved their room
+                               ◄─    BlocksWanted, once it has reserved blocks for them
     those blocks               ─►
                                ◄─    Progress, until every sequence has ended
 
@@ -39,27 +39,27 @@ class Offer:
     sender: Fingerprint
     request_id: str
     prompt: Sequence[int]
-    spans: Sequence[tuple[int, int]]  # The start and the length of each.
+    spans: Sequence[tuple[int, int]]  # The start and the length of each run of vectors in the prompt.
     chat: bool
     config: GenerationConfig
-    catalog_version: str | None  # Of a named catalog. An inline one is in the config.
+    catalog_version: str | None  # Only a named catalog has one. An inline catalog is in the config.
     outputs: Mapping[int, tuple[int, ...]]
     ended: frozenset[int]
 
 
 @dataclass(frozen=True, slots=True)
 class CatalogWanted:
-    pass
+    """The decode side lacks the request's catalog."""
 
 
 @dataclass(frozen=True, slots=True)
 class BlocksWanted:
-    missing: Sequence[Sequence[int]]  # For each cache group, ascending places among the parcel's blocks.
+    missing: Sequence[Sequence[int]]  # For each cache group, ascending indices into the transfer's blocks.
 
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """All that whole steps have added since the last, so a request can go on from the end of any."""
+    """What whole steps have added since the last `Progress`, so a request can resume after any of them."""
 
     updates: Sequence[Update]
     hidden_state: NDArray[np.float32] | None = None
@@ -69,7 +69,7 @@ Answer = CatalogWanted | BlocksWanted | Progress
 
 
 class Uplink(Protocol):
-    """The prefill side's end, for one request. Whatever goes wrong is a `PeerError`."""
+    """The prefill side's end of one request's link. Whatever goes wrong is a `PeerError`."""
 
     async def send(self, piece: bytes) -> None: ...
 
@@ -77,7 +77,7 @@ class Uplink(Protocol):
 
 
 class Downlink(Protocol):
-    """The decode side's end."""
+    """The decode side's end of one request's link."""
 
     async def send(self, answer: Answer) -> None: ...
 
@@ -92,7 +92,7 @@ class Peer(Protocol):
 
     @property
     def load(self) -> int | None:
-        """Its requests, from the moment that each is offered. None while it takes none."""
+        """How many requests it has, counting from each offer, or None while it accepts none."""
 
     def offer(self, offer: Offer) -> AbstractAsyncContextManager[Uplink]:
-        """Leaving the block aborts the request there."""
+        """Opens a request's link. Leaving the block aborts the request on the peer."""

@@ -1,4 +1,4 @@
-"""Bytes of any length over a link. An empty piece ends them."""
+"""Sends bytes of any length over a link, in pieces. An empty piece ends them."""
 
 from ...stages.requests.errors import InvalidRequest
 from .messages import PIECE_BYTES, Downlink, Uplink

@@ -1,4 +1,4 @@
-"""Chat messages whose content is a string or a list of parts: what a template gets, and the images."""
+"""Reads a chat message's content, a string or a list of parts, for the template and for its images."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -12,20 +12,20 @@ Message = Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class ImagePart:
-    name: str  # What an error calls it.
-    source: object  # Not checked yet.
+    name: str  # Errors call the part by this name.
+    source: object  # It has not been checked yet.
     tiled: bool
 
 
 def for_template(messages: Sequence[Message], takes_images: bool) -> list[dict[str, Any]]:
-    """The templates of image models are written for lists of parts, and the others for strings."""
-    content = _as_parts if takes_images else _as_text
-    contents = [content(parts_of(index, message)) for index, message in enumerate(messages)]
-    return [{**message, "content": each} for message, each in zip(messages, contents, strict=True)]
+    """Gives each content as a list of parts, as image models' templates expect, or else as a string."""
+    convert = _as_parts if takes_images else _as_text
+    contents = [convert(parts_of(index, message)) for index, message in enumerate(messages)]
+    return [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
 
 
 def image_parts(prompt: Any) -> list[ImagePart]:
-    """In order. Only a prompt of messages has any."""
+    """Returns the prompt's images in order. Only a prompt of messages has any."""
     if not (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
         return []
     parts = (part for index, message in enumerate(prompt) for part in parts_of(index, message))
@@ -49,17 +49,17 @@ def parts_of(index: int, message: object) -> list[str | ImagePart]:
         case {"role": str(), "content": str() as text}:
             return [text]
         case {"role": str(), "content": [*parts]}:
-            return [_part(f"prompt[{index}].content[{at}]", part) for at, part in enumerate(parts)] or [""]
+            parsed = [_parse_part(f"prompt[{index}].content[{at}]", part) for at, part in enumerate(parts)]
+            return parsed or [""]
         case {"role": "assistant", **rest} if rest.get("content") is None:  # It has only called tools.
             return [""]
         case {"role": str()}:
-            raise InvalidRequest(
-                f"prompt[{index}] needs a string or a list of parts as its content", "prompt"
-            )
+            problem = f"prompt[{index}] needs a string or a list of parts as its content"
+            raise InvalidRequest(problem, "prompt")
     raise InvalidRequest(f"prompt[{index}] is not a message with a role", "prompt")
 
 
-def _part(name: str, part: object) -> str | ImagePart:
+def _parse_part(name: str, part: object) -> str | ImagePart:
     match part:
         case {"type": "text", "text": str() as text, **rest}:
             _refuse_unknown(name, rest)
@@ -68,14 +68,14 @@ def _part(name: str, part: object) -> str | ImagePart:
             return text
         case {"type": "image_url", "image_url": {"url": source, **options}, **rest}:
             _refuse_unknown(name, rest)
-            return _image(name, source, options)
+            return _parse_image(name, source, options)
         case {"type": "image", "image": source, **options}:
-            return _image(name, source, options)
+            return _parse_image(name, source, options)
     forms = '{"type": "text", "text": "…"} or {"type": "image_url", "image_url": {"url": "data:…"}}'
     raise InvalidRequest(f"{name} is {reprlib.repr(part)}; a part is {forms}", "prompt")
 
 
-def _image(name: str, source: object, options: dict[Any, Any]) -> ImagePart:
+def _parse_image(name: str, source: object, options: dict[Any, Any]) -> ImagePart:
     detail = options.pop("detail", None)
     _refuse_unknown(name, options)
     if not isinstance(detail, str | None) or detail not in (None, "auto", "low", "high"):

@@ -1,4 +1,4 @@
-"""Text out: whole characters only, and never a part of a stop string."""
+"""Turns generated tokens into text. It emits whole characters only, and never a part of a stop string."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -12,7 +12,7 @@ _CONTEXT_TOKENS = (8, 9, 10, 11)
 
 
 class NoText:
-    """The reader for a checkpoint without a tokenizer."""
+    """The detokenizer for a checkpoint without a tokenizer."""
 
     def add(self, token: int, *, may_stop: bool) -> tuple[str, str | None]:
         return "", None
@@ -29,7 +29,7 @@ class IncrementalDetokenizer:
         self._backend = backend
         self._stops = stops
         self._skip_special = skip_special
-        self._held = ""  # Text that may turn out to start a stop string.
+        self._held_back = ""  # Text that may turn out to start a stop string.
         self._undecoded: list[int] = []  # Tokens that have given no text yet.
         # Some tokenizers drop the leading space of a text's first token, so the prompt's end goes first.
         self._restart(prompt)
@@ -44,39 +44,41 @@ class IncrementalDetokenizer:
         if text is None:
             return "", None
         self._context, self._undecoded = self._undecoded, []
-        return self._release(text, may_stop)
+        return self._check_stops(text, may_stop)
 
     def flush(self, *, may_stop: bool) -> tuple[str, str | None]:
-        known, whole = self._decode(self._context), self._decode(self._context + self._undecoded)
-        rest = whole[len(known) :] if whole.startswith(known) else self._decode(self._undecoded)
-        text, stop = self._release(rest.rstrip(_UNFINISHED), may_stop)
-        return text + self._held, stop
+        emitted, whole = self._decode(self._context), self._decode(self._context + self._undecoded)
+        rest = whole[len(emitted) :] if whole.startswith(emitted) else self._decode(self._undecoded)
+        text, stop = self._check_stops(rest.rstrip(_UNFINISHED), may_stop)
+        return text + self._held_back, stop
 
     def fork(self) -> "IncrementalDetokenizer":
-        twin = copy(self)
-        twin._stream, twin._undecoded = copy(self._stream), self._undecoded.copy()
-        return twin
+        forked = copy(self)
+        forked._stream, forked._undecoded = copy(self._stream), self._undecoded.copy()
+        return forked
 
     def _restart(self, before: Sequence[int]) -> None:
         # With byte fallback, a run of bytes that starts inside a character is invalid up to its end.
-        ends = (list(before[-count:]) for count in _CONTEXT_TOKENS)
-        self._context = next((end for end in ends if not self._decode(end).endswith(_UNFINISHED)), [])
+        tails = (list(before[-count:]) for count in _CONTEXT_TOKENS)
+        self._context = next((tail for tail in tails if not self._decode(tail).endswith(_UNFINISHED)), [])
         self._stream: Any = DecodeStream(self._context, skip_special_tokens=self._skip_special)
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=self._skip_special))
 
-    def _release(self, new: str, may_stop: bool) -> tuple[str, str | None]:
+    def _check_stops(self, new: str, may_stop: bool) -> tuple[str, str | None]:
+        """Returns the text that is safe to emit, and the earliest stop string that ends in `new`."""
         if not self._stops:
             return new, None
-        text, old = self._held + new, len(self._held)
-        places = [(text.find(stop, max(0, old + 1 - len(stop))), stop) for stop in self._stops]
-        if may_stop and (found := [(place, stop) for place, stop in places if place >= 0]):
-            place, stop = min(found)
-            self._held = ""
-            return text[:place], stop
+        text, held = self._held_back + new, len(self._held_back)
+        starts = [(text.find(stop, max(0, held + 1 - len(stop))), stop) for stop in self._stops]
+        matches = [(start, stop) for start, stop in starts if start >= 0]
+        if may_stop and matches:
+            start, stop = min(matches)
+            self._held_back = ""
+            return text[:start], stop
         cut = next((at for at in range(len(text)) if self._starts_a_stop(text[at:])), len(text))
-        self._held = text[cut:]
+        self._held_back = text[cut:]
         return text[:cut], None
 
     def _starts_a_stop(self, text: str) -> bool:

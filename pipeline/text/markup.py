@@ -20,37 +20,38 @@ class Markup:
     thinking_tags: tuple[str, str] | None = None
     thinking: ThinkingTokens | None = None
     added: Mapping[str, int] = field(default_factory=dict)  # The tokens that were added to the vocabulary.
-    special: frozenset[int] = frozenset()  # Those of them that decoding skips.
+    special: frozenset[int] = frozenset()  # The added tokens that decoding skips.
 
     @classmethod
     def of(cls, tokenizer: Tokenizer | None) -> "Markup":
         if not (tokenizer and tokenizer.has_chat_template):
             return cls()
-        template = str(tokenizer._tokenizer.chat_template)  # Of several named templates, all.
-        tokens = tokenizer.backend.get_added_tokens_decoder()
-        added = {token.content: token_id for token_id, token in tokens.items()}
-        known = (pair for pair in _THINKING_TAGS if all(tag in added for tag in pair))
+        template = tokenizer.chat_template_source
+        added_tokens = tokenizer.backend.get_added_tokens_decoder()
+        added = {token.content: token_id for token_id, token in added_tokens.items()}
+        in_vocabulary = (pair for pair in _THINKING_TAGS if all(tag in added for tag in pair))
+        tags = next((pair for pair in in_vocabulary if any(tag in template for tag in pair)), None)
         thinking = None
-        if tags := next((pair for pair in known if any(tag in template for tag in pair)), None):
+        if tags:
             breaks = re.findall(re.escape(tags[1]) + "(\n{1,2})", template.replace("\\n", "\n"))
-            gap = tokenizer.backend.encode(max(breaks, default=""), add_special_tokens=False)
-            thinking = ThinkingTokens(added[tags[0]], added[tags[1]], tuple(gap.ids))
+            separator = tokenizer.backend.encode(max(breaks, default=""), add_special_tokens=False)
+            thinking = ThinkingTokens(added[tags[0]], added[tags[1]], tuple(separator.ids))
         return cls(
             call_form=_call_form(template, added),
             thinking_tags=tags,
             thinking=thinking,
             added=added,
-            special=frozenset(token_id for token_id, token in tokens.items() if token.special),
+            special=tokenizer.token_bytes.special,
         )
 
     def thinking_after(self, prompt: Sequence[int]) -> Literal["open", "closed"] | None:
-        """What the prompt's last turn has done with the thinking tags. Special tokens bound a turn."""
+        """Tells whether the prompt's last turn has opened or closed thinking. Special tokens bound a turn."""
         if not self.thinking:
             return None
         for token in reversed(prompt):
-            if token == self.thinking.opens:
+            if token == self.thinking.start_id:
                 return "open"
-            if token == self.thinking.closes:
+            if token == self.thinking.end_id:
                 return "closed"
             if token in self.special:
                 break

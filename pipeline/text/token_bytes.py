@@ -5,14 +5,14 @@ from typing import Any
 
 # A byte-level vocabulary spells a printable byte as itself, and the others as U+0100 and up, in order.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_SPELLED = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)).difference(_PRINTABLE)))
-}
+_UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF_CHARACTER |= {chr(0x100 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)}
 _FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 class TokenBytes:
-    """Only reads the tokenizer, so any thread may use it."""
+    """Maps token ids to bytes. It only reads the tokenizer, so any thread may use it."""
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
@@ -20,18 +20,18 @@ class TokenBytes:
         self._byte_level, self._byte_fallback = "ByteLevel" in decoder, "ByteFallback" in decoder
         added = backend.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
-        self._known: dict[int, bytes] = {token: added[token].content.encode() for token in self.special}
+        self._cache: dict[int, bytes] = {token: added[token].content.encode() for token in self.special}
 
     def __getitem__(self, token: int) -> bytes:
-        if token not in self._known:
-            self._known[token] = self._find(token)
-        return self._known[token]
+        if token not in self._cache:
+            self._cache[token] = self._look_up(token)
+        return self._cache[token]
 
-    def _find(self, token: int) -> bytes:
+    def _look_up(self, token: int) -> bytes:
         if (piece := self._backend.id_to_token(token)) is None:  # The model's vocabulary is padded.
             return b""
-        if self._byte_level and all(character in _SPELLED for character in piece):
-            return bytes(_SPELLED[character] for character in piece)
+        if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
         if self._byte_fallback and (byte := _FALLBACK.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         # A text's first token may lose its leading space, so this is the second of two.

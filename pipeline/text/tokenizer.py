@@ -9,7 +9,7 @@ from ...models.loading.checkpoint import read_json, reading
 from ...stages.requests.config import GenerationConfig
 from ...stages.requests.errors import ContextExceeded, InvalidRequest
 from .content import Message, for_template
-from .conversation import adapted, check_roles
+from .conversation import adapt_messages, check_roles
 from .token_bytes import TokenBytes
 
 # Text with more characters than this for each token of context is refused without being tokenized.
@@ -33,17 +33,15 @@ class Tokenizer:
             # An image model's template may have been saved with its processor only.
             if takes_images and (path := folder / "chat_template.json").exists():
                 self._tokenizer.chat_template = read_json(path)["chat_template"]
-        # Keywords that would steer the rendering itself, or replace the template with a caller's code.
-        own = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        self._reserved = {*own, "self", "conversations", "messages"} - {"documents"}
+        self.has_chat_template = self._tokenizer.chat_template is not None
+        self.chat_template_source = str(self._tokenizer.chat_template)  # It holds all named templates.
+        # These keywords would steer the rendering itself, or replace the template with a caller's code.
+        parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        self._reserved = {*parameters, "self", "conversations", "messages"} - {"documents"}
 
     @staticmethod
     def exists_in(folder: Path) -> bool:
         return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-
-    @property
-    def has_chat_template(self) -> bool:
-        return self._tokenizer.chat_template is not None
 
     def encode(self, prompt: str | Sequence[Message], config: GenerationConfig, context: int) -> list[int]:
         text = prompt if isinstance(prompt, str) else self._render(prompt, config, context)
@@ -51,13 +49,12 @@ class Tokenizer:
             message = f"prompt has {len(text):,} characters; this model takes {context:,} tokens. Shorten it."
             raise ContextExceeded(message, "prompt")
         if not isinstance(prompt, str):
-            check_roles(prompt, str(self._tokenizer.chat_template), text)
+            check_roles(prompt, self.chat_template_source, text)
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise InvalidRequest(
-                f"prompt is not valid Unicode at character {error.start:,}", "prompt"
-            ) from None
+            message = f"prompt is not valid Unicode at character {error.start:,}"
+            raise InvalidRequest(message, "prompt") from None
         # A chat template writes the special tokens itself.
         special = isinstance(prompt, str) if config.add_special_tokens is None else config.add_special_tokens
         # The batch form lets go of the GIL.
@@ -67,10 +64,8 @@ class Tokenizer:
         if not self.has_chat_template:
             raise InvalidRequest("this model has no chat template. Send text or token ids.", "prompt")
         if len(messages) > context:
-            message = (
-                f"prompt has {len(messages):,} messages; this model takes {context:,} tokens. Shorten it."
-            )
-            raise ContextExceeded(message, "prompt")
+            problem = f"prompt has {len(messages):,} messages; this model takes {context:,} tokens"
+            raise ContextExceeded(f"{problem}. Shorten it.", "prompt")
         if reserved := self._reserved.intersection(config.chat_template_kwargs):
             message = f"chat_template_kwargs has {min(reserved)!r}, which is not a variable of the template"
             raise InvalidRequest(message, "chat_template_kwargs")
@@ -78,7 +73,7 @@ class Tokenizer:
         try:
             template = self._tokenizer.get_chat_template(tools=tools)
             text: str = self._tokenizer.apply_chat_template(
-                for_template(adapted(messages, config.tools, template), self._takes_images),
+                for_template(adapt_messages(messages, config.tools, template), self._takes_images),
                 tools=tools,
                 tokenize=False,
                 add_generation_prompt=not config.continue_final_message,

@@ -49,14 +49,14 @@ class MinNewTokens:
 
 @dataclass(frozen=True, slots=True)
 class History:
-    prompt: Tokens  # One array for all of a request's sequences.
+    prompt: Tokens  # All of a request's sequences share this array.
     output: Tokens
 
-    def whole(self) -> Tokens:
+    def all_tokens(self) -> Tokens:
         return np.concatenate([self.prompt, self.output])
 
 
-class _ByHistory:
+class _HistoryProcessor:
     def start(self, prompt: Sequence[int]) -> History:
         return History(np.array(prompt, np.int64), np.empty(0, np.int64))
 
@@ -64,7 +64,7 @@ class _ByHistory:
         return History(state.prompt, np.append(state.output, token))
 
 
-class RepetitionPenalty(_ByHistory):
+class RepetitionPenalty(_HistoryProcessor):
     """Moves the logit of each token in the prompt or the output down by a factor."""
 
     def __init__(self, factor: float) -> None:
@@ -72,12 +72,12 @@ class RepetitionPenalty(_ByHistory):
 
     def apply(self, states: Sequence[History], logits: Tensor) -> None:
         for row, history in zip(logits, states, strict=True):
-            tokens = to_device_of(logits, history.whole())
+            tokens = to_device_of(logits, history.all_tokens())
             seen = row[tokens]
             row[tokens] = torch.where(seen > 0, seen / self._factor, seen * self._factor)
 
 
-class CountPenalty(_ByHistory):
+class CountPenalty(_HistoryProcessor):
     """The presence and frequency penalties, which count the output only."""
 
     def __init__(self, presence: float, frequency: float) -> None:
@@ -91,7 +91,7 @@ class CountPenalty(_ByHistory):
             row[to_device_of(logits, tokens)] -= to_device_of(logits, penalties)
 
 
-class NoRepeatNgram(_ByHistory):
+class NoRepeatNgram(_HistoryProcessor):
     """Masks each token that would repeat an n-gram of the prompt or the output."""
 
     def __init__(self, size: int) -> None:
@@ -99,13 +99,13 @@ class NoRepeatNgram(_ByHistory):
 
     def apply(self, states: Sequence[History], logits: Tensor) -> None:
         for row, history in zip(logits, states, strict=True):
-            row.index_fill_(0, to_device_of(logits, self._banned(history.whole())), -torch.inf)
+            row.index_fill_(0, to_device_of(logits, self._banned(history.all_tokens())), -torch.inf)
 
     def _banned(self, tokens: Tokens) -> Tokens:
-        # The places whose preceding size - 1 tokens equal the last size - 1.
-        places = np.arange(min(self._size - 1, len(tokens)), len(tokens))
+        # Keep the positions whose preceding size - 1 tokens equal the last size - 1.
+        positions = np.arange(min(self._size - 1, len(tokens)), len(tokens))
         for back in range(1, self._size):
-            if not len(places):
+            if not len(positions):
                 break
-            places = places[tokens[places - back] == tokens[-back]]
-        return tokens.take(places)
+            positions = positions[tokens[positions - back] == tokens[-back]]
+        return tokens.take(positions)

@@ -16,27 +16,27 @@ if TYPE_CHECKING:
 
 
 class GrammarState:
-    """A place in a grammar. Its matcher never takes another token: a copy does."""
+    """An immutable position in a grammar. `after` advances a copy of the matcher."""
 
-    __slots__ = ("_bits", "_matcher")
+    __slots__ = ("_bitmask", "_matcher")
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
-        self._bits: bytes | None = None
+        self._bitmask: bytes | None = None
 
     @property
-    def bits(self) -> bytes:
-        """One for each token that may come next, the lowest first."""
-        if self._bits is None:
-            self._bits = self._matcher.compute_bitmask()
-        return self._bits
+    def bitmask(self) -> bytes:
+        """The mask has a set bit for each token that may come next, least significant bit first."""
+        if self._bitmask is None:
+            self._bitmask = self._matcher.compute_bitmask()
+        return self._bitmask
 
     @property
     def error(self) -> str:
         return self._matcher.get_error().partition("\n")[0]
 
     def allows(self, token: int) -> bool:
-        return bool(self.bits[token // 8] >> token % 8 & 1)
+        return bool(self.bitmask[token // 8] & (1 << (token % 8)))
 
     def after(self, token: int) -> GrammarState:
         matcher = self._matcher.deep_copy()
@@ -45,7 +45,7 @@ class GrammarState:
 
 
 class Grammar:
-    """The state is None past the end, or past a drafted token that is not allowed. Nobody reads such rows."""
+    """Masks by a grammar. The state is None in rows that nobody reads: past the end or a forbidden draft."""
 
     def __init__(self, matcher: LLMatcher, eos_token_ids: Collection[int]) -> None:
         self._start = GrammarState(matcher)
@@ -58,7 +58,7 @@ class Grammar:
         for row, state in zip(logits, states, strict=True):
             if state is None:
                 continue
-            masked = np.unpackbits(~np.frombuffer(state.bits, np.uint8), count=len(row), bitorder="little")
+            masked = np.unpackbits(~np.frombuffer(state.bitmask, np.uint8), count=len(row), bitorder="little")
             if state.error:  # Its mask would end the sequence as if it were complete.
                 raise ValueError(f"the grammar cannot go on: {state.error}")
             row.masked_fill_(to_device_of(logits, masked.view(np.bool_)), -torch.inf)

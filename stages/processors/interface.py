@@ -1,4 +1,4 @@
-"""The seam through which penalties, masks and callers' own rules change logits."""
+"""The interface through which penalties, masks and callers' own processors change logits."""
 
 from __future__ import annotations
 
@@ -22,20 +22,20 @@ class LogitsProcessor(Protocol[State]):
     """
 
     def start(self, prompt_token_ids: Sequence[int], /) -> State:
-        """The state before the first generated token."""
+        """Returns the state before the first generated token."""
 
     def apply(self, states: Sequence[State], logits: Tensor, /) -> Tensor | None:
         """Changes float32 logits, [len(states), vocabulary], in place, or returns new ones."""
 
     def advance(self, state: State, token: int, /) -> State:
-        """The state after `token`. Must leave `state` as it is."""
+        """Returns the state after `token`, and must leave `state` as it is."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Item:
     """A whole item in a sequence's output."""
 
-    ids: list[str | int]  # The caller's own, from the catalog.
+    ids: list[str | int]  # These are the ids that the caller gave the item in the catalog.
     token_ids: list[int]
 
 
@@ -47,10 +47,10 @@ class Constraint(LogitsProcessor[State], Protocol[State]):
     """
 
     def allowed(self, states: Sequence[State], /) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
-        """What `apply` would leave, as rows and tokens in ascending order. None if that is most tokens."""
+        """Returns the rows and tokens that `apply` would keep, ascending, or None if it would keep most."""
 
     def item(self, state: State, /) -> Item | None:
-        """The item that the last token completed."""
+        """Returns the item that the last token completed, if it completed one."""
 
     def ended(self, state: State, /) -> bool:
         """Whether the sequence stops here."""
@@ -60,4 +60,4 @@ class Constraint(LogitsProcessor[State], Protocol[State]):
 
 
 class NothingLeft(Exception):
-    """Raised by `apply` for a sequence that stops here, without another token."""
+    """`apply` raises this when no token is allowed, and the sequence stops without another."""

@@ -1,4 +1,4 @@
-"""The rows in which processors leave a step's logits. Used on the compute thread only."""
+"""The buffer in which processors leave a step's logits. Only the compute thread uses it."""
 
 from itertools import pairwise
 
@@ -14,27 +14,28 @@ from .tensors import keep_only
 class ProcessedLogits:
     """Remembers which few logits of a row are not masked, so that the others need not be masked again."""
 
-    def __init__(self, room: Tensor) -> None:
-        self.all = room  # To read from only.
-        self._unmasked: list[NDArray[np.int64] | None] = [None] * len(room)  # Flat places, where known.
+    def __init__(self, buffer: Tensor) -> None:
+        self.all = buffer  # Callers only read this, and write through `writable`.
+        self._unmasked: list[NDArray[np.int64] | None] = [None] * len(buffer)  # Flat indices, where known.
 
     def writable(self, rows: slice) -> Tensor:
         self._unmasked[rows] = [None] * (rows.stop - rows.start)
         return self.all[rows]
 
     def keep_only(self, rows: slice, allowed: Allowed, logits: Tensor) -> None:
-        """Gives these rows the allowed ones of the step's logits. `allowed` counts rows from their first."""
+        """Copies the allowed logits into `rows` and masks the rest. Row 0 of `allowed` is `rows.start`."""
+        allowed_rows, tokens = allowed
         if not (logits.is_cpu and logits.dtype == torch.float32):
-            return keep_only(*allowed, logits[rows], out=self.writable(rows))
-        # A forward empties the caches, and numpy then has much less code to fetch than torch.
-        target, (own_rows, tokens) = self.all.numpy(), allowed
-        for row, before in enumerate(self._unmasked[rows], rows.start):
-            if before is None:
+            keep_only(allowed_rows, tokens, logits[rows], out=self.writable(rows))
+            return
+        # A forward empties the CPU's caches, and numpy then has much less code to fetch than torch.
+        target = self.all.numpy()
+        for row, unmasked in enumerate(self._unmasked[rows], rows.start):
+            if unmasked is None:
                 target[row] = -np.inf
             else:
-                target.put(before, -np.inf)
-        places = (own_rows + rows.start) * target.shape[1] + tokens
-        edges = own_rows.searchsorted(np.arange(rows.stop - rows.start + 1)).tolist()
-        self._unmasked[rows] = [places[start:end] for start, end in pairwise(edges)]
-        target.put(places, logits.numpy().take(places))
-        return None
+                target.put(unmasked, -np.inf)
+        indices = (allowed_rows + rows.start) * target.shape[1] + tokens
+        row_edges = allowed_rows.searchsorted(np.arange(rows.stop - rows.start + 1)).tolist()
+        self._unmasked[rows] = [indices[start:end] for start, end in pairwise(row_edges)]
+        target.put(indices, logits.numpy().take(indices))

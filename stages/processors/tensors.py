@@ -7,7 +7,6 @@ from torch import Tensor
 
 
 def to_device_of(logits: Tensor, values: ArrayLike) -> Tensor:
-    """The values on the device of the logits."""
     host = torch.from_numpy(np.asarray(values))
     # A copy from pageable memory may wait for the stream. Torch keeps a pinned block until it has been read.
     return (host.pin_memory() if logits.is_cuda else host).to(logits.device, non_blocking=True)
@@ -15,6 +14,6 @@ def to_device_of(logits: Tensor, values: ArrayLike) -> Tensor:
 
 def keep_only(rows: NDArray[np.int64], tokens: NDArray[np.int64], logits: Tensor, *, out: Tensor) -> None:
     """Fills `out`, which may be `logits` itself, with these logits, and masks all others."""
-    places = to_device_of(logits, rows * logits.shape[1] + tokens)
-    kept = logits.take(places)
-    out.fill_(-torch.inf).put_(places, kept.float())
+    indices = to_device_of(logits, rows * logits.shape[1] + tokens)
+    kept = logits.take(indices)
+    out.fill_(-torch.inf).put_(indices, kept.float())

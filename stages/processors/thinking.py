@@ -1,4 +1,4 @@
-"""Lets a sequence think, for as long as its budget allows, before the rules of its answer apply."""
+"""Lets a sequence think, within its budget, before a grammar or a catalog constrains its answer."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -15,98 +15,100 @@ from .tensors import to_device_of
 
 
 class ThinkingTokens(NamedTuple):
-    opens: int
-    closes: int
-    gap: tuple[int, ...]  # The line breaks that the model was taught to put before its answer.
+    start_id: int
+    end_id: int
+    separator: tuple[int, ...]  # The line breaks that the model was taught to put before its answer.
 
 
 class ReasoningState(NamedTuple):
-    """Where a sequence is. With nothing but `answer`, it is answering."""
+    """A sequence thinks, writes the separator, and then answers. The defaults mean that it is answering."""
 
-    answer: Any  # The state of the answer's rules.
-    may_open: bool = False  # The first token decides whether it thinks at all.
-    spent: int | None = None  # While it thinks, on how many tokens.
-    gap: tuple[int, ...] = ()  # Still to come, between the thinking and the answer.
+    answer: Any  # The state of the inner processor.
+    may_open: bool = False  # The first token decides whether the sequence thinks at all.
+    used: int | None = None  # How many tokens it has thought for, or None if it is not thinking.
+    separator: tuple[int, ...] = ()  # These tokens are still to come before the answer.
 
     @property
-    def under_rules(self) -> bool:
-        return self.spent is None and not self.gap
+    def answering(self) -> bool:
+        return self.used is None and not self.separator
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ReasoningProcessor:
-    rules: LogitsProcessor[Any] | None  # Of the answer. They mask in place.
+    inner: LogitsProcessor[Any] | None  # It constrains the answer, and has to mask in place.
     tokens: ThinkingTokens
-    opened: bool  # By the prompt.
+    opened: bool  # Whether the prompt has already opened the thinking.
     budget: int | None
     eos_token_ids: Collection[int]
 
     def start(self, prompt: Sequence[int]) -> ReasoningState:
-        answer = self.rules.start(prompt) if self.rules else None
-        return ReasoningState(answer, spent=0) if self.opened else ReasoningState(answer, may_open=True)
+        answer = self.inner.start(prompt) if self.inner else None
+        return ReasoningState(answer, used=0) if self.opened else ReasoningState(answer, may_open=True)
 
     def apply(self, states: Sequence[ReasoningState], logits: Tensor) -> None:
         start = 0
-        for under_rules, run in groupby(states, lambda state: state.under_rules):
-            own = list(run)
-            rows, start = logits[start : start + len(own)], start + len(own)
-            if under_rules:
-                self._answer(own, rows)
+        for answering, group in groupby(states, lambda state: state.answering):
+            run = list(group)
+            rows = logits[start : start + len(run)]
+            start += len(run)
+            if answering:
+                self._mask_answer(run, rows)
             else:
-                for state, row in zip(own, rows, strict=True):
-                    self._think(state, row)
+                for state, row in zip(run, rows, strict=True):
+                    self._mask_thinking(state, row)
 
     def advance(self, state: ReasoningState, token: int) -> ReasoningState:
-        if state.may_open and token == self.tokens.opens:
-            return ReasoningState(state.answer, spent=0)
-        if state.under_rules:
-            return ReasoningState(self.rules.advance(state.answer, token) if self.rules else None)
-        if state.spent is None:
-            return ReasoningState(state.answer, gap=state.gap[1:])
-        if token == self.tokens.closes:
-            return ReasoningState(state.answer, gap=self.tokens.gap if self.rules else ())
-        return ReasoningState(state.answer, spent=state.spent + 1)
+        if state.may_open and token == self.tokens.start_id:
+            return ReasoningState(state.answer, used=0)
+        if state.answering:
+            return ReasoningState(self.inner.advance(state.answer, token) if self.inner else None)
+        if state.used is None:
+            return ReasoningState(state.answer, separator=state.separator[1:])
+        if token == self.tokens.end_id:
+            return ReasoningState(state.answer, separator=self.tokens.separator if self.inner else ())
+        return ReasoningState(state.answer, used=state.used + 1)
 
-    def _answer(self, states: Sequence[ReasoningState], logits: Tensor) -> None:
-        if not self.rules:
+    def _mask_answer(self, states: Sequence[ReasoningState], logits: Tensor) -> None:
+        if not self.inner:
             return
-        opening = logits[:, self.tokens.opens].clone()
-        self.rules.apply([state.answer for state in states], logits)
+        opening = logits[:, self.tokens.start_id].clone()
+        self.inner.apply([state.answer for state in states], logits)
         for row, state in enumerate(states):
             if state.may_open:
-                logits[row, self.tokens.opens] = opening[row]
+                logits[row, self.tokens.start_id] = opening[row]
 
-    def _think(self, state: ReasoningState, row: Tensor) -> None:
-        if state.spent is None:
-            _force(row, state.gap[0])
-        elif self.budget is not None and state.spent >= self.budget:
-            _force(row, self.tokens.closes)
-        elif self.rules:  # An answer has to follow.
+    def _mask_thinking(self, state: ReasoningState, row: Tensor) -> None:
+        if state.used is None:
+            _force(row, state.separator[0])
+        elif self.budget is not None and state.used >= self.budget:
+            _force(row, self.tokens.end_id)
+        elif self.inner:  # An answer has to follow.
             row.index_fill_(0, to_device_of(row, np.fromiter(self.eos_token_ids, np.int64)), -torch.inf)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ReasoningConstraint(ReasoningProcessor):
-    """For rules that the dispatcher follows too."""
+    """Wraps a `Constraint`, so that the dispatcher can follow the answer's items too."""
 
-    rules: Constraint[Any]
+    inner: Constraint[Any]
 
     def allowed(self, states: Sequence[ReasoningState]) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
-        if all(state.under_rules and not state.may_open for state in states):
-            return self.rules.allowed([state.answer for state in states])
+        if all(state.answering and not state.may_open for state in states):
+            return self.inner.allowed([state.answer for state in states])
         return None
 
     def item(self, state: ReasoningState) -> Item | None:
-        return self.rules.item(state.answer)
+        return self.inner.item(state.answer)
 
     def ended(self, state: ReasoningState) -> bool:
-        return self.rules.ended(state.answer)
+        return self.inner.ended(state.answer)
 
     def closes(self, state: ReasoningState) -> bool:
-        return self.rules.closes(state.answer)
+        return self.inner.closes(state.answer)
 
 
 def _force(row: Tensor, token: int) -> None:
-    """The token keeps its logit, by which beams are ranked, unless a ban on repeats has masked it."""
+    """Masks all other tokens. This one keeps its logit, which ranks beams, or gets 0 if it was masked."""
     logit = row[token].nan_to_num(neginf=0.0)
-    row.fill_(-torch.inf)[token] = logit
+    row.fill_(-torch.inf)
+    row[token] = logit

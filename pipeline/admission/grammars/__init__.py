@@ -1,1 +1,1 @@
-"""From a request's format and thinking options to the processors that enforce them."""
+"""Compiles a request's output format to the grammar that enforces it."""

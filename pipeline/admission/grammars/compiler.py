@@ -1,4 +1,4 @@
-"""Compiles formats to llguidance's matchers, and keeps the latest. Used on the admission thread only."""
+"""Compiles output formats to llguidance's matchers, and caches them. Only the admission thread uses it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ CACHED_CHARACTERS = 2**20
 
 # Where a grammar leaves no choice of text, llguidance allows only the tokenizer's own tokens for it. If one
 # of those is an added token such as <think>, which is no text to llguidance, the sequence would be stuck.
-_ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class GrammarCompiler:
@@ -34,7 +34,7 @@ class GrammarCompiler:
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
         self._sandbox: Sandbox | None = None
-        # A matcher, or why there is none. The one that was used last comes last.
+        # Each format has a matcher, or the reason why it does not compile. They are in LRU order.
         self._cache: dict[OutputFormat, LLMatcher | str] = {}
 
     def grammar(self, output: OutputFormat) -> Grammar:
@@ -42,11 +42,13 @@ class GrammarCompiler:
             message = f"{output.field} needs a checkpoint with a tokenizer and an end-of-sequence token"
             raise InvalidRequest(message, output.field)
         # A list of choices is flat, and its time grows only with its size.
-        if not (self._isolated or output.kind == "choice") and (size := len(output.text)) > MAX_CHARACTERS:
+        size = len(output.text)
+        if size > MAX_CHARACTERS and not self._isolated and output.kind != "choice":
             message = f"{output.field} has {size:,} characters; the limit is {MAX_CHARACTERS:,}"
             raise InvalidRequest(f"{message} unless the engine has isolate_grammars on", output.field)
         cache = self._cache
-        compiled = cache[output] = cache.pop(output) if output in cache else self._compile(output)
+        compiled = cache.pop(output) if output in cache else self._compile(output)
+        cache[output] = compiled
         while len(cache) > CACHED_GRAMMARS or sum(len(each.text) for each in cache) > CACHED_CHARACTERS:
             del cache[next(iter(cache))]
         if isinstance(compiled, str):
@@ -58,9 +60,9 @@ class GrammarCompiler:
         try:
             if self._isolated and not (self._sandbox and self._sandbox.running):
                 self._sandbox = Sandbox(self._vocabulary_arguments())
-            vocabulary = self._vocabulary  # While any other process builds its own.
+            vocabulary = self._vocabulary  # This is built while a new sandbox builds its own.
             plain = output.text.replace("\\", "")
-            directives = _ANY_SPELLING if any(tag in plain for tag in self._tags) else ""
+            directives = _NO_FORCING if any(tag in plain for tag in self._special_tokens) else ""
             if self._sandbox:
                 return compile_lark(vocabulary, self._sandbox.lark(grammar_of(output), directives))
             return compile_inline(vocabulary, grammar_of(output), directives)
@@ -76,14 +78,11 @@ class GrammarCompiler:
         return LLTokenizer(**self._vocabulary_arguments())
 
     @cached_property
-    def _tags(self) -> list[str]:
+    def _special_tokens(self) -> list[str]:
         added = self._backend.get_added_tokens_decoder().items()
         return [token.content for token_id, token in added if self._vocabulary.is_special_token(token_id)]
 
     def _vocabulary_arguments(self) -> dict[str, Any]:
         size = max(self._vocab_size, self._backend.get_vocab_size())
-        return {
-            "tokenizer": self._backend.to_str(),
-            "n_vocab": size,
-            "eos_token": sorted(self._eos_token_ids),
-        }
+        eos_tokens = sorted(self._eos_token_ids)
+        return {"tokenizer": self._backend.to_str(), "n_vocab": size, "eos_token": eos_tokens}

@@ -16,16 +16,16 @@ MAX_CHARACTERS = 2**15
 # Several times what the longest chain of that size takes. It is address space: only what is used is memory.
 _STACK_BYTES = 2**28
 
-_sizing = threading.Lock()  # The size of new stacks is a setting of the whole process.
+_stack_size_lock = threading.Lock()  # The size of new stacks is a setting of the whole process.
 
 
 def compile_inline(vocabulary: LLTokenizer, grammar: str, directives: str) -> LLMatcher:
-    """Raises `ValueError`, with the reason."""
-    with ThreadPoolExecutor(1, thread_name_prefix="headrace-grammar") as deep:
-        with _sizing:
-            usual = threading.stack_size(_STACK_BYTES)
+    """Compiles on a thread with a very large stack. Raises `ValueError`, with the reason."""
+    with ThreadPoolExecutor(1, thread_name_prefix="headrace-grammar") as executor:
+        with _stack_size_lock:
+            previous_size = threading.stack_size(_STACK_BYTES)
             try:
-                compiled = deep.submit(lambda: compile_lark(vocabulary, as_lark(grammar, directives)))
+                compiled = executor.submit(lambda: compile_lark(vocabulary, as_lark(grammar, directives)))
             finally:
-                threading.stack_size(usual)
+                threading.stack_size(previous_size)
         return compiled.result()

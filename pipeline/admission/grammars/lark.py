@@ -1,4 +1,4 @@
-"""Formats in llguidance's dialect of Lark."""
+"""Writes output formats in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Mapping
@@ -11,16 +11,14 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 
 
 def grammar_of(output: OutputFormat) -> str:
-    """A caller's own grammar is left as it is, and may be in GBNF."""
+    """Returns the format as a grammar. A caller's own grammar is left as it is, and may be in GBNF."""
     from llguidance import regex_to_lark
 
     match output.kind:
         case "json":
             return f"start: {json_rule(json.loads(output.text))}"
-        case "regex":
-            return (
-                f"start: /{regex_to_lark(output.text, 'dw')}/"  # Digits and words in ASCII, as in a schema.
-            )
+        case "regex":  # Digits and words are ASCII, as in a schema.
+            return f"start: /{regex_to_lark(output.text, 'dw')}/"
         case "choice":  # As one lexeme, or the parser would weigh every choice at every step.
             return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, json.loads(output.text)))
         case "grammar":
@@ -28,7 +26,7 @@ def grammar_of(output: OutputFormat) -> str:
 
 
 def json_rule(schema: Mapping[str, Any], *, lenient: bool = False) -> str:
-    """The right side of a rule. If `lenient`, keywords that cannot be enforced are passed over."""
+    """Returns the right side of a rule. If `lenient`, keywords that cannot be enforced are ignored."""
     options = _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
     return "%json " + json.dumps({"x-guidance": options, **schema}, ensure_ascii=False)
 

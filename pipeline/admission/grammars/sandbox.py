@@ -25,7 +25,7 @@ _ALTERNATIVES = 20_000  # llguidance's own 2,000 is too few for an object with 5
 
 
 def as_lark(grammar: str, directives: str) -> str:
-    """Of a grammar in Lark or GBNF. Raises `ValueError` if it is neither."""
+    """Converts a grammar in Lark or GBNF to Lark. Raises `ValueError` if it is neither."""
     from llguidance.gbnf_to_lark import any_to_lark
 
     try:
@@ -35,7 +35,7 @@ def as_lark(grammar: str, directives: str) -> str:
 
 
 def compile_lark(vocabulary: LLTokenizer, source: str) -> LLMatcher:
-    """Raises `ValueError`, with llguidance's reason."""
+    """Returns the grammar's matcher, or raises `ValueError` with llguidance's reason."""
     from llguidance import LLMatcher, LLParserLimits
 
     limits = LLParserLimits(max_items_in_row=_ALTERNATIVES, verbose_errors=False)
@@ -47,10 +47,10 @@ def compile_lark(vocabulary: LLTokenizer, source: str) -> LLMatcher:
 
 
 class Sandbox:
-    """The process, which lives as long as this object, or until a grammar ends it."""
+    """A child process that lives as long as this object, or until a grammar kills it."""
 
     def __init__(self, vocabulary: dict[str, Any]) -> None:
-        """Takes the arguments of `LLTokenizer`."""
+        """`vocabulary` holds the arguments of `LLTokenizer`."""
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__],
             stdin=subprocess.PIPE,
@@ -58,7 +58,7 @@ class Sandbox:
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the engine, which may still have requests to finish.
         )
-        weakref.finalize(self, _end, self._process)
+        weakref.finalize(self, _kill, self._process)
         self._send([list(map(str, sys.path)), vocabulary])
 
     @property
@@ -66,7 +66,7 @@ class Sandbox:
         return self._process.poll() is None
 
     def lark(self, grammar: str, directives: str) -> str:
-        """The grammar, which may be in GBNF, as Lark that compiles. Raises `ValueError` if there is none."""
+        """Returns the grammar as Lark, once the child has compiled it. Raises `ValueError` if it cannot."""
         assert self._process.stdout
         self._send([grammar, directives])
         if line := self._process.stdout.readline():
@@ -88,7 +88,7 @@ class Sandbox:
             self._process.stdin.flush()
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _kill(process: subprocess.Popen[bytes]) -> None:
     with suppress(BrokenPipeError), process:
         process.kill()
 
@@ -112,5 +112,6 @@ def _serve() -> None:
 
 if __name__ == "__main__":
     threading.stack_size(_STACK_BYTES)
-    (server := threading.Thread(target=_serve)).start()
+    server = threading.Thread(target=_serve)
+    server.start()
     server.join()

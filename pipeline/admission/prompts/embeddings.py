@@ -1,4 +1,4 @@
-"""Finds the places of a request's `input_embeddings` in its prompt."""
+"""Finds where a request's `input_embeddings` go in its prompt."""
 
 import reprlib
 from collections import defaultdict
@@ -11,16 +11,16 @@ from .replacement import PromptReplacement
 
 
 def place_embeddings(
-    embeddings: Sequence[InputEmbedding], token_ids: tuple[int, ...], tokenizer: Tokenizer | None, hidden: int
+    embeddings: Sequence[InputEmbedding], token_ids: tuple[int, ...], tokenizer: Tokenizer | None, width: int
 ) -> Iterator[PromptReplacement]:
     by_placeholder: dict[str, list[int]] = defaultdict(list)
     for index, embedding in enumerate(embeddings):
-        rows, width = embedding.vectors.shape
-        if width != hidden:
-            raise refusal(f"{_name(index)} has vectors of width {width:,}; this model's are {hidden:,} wide")
+        rows, given = embedding.vectors.shape
+        if given != width:
+            raise refusal(f"{_name(index)} has vectors of width {given:,}; this model's are {width:,} wide")
         if embedding.position is not None:
-            own = token_ids[embedding.position : embedding.position + rows]
-            yield _expansion(index, embedding, embedding.position, rows, own)
+            covered = token_ids[embedding.position : embedding.position + rows]
+            yield _replacement(index, embedding, embedding.position, rows, covered)
         elif embedding.placeholder is not None:
             by_placeholder[embedding.placeholder].append(index)
 
@@ -36,14 +36,15 @@ def place_embeddings(
             counts = f"{len(occurrences[token]):,} in the prompt and {len(indices):,} among the spans"
             raise refusal(f"{subject}, of which there are {counts}. Give one span for each occurrence.")
         for index, position in zip(indices, occurrences[token], strict=True):
-            yield _expansion(index, embeddings[index], position, 1, (token,) * len(embeddings[index].vectors))
+            repeated = (token,) * len(embeddings[index].vectors)
+            yield _replacement(index, embeddings[index], position, 1, repeated)
 
 
 def _name(index: int) -> str:
     return f"input_embeddings[{index}]"
 
 
-def _expansion(
+def _replacement(
     index: int, embedding: InputEmbedding, position: int, replaces: int, token_ids: tuple[int, ...]
 ) -> PromptReplacement:
     return PromptReplacement(

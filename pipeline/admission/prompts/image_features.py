@@ -1,4 +1,4 @@
-"""Turns images into features between the engine's steps, and remembers them. Imports pillow."""
+"""Encodes images between the engine's steps, and caches their features. This module imports pillow."""
 
 import asyncio
 import hashlib
@@ -22,83 +22,84 @@ from .image_inputs import ImageInput
 MAX_IMAGES = 32
 CACHE_BYTES = 256 << 20
 
-_Key = tuple[str, bytes]  # A request's salt and a picture's digest.
+_Key = tuple[str, bytes]  # A request's cache salt and an image's digest.
 
 
 class ImageFeatures:
-    def __init__(self, encoder: ImageEncoder, device: Device, hidden: int, threads: int) -> None:
+    def __init__(self, encoder: ImageEncoder, device: Device, hidden_size: int, threads: int) -> None:
         """Blocks while it starts a thread. `close` ends its threads, after the device has closed."""
         self._encoder = encoder
         self._device = device
-        self._hidden = hidden
-        self._features: OrderedDict[_Key, NDArray[np.float32]] = OrderedDict()  # The longest unused first.
-        # One picture at a time: that bounds the tiles in memory, and a twin finds its features ready.
-        self._turn = asyncio.Lock()
-        # Not the admission thread, where a large file would hold up every other request.
-        self._pixels = ThreadPoolExecutor(1, thread_name_prefix="headrace-images")
+        self._hidden_size = hidden_size
+        self._cache: OrderedDict[_Key, NDArray[np.float32]] = OrderedDict()  # In LRU order.
+        # One image at a time: that bounds the tiles in memory, and a duplicate finds its features cached.
+        self._encoding = asyncio.Lock()
+        # On the admission thread, a large file would hold up every other request.
+        self._pixel_thread = ThreadPoolExecutor(1, thread_name_prefix="headrace-images")
         # Beside the native kernels, torch has one core on the compute thread. Changing that for each piece
-        # would also change the host's default, so the compute thread lends its turn to one that has all.
-        self._wide = start_compute_thread(threads) if device.torch_device.type == "cpu" else None
+        # would also change the host's default, so the compute thread waits for a thread that has all cores.
+        self._encoder_thread = start_compute_thread(threads) if device.torch_device.type == "cpu" else None
 
     async def open(self, prompt: object) -> list[ImageInput]:
         """Checks a prompt's images. Without any it does not yield, so other requests keep their order."""
         parts = image_parts(prompt)
         if len(parts) > MAX_IMAGES:
             raise InvalidRequest(f"prompt has {len(parts):,} images; it may have {MAX_IMAGES}", "prompt")
-        return [await asyncio.wrap_future(self._pixels.submit(self._open, part)) for part in parts]
+        return [await asyncio.wrap_future(self._pixel_thread.submit(self._open, part)) for part in parts]
 
-    async def encode(self, pictures: Sequence[ImageInput], salt: str) -> None:
-        """Writes each picture's features."""
-        for picture in pictures:
-            key = (salt, picture.digest)
-            if not self._recall(key, picture):
-                async with self._turn:
-                    if not self._recall(key, picture):
-                        await self._encode(picture)
-                        self._remember(key, picture)
+    async def encode(self, images: Sequence[ImageInput], salt: str) -> None:
+        """Fills each image's `features`, from the cache if it can."""
+        for image in images:
+            key = (salt, image.digest)
+            if not self._read_cache(key, image):
+                async with self._encoding:
+                    if not self._read_cache(key, image):
+                        await self._encode(image)
+                        self._write_cache(key, image)
 
     def close(self) -> None:
-        self._pixels.shutdown(cancel_futures=True)
-        if self._wide:
-            self._wide.shutdown()
+        self._pixel_thread.shutdown(cancel_futures=True)
+        if self._encoder_thread:
+            self._encoder_thread.shutdown()
 
     def _open(self, part: ImagePart) -> ImageInput:
         source = own_copy(part)
-        image = decode(part.name, source)
-        layout = self._encoder.layout(image, part.tiled)
-        digest = hashlib.sha256(repr((image.size, layout.tiles, part.tiled)).encode())
-        digest.update(image.tobytes())
+        pixels = decode(part.name, source)
+        layout = self._encoder.layout(pixels, part.tiled)
+        digest = hashlib.sha256(repr((pixels.size, layout.tiles, part.tiled)).encode())
+        digest.update(pixels.tobytes())
         return ImageInput(
             name=part.name,
             digest=digest.digest(),
             token_id=self._encoder.token_id,
             text=layout.text,
             tiles=lambda: self._encoder.tiles(decode(part.name, source), part.tiled),
-            features=np.empty((layout.tiles, self._encoder.tile_tokens, self._hidden), np.float32),
+            features=np.empty((layout.tiles, self._encoder.tile_tokens, self._hidden_size), np.float32),
         )
 
-    async def _encode(self, picture: ImageInput) -> None:
-        """Each tile goes alone, so its bits depend on nothing else. Steps run between any two pieces."""
+    async def _encode(self, image: ImageInput) -> None:
+        """Encodes each tile alone, so its bits depend on nothing else. Steps run between any two pieces."""
         try:
-            tiles = await asyncio.wrap_future(self._pixels.submit(picture.tiles))
-            for value, features in zip(tiles, picture.features, strict=True):
+            tiles = await asyncio.wrap_future(self._pixel_thread.submit(image.tiles))
+            for value, features in zip(tiles, image.features, strict=True):
                 for piece in self._encoder.pieces:
                     value = await self._device.compute(partial(self._run, piece, value)).wait()
                 features[:] = value.numpy()
         except Exception as error:
-            raise RequestFailed(f"{picture.name} could not be encoded: {error!r}") from error
+            raise RequestFailed(f"{image.name} could not be encoded: {error!r}") from error
 
     def _run(self, piece: Callable[[Any], Any], value: Any) -> Any:
-        return self._wide.submit(piece, value).result() if self._wide else piece(value)
+        return self._encoder_thread.submit(piece, value).result() if self._encoder_thread else piece(value)
 
-    def _recall(self, key: _Key, picture: ImageInput) -> bool:
-        if known := key in self._features:
-            self._features.move_to_end(key)
-            picture.features[:] = self._features[key]
-        return known
+    def _read_cache(self, key: _Key, image: ImageInput) -> bool:
+        if key not in self._cache:
+            return False
+        self._cache.move_to_end(key)
+        image.features[:] = self._cache[key]
+        return True
 
-    def _remember(self, key: _Key, picture: ImageInput) -> None:
-        self._features[key] = picture.features
-        size = sum(features.nbytes for features in self._features.values())
+    def _write_cache(self, key: _Key, image: ImageInput) -> None:
+        self._cache[key] = image.features
+        size = sum(features.nbytes for features in self._cache.values())
         while size > CACHE_BYTES:
-            size -= self._features.popitem(last=False)[1].nbytes
+            size -= self._cache.popitem(last=False)[1].nbytes

@@ -1,4 +1,4 @@
-"""From what a caller gave as an image to upright RGB pixels, within limits. Imports pillow."""
+"""Decodes a caller's image to upright RGB pixels, within limits. This module imports pillow."""
 
 import base64
 from collections.abc import Iterator
@@ -16,25 +16,24 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
 def own_copy(part: ImagePart) -> bytes | Image.Image:
-    """A file's bytes, or pixels, that the caller cannot change any more."""
+    """Returns a copy of the file's bytes or of the pixels, which the caller cannot change any more."""
     if isinstance(part.source, Image.Image):
-        with _blaming(part.name):
+        with _refusing_errors(part.name):
             return _upright_rgb(part.name, part.source)
     url = part.source
     if not isinstance(url, str):
-        raise _refusal(
-            f"{part.name} has a {type(url).__name__} as its image; give a data: URL or a PIL image"
-        )
+        kind = type(url).__name__
+        raise _refusal(f"{part.name} has a {kind} as its image; give a data: URL or a PIL image")
     if url[:5].lower() != "data:":
         rule = "Headrace fetches no remote URL and reads no local path"
         raise _refusal(f"{part.name} is not a data: URL. {rule}: send data:image/png;base64,…")
     header, _, data = url.partition(",")
     if not header.lower().endswith(";base64"):
         raise _refusal(f"{part.name} is a data: URL without base64. Send data:image/png;base64,…")
-    if (size := len(data) * 3 // 4 - data[-2:].count("=")) > MAX_BYTES:
-        raise _refusal(
-            f"{part.name} has {size:,} bytes; an image may have {MAX_BYTES:,}. Send a smaller one."
-        )
+    size = len(data) * 3 // 4 - data[-2:].count("=")
+    if size > MAX_BYTES:
+        problem = f"{part.name} has {size:,} bytes; an image may have {MAX_BYTES:,}"
+        raise _refusal(f"{problem}. Send a smaller one.")
     try:
         return base64.b64decode(data, validate=True)
     except ValueError as error:
@@ -42,10 +41,10 @@ def own_copy(part: ImagePart) -> bytes | Image.Image:
 
 
 def decode(name: str, source: bytes | Image.Image) -> Image.Image:
-    """Takes what `own_copy` gave."""
+    """Returns the pixels of what `own_copy` returned."""
     if isinstance(source, Image.Image):
         return source
-    with _blaming(name), Image.open(BytesIO(source), formats=_FORMATS) as image:
+    with _refusing_errors(name), Image.open(BytesIO(source), formats=_FORMATS) as image:
         _check_size(name, image)  # Looking for a second frame can decode the first.
         # The further frames of a camera's JPEG are previews and depth maps.
         if image.format != "MPO" and getattr(image, "is_animated", False):
@@ -70,7 +69,7 @@ def _check_size(name: str, image: Image.Image) -> None:
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _refusing_errors(name: str) -> Iterator[None]:
     try:
         yield
     except InvalidRequest:

@@ -1,4 +1,4 @@
-"""A request's images, and their places in its prompt."""
+"""A request's images, and where they go in its prompt."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,37 +16,35 @@ from .replacement import PromptReplacement
 class ImageInput:
     """An image that has passed its checks."""
 
-    name: str  # What an error calls it.
-    digest: bytes  # Of everything that decides its features.
-    token_id: int  # Stands for it in the prompt,
-    text: str  # and gives way to this, where it recurs for each vector.
-    tiles: Callable[
-        [], NDArray[np.float32]
-    ]  # Made when needed: they can be thousands of times the file's size.
-    features: NDArray[np.float32]  # [tiles, tokens, hidden]. Unwritten until `ImageFeatures.encode`.
+    name: str  # Errors call the image by this name.
+    digest: bytes  # It hashes everything that decides the features.
+    token_id: int  # This placeholder stands for the image in the prompt.
+    text: str  # This replaces the placeholder, and repeats it for each feature vector.
+    # The tiles are made when needed, since they can be thousands of times the file's size.
+    tiles: Callable[[], NDArray[np.float32]]
+    features: NDArray[np.float32]  # [tiles, tokens, hidden]. `ImageFeatures.encode` fills it.
 
 
-def place_pictures(
-    pictures: Sequence[ImageInput], token_ids: Sequence[int], tokenizer: Tokenizer
+def place_images(
+    images: Sequence[ImageInput], token_ids: Sequence[int], tokenizer: Tokenizer
 ) -> Iterator[PromptReplacement]:
-    """The spans are views of the pictures' features, so a prompt can be checked before they are known."""
-    token = pictures[0].token_id
+    """Yields spans that are views of the features, so a prompt can be checked before images are encoded."""
+    token = images[0].token_id
     positions = _positions(token, token_ids)
-    if len(positions) != len(pictures):
+    if len(positions) != len(images):
         marker = tokenizer.backend.id_to_token(token)
-        counts = f"the messages have {len(pictures):,} images and {len(positions):,} places for one"
-        raise InvalidRequest(
-            f"{counts}. The template writes {marker} for each; keep it out of the text.", "prompt"
-        )
-    for picture, position in zip(pictures, positions, strict=True):
-        own = tokenizer.backend.encode(picture.text, add_special_tokens=False).ids
-        starts = _positions(token, own)[:: picture.features.shape[1]]
+        counts = f"the messages have {len(images):,} images and {len(positions):,} places for one"
+        remedy = f"The template writes {marker} for each; keep it out of the text."
+        raise InvalidRequest(f"{counts}. {remedy}", "prompt")
+    for image, position in zip(images, positions, strict=True):
+        image_ids = tokenizer.backend.encode(image.text, add_special_tokens=False).ids
+        starts = _positions(token, image_ids)[:: image.features.shape[1]]  # Each tile is one span.
         yield PromptReplacement(
-            name=picture.name,
+            name=image.name,
             field="prompt",
             position=position,
-            token_ids=tuple(own),
-            spans=tuple(Span(start, tile) for start, tile in zip(starts, picture.features, strict=True)),
+            token_ids=tuple(image_ids),
+            spans=tuple(Span(start, tile) for start, tile in zip(starts, image.features, strict=True)),
         )
 
 

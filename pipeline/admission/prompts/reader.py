@@ -1,8 +1,8 @@
 """Checks a caller's prompt, and gives its token ids and vectors."""
 
-import numbers
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, cast
 
 from ....stages.requests.config import GenerationConfig
@@ -11,7 +11,7 @@ from ...telemetry.reports import EngineInfo
 from ...text.content import Message
 from ...text.tokenizer import Tokenizer
 from .embeddings import place_embeddings
-from .image_inputs import ImageInput, place_pictures
+from .image_inputs import ImageInput, place_images
 from .replacement import ExpandedPrompt, expand
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -25,7 +25,7 @@ class PromptReader:
         self._info = info
 
     def token_ids(self, prompt: Prompt, config: GenerationConfig) -> tuple[int, ...]:
-        """The ids that positions refer to: nothing is expanded yet."""
+        """Returns the prompt's ids before `expand`. An embedding's position refers to these."""
         prompt = _sequence(prompt, "prompt", "text, token ids or a list of messages")
         if not prompt:
             raise InvalidRequest("prompt is empty; it needs at least 1 token", "prompt")
@@ -36,31 +36,31 @@ class PromptReader:
         context = self._info.max_model_len
         if isinstance(prompt, str) or chat:
             if not self._tokenizer:
-                raise InvalidRequest(
-                    "this checkpoint has no tokenizer. Send the prompt as token ids.", "prompt"
-                )
+                message = "this checkpoint has no tokenizer. Send the prompt as token ids."
+                raise InvalidRequest(message, "prompt")
             prompt = self._tokenizer.encode(cast("str | Sequence[Message]", prompt), config, context)
             if not prompt:
                 raise InvalidRequest("prompt gives no tokens; it needs at least 1", "prompt")
         return self._within_context("prompt", prompt)
 
     def expand(
-        self, token_ids: tuple[int, ...], config: GenerationConfig, pictures: Sequence[ImageInput]
+        self, token_ids: tuple[int, ...], config: GenerationConfig, images: Sequence[ImageInput]
     ) -> ExpandedPrompt:
-        """What the model reads: the ids with the request's `input_embeddings` and pictures laid in."""
-        own = place_embeddings(config.input_embeddings, token_ids, self._tokenizer, self._info.hidden_size)
-        images = place_pictures(pictures, token_ids, self._tokenizer) if pictures and self._tokenizer else ()
-        return expand(token_ids, [*own, *images], self._info.max_model_len)
+        """Returns what the model reads: the ids with the request's `input_embeddings` and images put in."""
+        tokenizer, info = self._tokenizer, self._info
+        replacements = list(place_embeddings(config.input_embeddings, token_ids, tokenizer, info.hidden_size))
+        if images and tokenizer:
+            replacements += place_images(images, token_ids, tokenizer)
+        return expand(token_ids, replacements, info.max_model_len)
 
     def text(self, token_ids: Sequence[int], config: GenerationConfig) -> str:
         if not self._tokenizer:
             raise InvalidRequest("this checkpoint has no tokenizer, so its token ids have no text")
         checked = self._within_context("token_ids", _sequence(token_ids, "token_ids", "a list of integers"))
-        text: str = self._tokenizer.backend.decode(checked, skip_special_tokens=config.skip_special_tokens)
-        return text
+        return str(self._tokenizer.backend.decode(checked, skip_special_tokens=config.skip_special_tokens))
 
     def token_bytes(self, token: int, skip_special_tokens: bool) -> bytes:
-        """Quick, and safe on any thread."""
+        """Returns a token's bytes. Unlike the other methods it is quick, and safe on any thread."""
         if not (type(token) is int and 0 <= token < self._info.vocab_size):
             (token,) = self.check_ids("token_id", [token])
         if not self._tokenizer or (skip_special_tokens and token in self._tokenizer.token_bytes.special):
@@ -70,16 +70,15 @@ class PromptReader:
     def check_ids(self, field: str, tokens: Iterable[Any]) -> tuple[int, ...]:
         size = self._info.vocab_size
         for token in tokens:
-            whole = type(token) is int or (
-                isinstance(token, numbers.Integral) and not isinstance(token, bool)
-            )
-            if not whole or not 0 <= token < size:
+            is_integer = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
+            if not (is_integer and 0 <= token < size):
                 message = f"{field} has {reprlib.repr(token)}; token ids are integers from 0 to {size - 1:,}"
                 raise InvalidRequest(message, field)
         return tuple(map(int, tokens))
 
     def _within_context(self, field: str, tokens: Sequence[Any]) -> tuple[int, ...]:
-        if len(tokens) > (context := self._info.max_model_len):
+        context = self._info.max_model_len
+        if len(tokens) > context:
             message = f"{field} has {len(tokens):,} tokens; this model takes {context:,}. Shorten it."
             raise ContextExceeded(message, field)
         return self.check_ids(field, tokens)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-# Without case, spaces or punctuation. The first of each kind wins over the others.
+# Names are compared without case, spaces or punctuation. The first of each kind wins over the others.
 _TOKENS = ("tokenids", "tokens", "inputids")
 _TEXT = (
     *("text", "title", "name", "item", "product", "label"),
@@ -22,41 +22,42 @@ WANTED = "text (or title, name) or token_ids"
 
 
 class Columns(NamedTuple):
-    """Positions among the names."""
+    """The indices of the columns that hold the item and its id."""
 
     item: int
     id: int | None
-    tokens: bool  # The item is token ids, and not text.
+    tokens: bool  # Whether the item is token ids rather than text.
 
 
 def count_known(names: Sequence[str]) -> int:
-    return sum(_plain(name) in _KNOWN for name in names)
+    return sum(_normalized(name) in _KNOWN for name in names)
 
 
 @lru_cache(maxsize=64)  # Every line of JSON Lines asks again.
 def find_columns(names: tuple[str, ...]) -> Columns:
-    """Raises ValueError where it would have to guess."""
+    """Picks the item's and the id's columns by name. Raises `ValueError` where it would have to guess."""
     tokens = _find(names, _TOKENS, "token_ids")
     item = _find(names, _TEXT, "text") if tokens is None else tokens
     if item is None:
         raise ValueError(f"none of {_listed(names)} names the item. Call it {WANTED}.")
     item_id = _find(names, _ID, "id")
     others = [name for position, name in enumerate(names) if position != item]
-    if item_id is None and (suspects := list(filter(_LIKE_AN_ID.search, others))):
-        raise ValueError(f"{_listed(suspects)} may be the item's id. Call it id, or take it out.")
+    id_like = list(filter(_LIKE_AN_ID.search, others)) if item_id is None else []
+    if id_like:
+        raise ValueError(f"{_listed(id_like)} may be the item's id. Call it id, or take it out.")
     return Columns(item, item_id, tokens is not None)
 
 
 def _find(names: Sequence[str], known: Sequence[str], spelling: str) -> int | None:
-    found = [position for position, name in enumerate(names) if _plain(name) in known]
-    found = [position for position in found if _plain(names[position]) == known[0]] or found
+    found = [position for position, name in enumerate(names) if _normalized(name) in known]
+    found = [position for position in found if _normalized(names[position]) == known[0]] or found
     if len(found) > 1:
-        rivals = _listed([names[position] for position in found])
-        raise ValueError(f"each of {rivals} could be the item's {spelling}. Call just one {spelling}.")
+        candidates = _listed([names[position] for position in found])
+        raise ValueError(f"each of {candidates} could be the item's {spelling}. Call just one {spelling}.")
     return found[0] if found else None
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 

@@ -1,41 +1,36 @@
-"""Files with an item a line: text and JSON Lines."""
+"""Reads files with one item on each line: plain text and JSON Lines."""
 
 import json
 from collections.abc import Iterator
 
 from .columns import find_columns
-from .raw import Entry, RawItems, checked_id, checked_item, from_lines, on_line, refusal
+from .raw import Entry, Record, checked_id, checked_item, on_line, refusal
 
 
-def read_text(file: str, text: str) -> RawItems:
-    def records() -> Iterator[tuple[int, Entry, None]]:
-        for number, line in _filled_lines(text):
-            if "\t" in line:
-                raise refusal(on_line(file, number), "the item has a tab. If this is a table, name it .tsv.")
-            yield number, line, None
-
-    return from_lines(file, records())
+def read_text(file: str, text: str) -> Iterator[Record]:
+    for number, line in _nonblank_lines(text):
+        if "\t" in line:
+            raise refusal(on_line(file, number), "the item has a tab. If this is a table, name it .tsv.")
+        yield number, line, None
 
 
-def read_json_lines(file: str, text: str) -> RawItems:
-    def records() -> Iterator[tuple[int, Entry, str | int | None]]:
-        for number, line in _filled_lines(text):
-            try:
-                yield number, *_record(json.loads(line))
-            except json.JSONDecodeError as error:
-                problem = f"not JSON ({error.msg}, column {error.colno}). Each item takes one whole line."
-                raise refusal(on_line(file, number), problem) from None
-            except (ValueError, RecursionError) as error:
-                raise refusal(on_line(file, number), str(error)) from None
-
-    return from_lines(file, records())
+def read_json_lines(file: str, text: str) -> Iterator[Record]:
+    for number, line in _nonblank_lines(text):
+        try:
+            yield number, *_item_and_id(json.loads(line))
+        except json.JSONDecodeError as error:
+            problem = f"not JSON ({error.msg}, column {error.colno}). Each item takes one whole line."
+            raise refusal(on_line(file, number), problem) from None
+        except (ValueError, RecursionError) as error:
+            raise refusal(on_line(file, number), str(error)) from None
 
 
-def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
-    return ((number, line) for number, line in enumerate(map(str.strip, text.split("\n")), 1) if line)
+def _nonblank_lines(text: str) -> Iterator[tuple[int, str]]:
+    lines = map(str.strip, text.split("\n"))
+    return ((number, line) for number, line in enumerate(lines, 1) if line)
 
 
-def _record(value: object) -> tuple[Entry, str | int | None]:
+def _item_and_id(value: object) -> tuple[Entry, str | int | None]:
     if not isinstance(value, dict):
         return checked_item(value), None
     given = {name: each for name, each in value.items() if each is not None}

@@ -1,4 +1,4 @@
-"""RTP-LLM's tree file: for each path so far, the tokens that may follow."""
+"""Reads RTP-LLM's tree file, which lists for each path so far the tokens that may follow."""
 
 import json
 import reprlib

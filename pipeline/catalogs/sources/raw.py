@@ -12,17 +12,18 @@ from numpy.typing import NDArray
 
 from ....stages.requests.errors import InvalidRequest
 
-Entry = str | list[int]
+Entry = str | list[int]  # An item is given as text or as token ids.
+Record = tuple[int, Entry, str | int | None]  # A line number, the item on that line, and its id.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RawItems:
-    """At least one item, none of them empty. Token ids are not yet checked against a vocabulary."""
+    """A source's items, of which none is empty. Token ids are not yet checked against a vocabulary."""
 
     items: list[Entry] | NDArray[np.integer]  # An array is [items, tokens].
     ids: Sequence[str | int] | NDArray[Any] | None = None  # One for each item. None numbers them from 0.
     end_token_id: int | None = None
-    place: Callable[[int], str]  # Where an item stands, for errors.
+    place: Callable[[int], str]  # It tells an error message where an item stands in the source.
 
 
 def refusal(place: object, problem: str) -> InvalidRequest:
@@ -38,7 +39,7 @@ def is_integer(value: object) -> bool:
 
 
 def checked_item(item: Any) -> Entry:
-    """Raises ValueError, to which the caller adds the place. So does `checked_id`."""
+    """Returns text or a list of ints. Like `checked_id`, it raises a `ValueError` that names no place."""
     if hasattr(item, "tolist"):
         item = item.tolist()
     if not isinstance(item, str) and not (isinstance(item, list | tuple) and all(map(is_integer, item))):
@@ -58,8 +59,8 @@ def checked_id(value: Any) -> str | int:
     return str(value)
 
 
-def from_lines(file: str, records: Iterable[tuple[int, Entry, str | int | None]]) -> RawItems:
-    """Each record is a line number, an item and its id. All have an id, or none has."""
+def from_records(file: str, records: Iterable[Record]) -> RawItems:
+    """Collects a file's records. Either all have an id, or none has."""
     lines, items, ids = array("q"), list[Entry](), list[str | int]()
     for line, item, item_id in records:
         if items and (item_id is not None) != bool(ids):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .lines import read_json_lines, read_text
 from .prefix_dict import read_prefix_dict
-from .raw import RawItems, checked_id, checked_item, on_line, refusal
+from .raw import RawItems, checked_id, checked_item, from_records, on_line, refusal
 from .table import read_table
 
 Source = str | os.PathLike[str] | Sequence[str | Sequence[int]] | NDArray[Any] | Tensor
@@ -23,19 +23,19 @@ T = TypeVar("T")
 
 MAX_FILE_BYTES = 1 << 30
 
-_READERS = {
+_RECORD_READERS = {
     "": read_text,
     ".txt": read_text,
     ".csv": read_table,
     ".tsv": read_table,
     ".jsonl": read_json_lines,
     ".ndjson": read_json_lines,
-    ".json": read_prefix_dict,
 }
+_SUFFIXES = (*_RECORD_READERS, ".json", ".npy")
 
 
 def read_source(source: Source, ids: object = None) -> RawItems:
-    """A string is a path. Raises `InvalidRequest`, with the file and line where there is one."""
+    """Reads a path, a list or an array. Raises `InvalidRequest`, with the file and line if there is one."""
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         raw = _read_file(name)
@@ -53,7 +53,7 @@ def read_source(source: Source, ids: object = None) -> RawItems:
 
 @contextmanager
 def checked_file(file: str) -> Iterator[Path]:
-    """The path of a regular file within the limit. A failure to read it in the block is a refusal too."""
+    """Yields the path of a regular file within the limit. A failure to read it in the block is refused."""
     try:
         path = Path(os.path.expanduser(Path(file)))  # noqa: PTH111 (pathlib's raises for an unknown user)
         status = path.stat()
@@ -67,8 +67,9 @@ def checked_file(file: str) -> Iterator[Path]:
 
 
 def _read_file(file: str) -> RawItems:
-    if (suffix := Path(file).suffix.lower()) not in (*_READERS, ".npy"):
-        raise refusal(file, f"a catalog's file ends in {', '.join(filter(None, _READERS))} or .npy")
+    suffix = Path(file).suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise refusal(file, f"a catalog's file ends in {', '.join(filter(None, _SUFFIXES[:-1]))} or .npy")
     try:
         with checked_file(file) as path:
             if suffix == ".npy":
@@ -77,14 +78,16 @@ def _read_file(file: str) -> RawItems:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise refusal(on_line(file, line), "this is not UTF-8. Save the file as UTF-8.") from None
-    if (nul := text.find("\0")) >= 0:
-        line = text.count("\n", 0, nul) + 1
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
         raise refusal(on_line(file, line), "there is a NUL character. Save the file as UTF-8 text.")
-    return _READERS[suffix](file, text)
+    if suffix == ".json":
+        return read_prefix_dict(file, text)
+    return from_records(file, _RECORD_READERS[suffix](file, text))
 
 
 def _load_array(file: str, path: Path) -> NDArray[Any]:
-    """Read, not mapped: a mapped file that is then overwritten would end the process."""
+    """Reads the file rather than mapping it: a mapped file that is overwritten would end the process."""
     try:
         with path.open("rb") as stream:
             return np.asarray(read_array(stream, allow_pickle=False))  # type: ignore[no-untyped-call]
@@ -94,10 +97,10 @@ def _load_array(file: str, path: Path) -> NDArray[Any]:
 
 def _read_values(source: object) -> RawItems:
     place = "items[{}]".format
-    values = _in_order("items", source)
+    values = _as_ordered("items", source)
     if isinstance(values, np.ndarray) and values.dtype.kind not in "OUT":
         return _from_array("items", values, place)
-    return RawItems(items=_each("items", values, checked_item), place=place)
+    return RawItems(items=_check_each("items", values, checked_item), place=place)
 
 
 def _from_array(name: str, array: NDArray[Any], place: Callable[[int], str]) -> RawItems:
@@ -109,15 +112,15 @@ def _from_array(name: str, array: NDArray[Any], place: Callable[[int], str]) -> 
 
 
 def _read_ids(ids: object, count: int) -> list[str | int] | NDArray[Any]:
-    values = _in_order("ids", ids)
+    values = _as_ordered("ids", ids)
     if len(values) != count:
         raise refusal("ids", f"there are {len(values):,} ids for {count:,} items")
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iuU":
         return values
-    return _each("ids", values, checked_id)
+    return _check_each("ids", values, checked_id)
 
 
-def _in_order(name: str, values: object) -> Collection[Any]:
+def _as_ordered(name: str, values: object) -> Collection[Any]:
     if isinstance(values, Tensor):
         values = values.numpy(force=True)
     elif hasattr(values, "__array__"):  # A data frame's column, too.
@@ -127,7 +130,7 @@ def _in_order(name: str, values: object) -> Collection[Any]:
     return values
 
 
-def _each(name: str, values: Collection[Any], check: Callable[[Any], T]) -> list[T]:
+def _check_each(name: str, values: Collection[Any], check: Callable[[Any], T]) -> list[T]:
     checked: list[T] = []
     try:
         for value in values:

@@ -1,4 +1,4 @@
-"""CSV and TSV."""
+"""Reads CSV and TSV files."""
 
 import csv
 import io
@@ -8,18 +8,14 @@ from collections.abc import Iterator
 from itertools import islice
 
 from .columns import WANTED, count_known, find_columns
-from .raw import Entry, RawItems, from_lines, on_line, refusal
+from .raw import Record, on_line, refusal
 
 HEADER_LINES = 20  # A title and notes may stand above the header.
 
 _TOKEN_LIST = re.compile(r"[\[(]?\s*\d{1,10}([\s,;|_]+\d{1,10})*[\s,]*[\])]?", re.ASCII)
 
 
-def read_table(file: str, text: str) -> RawItems:
-    return from_lines(file, _records(file, text))
-
-
-def _records(file: str, text: str) -> Iterator[tuple[int, Entry, str | int | None]]:
+def read_table(file: str, text: str) -> Iterator[Record]:
     lines = io.StringIO(text)
     above, delimiter = _find_header(file, list(islice(lines, HEADER_LINES)))
     lines.seek(0)
@@ -31,7 +27,8 @@ def _records(file: str, text: str) -> Iterator[tuple[int, Entry, str | int | Non
         columns = find_columns(tuple(header))
         while True:
             line = above + rows.line_num + 1
-            if (row := next(rows, None)) is None:
+            row = next(rows, None)
+            if row is None:
                 return
             cells = [cell.strip() for cell in row]
             if not any(cells) or cells == header:  # Joined exports repeat it.
@@ -45,12 +42,9 @@ def _records(file: str, text: str) -> Iterator[tuple[int, Entry, str | int | Non
             for position in (columns.item, columns.id):
                 if position is not None and not cells[position]:
                     raise ValueError(f"the {header[position]!r} cell is empty. Fill it, or take the row out.")
-            item = cells[columns.item]
-            yield (
-                line,
-                _token_ids(item) if columns.tokens else item,
-                None if columns.id is None else cells[columns.id],
-            )
+            item = _token_ids(cells[columns.item]) if columns.tokens else cells[columns.item]
+            item_id = None if columns.id is None else cells[columns.id]
+            yield line, item, item_id
     except csv.Error as error:
         problem = f"{error}. Close each quoted cell, and double the quotes inside it."
         raise refusal(on_line(file, line), problem) from None
@@ -59,7 +53,7 @@ def _records(file: str, text: str) -> Iterator[tuple[int, Entry, str | int | Non
 
 
 def _find_header(file: str, lines: list[str]) -> tuple[int, str]:
-    """The lines above the header, and the delimiter: the first pair that gives the most known names."""
+    """Returns the header's line index and the delimiter: the first pair that gives the most known names."""
     delimiters = "\t,;|" if file.lower().endswith(".tsv") else ",;\t|"
     known = {
         (above, delimiter): count_known(line.split(delimiter))

@@ -1,4 +1,4 @@
-"""Keeps a sequence to whole items, none of them banned and none twice."""
+"""Keeps a sequence to whole items, of which none is banned and none comes twice."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from .trie import Allowed, Branches, ItemTrie, Node
 
 
 class Cursor(NamedTuple, Generic[Node]):
-    """Where a sequence is."""
+    """A sequence's position in the trie, and what it has generated so far."""
 
-    trail: tuple[Node, ...]  # From the root, within the present item.
-    tally: TakenItems[Node]  # The bans, and its own earlier items.
+    trail: tuple[Node, ...]  # The path from the root to where the sequence is in its current item.
+    taken: TakenItems[Node]  # The banned items and the sequence's own earlier ones.
     items: int = 0
-    completed: tuple[Node, ...] = ()  # The trail of the item that its last token completed.
+    completed: tuple[Node, ...] = ()  # The path of the item that its last token completed.
     ended: bool = False
-    closed: bool = False
+    closed: bool = False  # Whether its last token was an end marker.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -34,28 +34,28 @@ class WholeItems(Generic[Node]):
         return Cursor((root,), TakenItems(self.space, self.unbanned), ended=not self.unbanned.left(root))
 
     def apply(self, states: Sequence[Cursor[Node]], logits: Tensor) -> None:
-        self.space.mask(self._choices(states), logits)
+        self.space.mask(self._branches(states), logits)
 
     def allowed(self, states: Sequence[Cursor[Node]]) -> Allowed | None:
-        return self.space.allowed(self._choices(states))
+        return self.space.allowed(self._branches(states))
 
-    def choice(self, state: Cursor[Node], tally: TakenItems[Node]) -> Branches[Node]:
-        node, between = state.trail[-1], len(state.trail) == 1
-        may_end = between and self.may_end_after is not None and state.items >= self.may_end_after
-        return Branches(node, tally.full(node), may_end)
+    def choice(self, state: Cursor[Node], taken: TakenItems[Node]) -> Branches[Node]:
+        between_items = len(state.trail) == 1
+        may_end = between_items and self.may_end_after is not None and state.items >= self.may_end_after
+        return Branches(state.trail[-1], taken.exhausted(state.trail[-1]), may_end)
 
     def advance(self, state: Cursor[Node], token: int) -> Cursor[Node]:
-        space, tally = self.space, state.tally
-        node = None if state.ended else space.child(state.trail[-1], token)
-        if node is None:
-            return Cursor(state.trail, tally, state.items, ended=True, closed=True)
-        trail = (*state.trail, node)
-        if not space.is_leaf(node):
-            return Cursor(trail, tally, state.items)
+        trie, taken = self.space, state.taken
+        node = None if state.ended else trie.child(state.trail[-1], token)
+        if node is None:  # The token ends the sequence, or comes after its end.
+            return Cursor(state.trail, taken, state.items, ended=True, closed=True)
+        path = (*state.trail, node)
+        if not trie.is_leaf(node):
+            return Cursor(path, taken, state.items)
         items = state.items + 1
-        if items == self.max_items or tally.left(space.root) == 1:
-            return Cursor(trail, tally, items, trail, ended=True, closed=space.is_closing(node))
-        return Cursor((space.root,), tally.plus(trail), items, trail)
+        if items == self.max_items or taken.left(trie.root) == 1:
+            return Cursor(path, taken, items, completed=path, ended=True, closed=trie.is_closing(node))
+        return Cursor((trie.root,), taken.with_item(path), items, completed=path)
 
     def item(self, state: Cursor[Node]) -> Item | None:
         return self.space.item(state.completed) if state.completed else None
@@ -66,7 +66,7 @@ class WholeItems(Generic[Node]):
     def closes(self, state: Cursor[Node]) -> bool:
         return state.closed
 
-    def _choices(self, states: Sequence[Cursor[Node]]) -> list[Branches[Node]]:
+    def _branches(self, states: Sequence[Cursor[Node]]) -> list[Branches[Node]]:
         if not self.unbanned.left(self.space.root):
             raise NothingLeft
-        return [self.choice(state, state.tally) for state in states]
+        return [self.choice(state, state.taken) for state in states]

@@ -1,4 +1,4 @@
-"""The caller's own ids of a catalog's rows, and the way back from ids to their rows."""
+"""The ids that the caller gave a catalog's rows, and the index from ids back to rows."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -22,33 +22,29 @@ class Ids:
             self._rows = keys.argsort().astype(np.int32)
             self._keys = keys[self._rows]
 
-    def __getitem__(self, row: int) -> Id:
-        return self.values[row]
-
     def rows_of(self, ids: Collection[Id]) -> NDArray[np.int64]:
-        """Each row once. 7 is "7": a table's ids are text, whatever they are in its owner's database."""
+        """Returns each matching row once. 7 matches "7", because a table's ids are always read as text."""
         keys: NDArray[np.int64] = np.unique(_hashes(ids) if self._hashed else _integers(ids))
         if isinstance(self.values, range):
             return keys[keys.searchsorted(0) : keys.searchsorted(len(self.values))]
         starts, ends = self._keys.searchsorted(keys), self._keys.searchsorted(keys, "right")
         counts = ends - starts
-        rows: NDArray[np.int32] = self._rows[
-            np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)
-        ]
+        matches = np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)  # All of start:end.
+        rows: NDArray[np.int32] = self._rows[matches]
         if self._hashed:  # Another id may have the same hash.
-            wanted = set(map(_spelled, ids))
-            rows = rows[[_spelled(self.values[row]) in wanted for row in rows.tolist()]]
+            wanted = set(map(_as_text, ids))
+            rows = rows[[_as_text(self.values[row]) in wanted for row in rows.tolist()]]
         return rows.astype(np.int64)
 
 
-def _spelled(each: Id) -> Id:
-    """Python refuses to spell an integer of thousands of digits."""
+def _as_text(each: Id) -> Id:
+    """Spells out an integer, unless it is huge: Python refuses one of thousands of digits."""
     return str(each) if isinstance(each, int) and each.bit_length() <= 1024 else each
 
 
 def _hashes(ids: Iterable[Id]) -> NDArray[np.int64]:
     # A generator, unlike `map`, lets other threads run.
-    return np.fromiter((hash(_spelled(each)) for each in ids), np.int64)
+    return np.fromiter((hash(_as_text(each)) for each in ids), np.int64)
 
 
 def _integers(ids: Iterable[Id]) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""Counts the items that are no longer to be had, so that a prefix is masked when its last one goes."""
+"""Counts the items that have been taken, so that a prefix is masked once its last item is gone."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,51 +8,52 @@ from .trie import ItemTrie, Node
 
 
 class Availability(Protocol[Node]):
-    """What is left of a space."""
+    """Tells which of a trie's items may still be generated."""
 
     def left(self, node: Node, /) -> int:
-        """How many items, at or below it."""
+        """How many items are left at or below this node."""
 
-    def full(self, node: Node, /) -> Sequence[Node]:
-        """The children below which nothing is left."""
+    def exhausted(self, node: Node, /) -> Sequence[Node]:
+        """Returns the node's children below which no item is left."""
 
 
 class TakenItems(Generic[Node]):
-    """Holds only the nodes that it has counted. It adds to a base, which many tallies may share."""
+    """An `Availability` that subtracts from a shared base, and stores only the nodes that it has counted."""
 
-    __slots__ = ("_base", "_full", "_space", "_taken")
+    __slots__ = ("_base", "_exhausted", "_taken", "_trie")
 
-    def __init__(self, space: ItemTrie[Node], base: Availability[Node] | None = None) -> None:
-        self._space = space
+    def __init__(self, trie: ItemTrie[Node], base: Availability[Node] | None = None) -> None:
+        self._trie = trie
         self._base = base
         self._taken: dict[Node, int] = {}
-        self._full: dict[Node, list[Node]] = {}
+        self._exhausted: dict[Node, list[Node]] = {}
 
     def left(self, node: Node) -> int:
-        before = self._base.left(node) if self._base else self._space.size(node)
+        before = self._base.left(node) if self._base else self._trie.size(node)
         return before - self._taken.get(node, 0)
 
-    def full(self, node: Node) -> Sequence[Node]:
-        own = self._full.get(node, ())
-        before = self._base.full(node) if self._base else ()
-        return [*before, *own] if own else before
+    def exhausted(self, node: Node) -> Sequence[Node]:
+        added = self._exhausted.get(node, ())
+        inherited = self._base.exhausted(node) if self._base else ()
+        return [*inherited, *added] if added else inherited
 
     def enter(self, parent: Node, child: Node) -> None:
-        """Counts one of the items below `child`, whichever it turns out to be."""
-        if parent == self._space.root:
+        """Counts one of the items below `child` as taken, whichever it turns out to be."""
+        if parent == self._trie.root:
             self._taken[parent] = self._taken.get(parent, 0) + 1
         self._taken[child] = self._taken.get(child, 0) + 1
         if not self.left(child):
-            self._full.setdefault(parent, []).append(child)
+            self._exhausted.setdefault(parent, []).append(child)
 
-    def take(self, trail: Sequence[Node]) -> None:
-        for parent, child in pairwise(trail):
+    def take(self, path: Sequence[Node]) -> None:
+        for parent, child in pairwise(path):
             self.enter(parent, child)
 
-    def plus(self, trail: Sequence[Node]) -> "TakenItems[Node]":
-        """A copy that has taken one more item."""
-        twin = TakenItems(self._space, self._base)
-        twin._taken = self._taken.copy()
-        twin._full = self._full | {node: self._full[node].copy() for node in trail if node in self._full}
-        twin.take(trail)
-        return twin
+    def with_item(self, path: Sequence[Node]) -> "TakenItems[Node]":
+        """Returns a copy that has also taken the item at the end of `path`."""
+        copied = TakenItems(self._trie, self._base)
+        copied._taken = self._taken.copy()
+        changing = {node: self._exhausted[node].copy() for node in path if node in self._exhausted}
+        copied._exhausted = self._exhausted | changing  # The other lists are shared.
+        copied.take(path)
+        return copied

@@ -1,4 +1,4 @@
-"""The seam between the constraint and a set of items, which it sees as a prefix tree."""
+"""The interface between the constraint and a set of items, which it sees as a prefix tree."""
 
 from collections.abc import Hashable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -14,10 +14,10 @@ Allowed = tuple[NDArray[np.int64], NDArray[np.int64]]  # Rows and tokens, ascend
 
 
 class Branches(NamedTuple, Generic[Node]):
-    """What one row may draw."""
+    """One row may draw the token of any child of `node` that is not exhausted."""
 
     node: Node
-    full: Sequence[Node]  # The children below which no item is left.
+    exhausted: Sequence[Node]  # The children below which no item is left.
     may_end: bool  # Whether the sequence may end here, between two items.
 
 
@@ -28,17 +28,17 @@ class ItemTrie(Protocol[Node]):
     def child(self, node: Node, token: int, /) -> Node | None: ...
 
     def size(self, node: Node, /) -> int:
-        """How many items are at or below it."""
+        """How many items are at or below this node."""
 
     def is_leaf(self, node: Node, /) -> bool: ...
 
     def is_closing(self, leaf: Node, /) -> bool:
-        """Whether the token that leads to it only marks the item's end."""
+        """Whether the token that leads to this leaf only marks the item's end."""
 
-    def item(self, trail: Sequence[Node], /) -> Item:
-        """The item at the end of these nodes, which start with the root."""
+    def item(self, path: Sequence[Node], /) -> Item:
+        """Returns the item at the end of this path, which starts at the root."""
 
-    def allowed(self, choices: Sequence[Branches[Node]], /) -> Allowed | None:
-        """None if that is most tokens."""
+    def allowed(self, branches: Sequence[Branches[Node]], /) -> Allowed | None:
+        """Returns the rows and tokens that `mask` would keep, or None if it would keep most tokens."""
 
-    def mask(self, choices: Sequence[Branches[Node]], logits: Tensor, /) -> None: ...
+    def mask(self, branches: Sequence[Branches[Node]], logits: Tensor, /) -> None: ...

@@ -5,28 +5,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .tree import Numbers, Tree
+from .tree import Int32Array, Tree
 
 
 class UnbannedItems:
-    """In sorted arrays, since a request may ban tens of thousands of items while admission waits."""
+    """An `Availability` in sorted arrays, which are quick to build for tens of thousands of bans."""
 
-    def __init__(self, tree: Tree, banned_leaves: Numbers) -> None:
+    def __init__(self, tree: Tree, banned_leaves: Int32Array) -> None:
         levels = [np.unique(banned_leaves)]
         while len(levels[-1]):
             levels.append(tree.parents(levels[-1][levels[-1] > 0]))
         nodes, banned = np.unique(np.concatenate(levels), return_counts=True)
         self._tree = tree
         self._nodes, self._banned = nodes.data, banned.data
-        self._full: Sequence[int] = nodes[banned == np.asarray(tree.sizes)[nodes]].data
+        self._exhausted: Sequence[int] = nodes[banned == np.asarray(tree.sizes)[nodes]].data
 
     def left(self, node: int) -> int:
-        place = bisect_left(self._nodes, node)
-        touched = place < len(self._nodes) and self._nodes[place] == node
-        return self._tree.sizes[node] - (self._banned[place] if touched else 0)
+        index = bisect_left(self._nodes, node)
+        has_bans = index < len(self._nodes) and self._nodes[index] == node
+        return self._tree.sizes[node] - (self._banned[index] if has_bans else 0)
 
-    def full(self, node: int) -> Sequence[int]:
-        if not self._full:
+    def exhausted(self, node: int) -> Sequence[int]:
+        if not self._exhausted:
             return ()
         first, end = self._tree.first_child[node : node + 2]
-        return self._full[bisect_left(self._full, first) : bisect_left(self._full, end)]
+        return self._exhausted[bisect_left(self._exhausted, first) : bisect_left(self._exhausted, end)]
