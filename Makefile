@@ -13,7 +13,7 @@ KERNELS := $(shell find models/kernels/native/csrc -type f)
 PROTOS := $(shell find ops -name '*.proto')
 STUBS ?= .
 
-.PHONY: run test test-gpu lint format proto install dev triton
+.PHONY: run test test-gpu sanitize sanitize-address sanitize-thread lint format proto install dev triton
 
 run: install
 	@$(BIN)/headrace generate --temperature 0 -- "$$PROMPT"
@@ -27,6 +27,27 @@ test-gpu: dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} sees no CUDA device")'
 	$(BIN)/pytest tests/gpu tests/models/kernels
 	cd tests && $(BIN)/python -m gpu.benchmark $(BENCHMARK)
+
+# The native kernels' cases, on builds of their own under build/sanitize/.
+sanitize: dev
+	$(MAKE) --jobs 2 --output-sync sanitize-address sanitize-thread
+
+sanitize-address: SANITIZE := address,undefined
+sanitize-address: RUNTIME := libasan.so
+sanitize-thread: SANITIZE := thread
+sanitize-thread: RUNTIME := libtsan.so
+# Python is not instrumented, so the runtime is preloaded, and libstdc++ too for it to intercept exceptions.
+# GCC's runtimes crash at random under wide address randomisation, which setarch turns off.
+# Python frees little at exit, and ThreadSanitizer cannot see how torch's own threads synchronise.
+sanitize-address sanitize-thread: sanitize-%: dev
+	PATH="$(BIN):$$PATH" cmake -S models/kernels/native/csrc -B build/sanitize/$* -G Ninja --log-level=WARNING \
+		-DSANITIZE=$(SANITIZE) -DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
+	$(BIN)/cmake --build build/sanitize/$* --target $$($(BIN)/python -c \
+		'from headrace.models.kernels.native import _portable as m; print(*("_" + each for each in m.supported_levels()))')
+	setarch -R env LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1 \
+		OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= SANITIZED_BUILD=build/sanitize/$* \
+		$(BIN)/pytest -q --capture=sys -p support.sanitized tests/models/kernels
 
 # The four folders are one package only once installed, so the checkers see them through links.
 # As in the wheel, `headrace` is a namespace: it has no __init__.py.
