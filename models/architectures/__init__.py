@@ -22,7 +22,7 @@ ARCHITECTURES: dict[str, type[Decoder]] = {
 
 _IDEFICS3 = Composite(text="text_model.", others=("vision_model.", "connector."))
 
-# Checkpoints that hold one of those decoders beside other parts.
+# These checkpoints hold one of those decoders beside other parts.
 COMPOSITES: dict[str, Composite] = {
     "idefics3": _IDEFICS3,
     "smolvlm": _IDEFICS3,

@@ -12,6 +12,7 @@ from ..kernels.interface import Kernels
 from ..layers import Activation, Matrix, Norm
 from ..loading.checkpoint import reading
 from ..loading.weights import Weights
+from ..quantization.formats import ChooseFormat
 from ..step.batch import Batch
 from .parts import Layer
 
@@ -32,14 +33,15 @@ class Decoder(ABC):
     layers: list[Layer]
     final_norm: Norm
 
-    def __init__(self, config: Any, kernels: Kernels, context: int) -> None:
+    def __init__(self, config: Any, kernels: Kernels, context: int, choose_format: ChooseFormat) -> None:
         self.kernels = kernels
-        self.weights = Weights(kernels)
+        self.choose_format = choose_format
+        self.weights = Weights(kernels, choose_format)
         with reading("the model's configuration"):
             self.declare(config, context)
         if not self.layers:
             raise LoadError("the model's configuration has no layers")
-        # One cache group for each kind of state.
+        # Layers of the same spec form a cache group.
         self.cache_specs: list[CacheSpec] = list(dict.fromkeys(layer.spec for layer in self.layers))
         self.layers = [layer.in_group(self.cache_specs.index(layer.spec)) for layer in self.layers]
         self.head = self.declare_head(config)
@@ -64,14 +66,14 @@ class Decoder(ABC):
     def layers_of(self, spec: CacheSpec) -> int:
         return sum(layer.spec == spec for layer in self.layers)
 
-    def enter(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """The residual's first value, and anything that is still to be added to it."""
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Returns the residual's first value, and anything that is still to be added to it."""
         return self.kernels.embed(batch, self.embedding, self.position_embedding, self.embedding_scale), None
 
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        """The final hidden states, [tokens, hidden]. Calls kernels only, so that it can be recorded."""
+        """Returns the final hidden states, [tokens, hidden]. It calls only kernels, so it can be recorded."""
         k = self.kernels
-        residual, x = self.enter(batch)
+        residual, x = self.embed(batch)
         by_layer = [iter(cache) for cache in caches]
         for layer in self.layers:
             x = layer.forward(k, residual, x, next(by_layer[layer.group]), batch)

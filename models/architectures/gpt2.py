@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..layers import Attention, AttentionHeads
+from ..layers import Attention
+from ..shapes import AttentionHeads
 from .decoder import Decoder, activation_named
 from .parts import MLP, Layer, SelfAttention
 

@@ -1,12 +1,13 @@
-"""Llama, and the architectures that differ from it in biases, head norms and windows."""
+"""Llama, and the architectures that differ from it in biases, QK norms and windows."""
 
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from ..layers import Activation, Attention, AttentionHeads, Norm
+from ..layers import Activation, Attention, Norm
+from ..shapes import AttentionHeads
 from .decoder import Decoder, activation_named
 from .parts import MLP, FeedForward, Layer, Mixer, SelfAttention
-from .rotary import fixed_context, rotary_table
+from .rotary import fixed_rope_context, rotary_table
 
 
 class Biases(NamedTuple):
@@ -18,10 +19,10 @@ class Biases(NamedTuple):
 class Llama(Decoder):
     """The first methods are the choices in which its relatives differ, and the rest declare its parts."""
 
-    norm_offset = 0.0  # Added to the norms' saved weights.
-    turns_part_of_a_head = False  # Whether `partial_rotary_factor` applies.
+    norm_offset = 0.0  # This is added to the norms' saved weights.
+    partial_rotary = False  # Whether `partial_rotary_factor` applies.
 
-    def norms_heads(self, config: Any) -> bool:
+    def has_qk_norm(self, config: Any) -> bool:
         return False
 
     def activation(self, config: Any) -> Activation:
@@ -31,7 +32,7 @@ class Llama(Decoder):
         return float(head_size**-0.5)
 
     def rotary_type(self, config: Any, layer: int) -> str | None:
-        """The layer's key in `rope_parameters`, where those differ among layers."""
+        """Returns the layer's key in `rope_parameters`, where those differ among layers."""
         return None
 
     def biases(self, config: Any) -> Biases:
@@ -42,18 +43,15 @@ class Llama(Decoder):
 
     @staticmethod
     def longest_context(config: Any) -> int:
-        return fixed_context(config)
+        return fixed_rope_context(config)
 
     def declare(self, config: Any, context: int) -> None:
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self._heads = AttentionHeads(
             queries=config.num_attention_heads, keys=config.num_key_value_heads, size=size
         )
-        self._rotary_table = cache(
-            partial(
-                rotary_table, config, size, context, self.kernels.device, partly=self.turns_part_of_a_head
-            )
-        )
+        table = partial(rotary_table, config, size, context, self.kernels.device)
+        self._rotary_table = cache(partial(table, is_partial=self.partial_rotary))
         self.embedding = self.weights.table("embed_tokens", config.vocab_size, config.hidden_size)
         self.layers = [self.layer(config, index) for index in range(config.num_hidden_layers)]
         self.final_norm = self.norm(config, "norm")
@@ -77,7 +75,7 @@ class Llama(Decoder):
         )
 
     def attention(self, config: Any, index: int) -> Attention:
-        size, attn, normed = self._heads.size, f"layers.{index}.self_attn", self.norms_heads(config)
+        size, attn, normed = self._heads.size, f"layers.{index}.self_attn", self.has_qk_norm(config)
         return Attention(
             heads=self._heads,
             scale=self.attention_scale(config, size),
@@ -88,9 +86,9 @@ class Llama(Decoder):
         )
 
     def feed_forward(self, config: Any, index: int) -> FeedForward:
-        return self.dense(config, f"layers.{index}.mlp", config.intermediate_size)
+        return self.mlp(config, f"layers.{index}.mlp", config.intermediate_size)
 
-    def dense(self, config: Any, name: str, inner: int) -> MLP:
+    def mlp(self, config: Any, name: str, inner: int) -> MLP:
         matrix, hidden, bias = self.weights.matrix, config.hidden_size, self.biases(config).mlp
         gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         return MLP(
@@ -99,9 +97,8 @@ class Llama(Decoder):
         )
 
     def norm(self, config: Any, name: str, width: int | None = None) -> Norm:
-        return self.weights.norm(
-            name, width or config.hidden_size, config.rms_norm_eps, offset=self.norm_offset
-        )
+        width = width or config.hidden_size
+        return self.weights.norm(name, width, config.rms_norm_eps, offset=self.norm_offset)
 
 
 class Mistral(Llama):
@@ -121,7 +118,7 @@ class Qwen2(Llama):
 
 
 class Qwen3(Qwen2):
-    def norms_heads(self, config: Any) -> bool:
+    def has_qk_norm(self, config: Any) -> bool:
         return True
 
     def biases(self, config: Any) -> Biases:

@@ -14,11 +14,8 @@ class Qwen3Moe(Qwen3):
         return config.sliding_window or None
 
     def feed_forward(self, config: Any, index: int) -> FeedForward:
-        if (
-            index in config.mlp_only_layers
-            or not config.num_experts
-            or (index + 1) % config.decoder_sparse_step
-        ):
+        has_experts = config.num_experts and index not in config.mlp_only_layers
+        if not has_experts or (index + 1) % config.decoder_sparse_step:
             return super().feed_forward(config, index)
         mlp = f"layers.{index}.mlp"
         router = Router(
@@ -30,12 +27,12 @@ class Qwen3Moe(Qwen3):
 
 
 class Glm4Moe(Llama):
-    turns_part_of_a_head = True
+    partial_rotary = True
 
     def biases(self, config: Any) -> Biases:
         return Biases(qkv=config.attention_bias)
 
-    def norms_heads(self, config: Any) -> bool:
+    def has_qk_norm(self, config: Any) -> bool:
         return bool(config.use_qk_norm)
 
     def declare(self, config: Any, context: int) -> None:
@@ -59,7 +56,7 @@ class Glm4Moe(Llama):
             scale=config.routed_scaling_factor,
         )
         inner = config.moe_intermediate_size * config.n_shared_experts
-        shared = self.dense(config, f"{mlp}.shared_experts", inner) if inner else None
+        shared = self.mlp(config, f"{mlp}.shared_experts", inner) if inner else None
         return MoE(experts=_experts(self.weights, config, mlp, router), shared=shared)
 
 

@@ -18,11 +18,11 @@ from .moe import Glm4Moe
 class MultiTokenPredictor(Glm4Moe):
     def __init__(self, config: Any, model: Llama, context: int, step_tokens: int) -> None:
         self._model = model
-        # The hidden states of a step's tokens, which the caller fills.
+        # The caller fills this with the hidden states of a step's tokens.
         self.states = torch.zeros(
             step_tokens, config.hidden_size, dtype=torch.float32, device=model.kernels.device
         )
-        super().__init__(config, model.kernels, context)
+        super().__init__(config, model.kernels, context, model.choose_format)
 
     def declare(self, config: Any, context: int) -> None:
         hidden, name = config.hidden_size, f"layers.{config.num_hidden_layers}"
@@ -38,7 +38,7 @@ class MultiTokenPredictor(Glm4Moe):
     def declare_head(self, config: Any) -> Matrix:
         return self._model.head
 
-    def enter(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         k = self.kernels
         tokens = k.add_norm(k.embed(batch, self.embedding, None), None, self._token_norm)
         states = k.add_norm(self.states[: len(tokens)], None, self._state_norm)

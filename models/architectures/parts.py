@@ -5,7 +5,7 @@ from typing import Self
 
 from torch import Tensor
 
-from ..cache.groups import CacheSpec
+from ..cache.groups import AttentionSpec, CacheSpec, RecurrentSpec
 from ..kernels.interface import Kernels
 from ..layers import Attention, DeltaRule, Experts, Matrix, Norm
 from ..step.batch import Batch
@@ -22,21 +22,15 @@ class SelfAttention:
         mixed = k.attention(k.linear(x, self.qkv), self.core, cache, batch)
         return k.linear(k.gate(mixed, k.linear(x, self.gate)) if self.gate else mixed, self.out)
 
-    def in_group(self, group: int) -> Self:
-        return replace(self, core=replace(self.core, group=group))
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeltaNet:
-    into: Matrix
+    in_proj: Matrix
     core: DeltaRule
     out: Matrix
 
     def forward(self, k: Kernels, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        return k.linear(k.delta_rule(k.linear(x, self.into), self.core, cache, batch), self.out)
-
-    def in_group(self, group: int) -> Self:
-        return replace(self, core=replace(self.core, group=group))
+        return k.linear(k.delta_rule(k.linear(x, self.in_proj), self.core, cache, batch), self.out)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,7 +45,7 @@ class MLP:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MoE:
     experts: Experts
-    shared: MLP | None = None  # An expert that every token goes through.
+    shared: MLP | None = None  # Every token goes through this expert.
 
     def forward(self, k: Kernels, x: Tensor) -> Tensor:
         return k.experts(x, self.experts, self.shared.forward(k, x) if self.shared else None)
@@ -72,15 +66,19 @@ class Layer:
 
     @property
     def spec(self) -> CacheSpec:
-        return self.mixer.core.spec
+        core = self.mixer.core
+        if isinstance(core, Attention):
+            return AttentionSpec(core.heads, core.window)
+        return RecurrentSpec(core.state_floats)
 
     @property
     def group(self) -> int:
         return self.mixer.core.group
 
     def in_group(self, group: int) -> Self:
-        """The same layer, reading that cache group's tables."""
-        return replace(self, mixer=self.mixer.in_group(group))
+        """Returns the same layer, set to read that cache group's tables."""
+        mixer = replace(self.mixer, core=replace(self.mixer.core, group=group))  # type: ignore[arg-type]
+        return replace(self, mixer=mixer)
 
     def forward(self, k: Kernels, residual: Tensor, x: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
         """`x`, like the result, is still to be added to the residual: the next norm does that on its way."""

@@ -5,16 +5,17 @@ from typing import Any
 import torch
 
 from ..errors import LoadError
-from ..layers import DeltaHeads, DeltaRule
+from ..layers import DeltaRule
+from ..shapes import DeltaHeads
 from .llama import Qwen3
 from .parts import DeltaNet, Mixer, SelfAttention
 
 
 class Qwen35(Qwen3):
-    """Its rotation has three axes for images. In text they all hold the same position, so it is the usual."""
+    """Its rotation has three axes for images. In text they hold one position, which is plain RoPE."""
 
     norm_offset = 1.0
-    turns_part_of_a_head = True
+    partial_rotary = True
 
     def declare(self, config: Any, context: int) -> None:
         if "full_attention" not in config.layer_types:
@@ -58,7 +59,7 @@ class Qwen35(Qwen3):
         )
         parts = {"qkv": heads.channels, "z": heads.value_width, "b": heads.values, "a": heads.values}
         return DeltaNet(
-            into=weights.matrix({f"{name}.in_proj_{part}": width for part, width in parts.items()}, hidden),
+            in_proj=weights.matrix({f"{name}.in_proj_{key}": width for key, width in parts.items()}, hidden),
             core=DeltaRule(
                 heads=heads,
                 filter=weights.filter(f"{name}.conv1d", heads.channels, config.linear_conv_kernel_dim),

@@ -1,1 +1,1 @@
-"""The cache's groups of layers, and the memory behind them."""
+"""The cache: its groups of layers, their memory, and the copying of blocks between engines."""

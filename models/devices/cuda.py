@@ -22,8 +22,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class CudaFence(Generic[T]):
-    result: Future[T]  # Of the work's Python, which ends long before its kernels do.
-    event: Future[Any]  # Recorded behind those kernels.
+    result: Future[T]  # It is set when the work's Python ends, long before its kernels do.
+    event: Future[Any]  # It is recorded behind those kernels.
     synchronize: Callable[[Any], None]
     waiter: ThreadPoolExecutor
 
@@ -42,7 +42,7 @@ class CudaDevice(Generic[Event]):
         self._clock = _Clock(driver)
         self._launcher = start_compute_thread(torch_threads)
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="headrace-events")
-        # Not the waiter, where the end of step N+1 would stand in the way of the samples of step N.
+        # Timing has its own thread: on the waiter, the end of step N+1 would hold up the samples of step N.
         self._timer = ThreadPoolExecutor(1, thread_name_prefix="headrace-clock")
 
     def buffer(self, words: int) -> Buffer:

@@ -16,13 +16,13 @@ class Driver(Protocol[Event]):
     def torch_device(self) -> torch.device: ...
 
     def buffer(self, words: int) -> Buffer:
-        """Zeroed, and ready for any stream."""
+        """Returns a zeroed buffer that any stream may use at once."""
 
     def launch(self, stream: StreamName, work: Callable[[], object]) -> None:
         """Puts the tensor operations of `work` on the stream."""
 
     def record(self, stream: StreamName, *, timed: bool = False) -> Event:
-        """An event that passes when all that is on the stream now has run."""
+        """Returns an event that passes when all that is on the stream now has run."""
 
     def wait(self, stream: StreamName, event: Event) -> None:
         """Holds back what is put on the stream from now on, until the event has passed."""
@@ -31,10 +31,10 @@ class Driver(Protocol[Event]):
         """Blocks this thread until the event has passed."""
 
     def seconds_between(self, first: Event, second: Event) -> float:
-        """Of timed events that have passed."""
+        """Both events have to be timed, and to have passed."""
 
     def free_memory(self) -> int:
-        """The bytes that nobody has taken. What the allocator keeps for reuse counts as taken."""
+        """Returns the bytes that nobody has taken. What the allocator keeps for reuse counts as taken."""
 
     def release_memory(self) -> None:
         """Gives up what the allocator keeps for reuse."""
@@ -50,11 +50,11 @@ class TorchDriver:
         with torch.cuda.device(self.torch_device), torch.cuda.stream(stream):
             host = torch.zeros(words, dtype=torch.int32, device="cpu", pin_memory=True)
             device = torch.zeros(words, dtype=torch.int32, device=self.torch_device)
-        stream.synchronize()  # Or the zeros could land on top of the first upload.
+        stream.synchronize()  # Otherwise the zeros could land on top of the first upload.
         return Buffer(host.numpy(), device)
 
     def launch(self, stream: StreamName, work: Callable[[], object]) -> None:
-        # Both are the thread's own, and the thread is the engine's.
+        # Both settings are the thread's own, and the thread is the engine's.
         torch.cuda.set_device(self.torch_device)
         torch.cuda.set_stream(self._streams[stream])
         work()

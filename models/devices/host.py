@@ -14,7 +14,7 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limits = chain(_limits("", "cpu.max"), _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
-    # Rounded down: spinning workers would use up a quota that is not a whole core each.
+    # Quotas are rounded down: spinning workers would use up a quota that is not a whole core each.
     return max(1, min([cores, *(quota // period for quota, period in limits)]))
 
 
@@ -25,7 +25,7 @@ def free_memory() -> int:
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:
-    """The numbers in these files, for the process's control group and each above it that sets a limit.
+    """Yields the numbers in these files, for the process's control group and each above it with a limit.
 
     Version 1 has a hierarchy for each controller. Version 2 has a single one, named by the empty string.
     """

@@ -1,4 +1,4 @@
-"""What the stages know of a device."""
+"""The device interface, through which the stages queue their work."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,24 +18,24 @@ StreamName = Literal["copy", "compute", "return"]
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
-    """32-bit words with a side on the host and a side on the device."""
+    """A buffer of 32-bit words has a side on the host and a side on the device."""
 
     host: NDArray[np.int32]
     device: Tensor
 
 
 class Fence(Protocol[T_co]):
-    """The end of a piece of queued work."""
+    """A fence marks the end of a piece of queued work."""
 
     async def wait(self) -> T_co:
         """Waits until the device has done the work. Raises what the work raised."""
 
     def value(self) -> T_co:
-        """What the work returned. Only for work that is queued after it on the compute stream."""
+        """Returns the work's result. Only work that is queued after it on the compute stream may ask."""
 
 
 class Device(Protocol):
-    """Three streams, each of which runs its work in the order queued. No method waits for that work."""
+    """A device has three streams, which each run their work in order. No method waits for that work."""
 
     @property
     def torch_device(self) -> torch.device: ...
@@ -52,7 +52,7 @@ class Device(Protocol):
         """Copies the first words to the host, on the return stream. Passes on the value of `after`."""
 
     def timestamp(self, stream: StreamName, *after: Fence[object]) -> Future[float]:
-        """When the stream gets this far and the fences have passed, on the scale of `time.perf_counter`."""
+        """Gives the `time.perf_counter` at which the stream gets this far and the fences have passed."""
 
     def close(self) -> None:
         """Blocks until running work has ended, and drops the rest."""

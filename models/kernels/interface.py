@@ -1,18 +1,20 @@
-"""What an architecture is written against."""
+"""The kernel interface, against which every architecture is written."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ..layers import Attention, AttentionHeads, DeltaRule, Experts, Matrix, Norm
+from ..layers import Attention, DeltaRule, Experts, Matrix, Norm
+from ..quantization.formats import Encoded, WeightFormat
+from ..shapes import AttentionHeads
 from ..step.batch import Batch
 from ..step.limits import StepLimits
 
 
 class ForwardOutputs(NamedTuple):
-    """Valid until the next forward. Either tensor may have more rows than the batch asked for."""
+    """The tensors are valid until the next forward, and may have more rows than the batch asked for."""
 
     hidden: Tensor  # [tokens, hidden]
     logits: Tensor  # [logit rows, vocabulary]
@@ -25,36 +27,30 @@ class Kernels(Protocol):
     """Activations are [rows, width], in a dtype of the set's choosing. The residual is float32."""
 
     name: str
-    level: str | None  # The instruction level, for a set that has several.
+    level: str | None  # A set that is built for several instruction levels names the one in use.
     device: torch.device
-    dtype: torch.dtype  # Of the cache, and of what is multiplied.
-    storage: torch.dtype  # Of the matrices: `dtype`, or int8 if they have scales.
+    dtype: torch.dtype  # The model computes in this, or more exactly. Each matrix has a format of its own.
+    cache_dtype: torch.dtype  # Keys and values are stored in this. Recurrent states are float32.
 
-    def new_matrix(self, columns: int, depth: int) -> Tensor:
-        """Room for a matrix's data."""
+    def new_matrices(self, format: WeightFormat, columns: int, depth: int, count: int = 1) -> list[Matrix]:
+        """Allocates a matrix, or one for each of a layer's experts. Refuses a format that the set lacks."""
 
-    def new_matrices(self, count: int, columns: int, depth: int) -> Sequence[Tensor]:
-        """Room for one matrix of each of a layer's experts."""
-
-    def fill(self, matrix: Matrix, weight: Tensor) -> None:
-        """Stores a [columns, depth] weight of any dtype and device."""
-
-    def block_bytes(self, heads: AttentionHeads) -> int:
-        """The size of a cache block in one layer."""
+    def fill(self, matrix: Matrix, weight: Encoded) -> None:
+        """Packs a weight that is in the matrix's format, and on any device, into the set's layout."""
 
     def new_cache(self, layers: int, blocks: int, heads: AttentionHeads) -> Tensor:
-        """[layers, blocks, ...], zeroed."""
+        """Returns zeros of the shape [layers, blocks, ...], in `cache_dtype` and the set's block layout."""
 
     def compile(self, forward: Forward, limits: StepLimits) -> Forward:
-        """A faster form of a function that calls nothing but these kernels."""
+        """Returns a faster form of a function that calls nothing but these kernels."""
 
     def copy_blocks(self, cache: Tensor, batch: Batch, group: int) -> None: ...
 
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
-        """The residual's first value: a token's scaled embedding or its vector, plus its position's."""
+        """Returns each token's scaled embedding or supplied vector, plus the embedding of its position."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """The product, plus the matrix's bias, through its activation."""
+        """Multiplies by the matrix, adds its bias and applies its activation."""
 
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
         """Adds `x` to the residual in place, and returns the norm of the sum.
@@ -63,10 +59,10 @@ class Kernels(Protocol):
         """
 
     def gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        """`x` times the sigmoid of `gates`."""
+        """Returns `x` times the sigmoid of `gates`."""
 
     def experts(self, x: Tensor, layer: Experts, shared: Tensor | None) -> Tensor:
-        """The weighted sum of the outputs of each row's experts, plus `shared`."""
+        """Returns the weighted sum of the outputs of each row's experts, plus `shared`."""
 
     def delta_rule(self, x: Tensor, layer: DeltaRule, cache: Tensor, batch: Batch) -> Tensor:
         """Takes each row's state from the first block of its table, or from zero, to the second.
@@ -81,7 +77,7 @@ class Kernels(Protocol):
         """
 
     def pick(self, x: Tensor, batch: Batch) -> Tensor:
-        """The rows of the batch's logit tokens."""
+        """Returns the rows of the batch's logit tokens."""
 
     def sample(self, logits: Tensor, processed: Tensor, draws: Tensor, samples: Tensor) -> None:
         """Writes a SAMPLE record for each DRAW record. `processed` is float32, in the shape of `logits`.

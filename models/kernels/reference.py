@@ -1,48 +1,41 @@
 """The kernels in plain torch: the oracle for the other sets, and the fallback on any device."""
 
-from collections.abc import Sequence
+import math
 from itertools import pairwise
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ..layers import Attention, AttentionHeads, DeltaRule, Experts, Matrix, Norm, Router
+from ..layers import Attention, DeltaRule, Experts, Matrix, Norm, Router
+from ..shapes import AttentionHeads
 from ..step.batch import SUPPLIED, Batch
 from ..step.limits import BLOCK_TOKENS, StepLimits
 from ..step.records import DRAW, SAMPLE
 from .interface import Forward
+from .storage import PlainStorage
 
 
-class ReferenceKernels:
+def block_layout(heads: AttentionHeads, itemsize: int) -> NDArray[np.int64]:
+    offsets = np.arange(BLOCK_TOKENS * 2 * heads.keys * heads.size)
+    return offsets.reshape(BLOCK_TOKENS, 2, heads.keys, heads.size).transpose(1, 2, 0, 3)
+
+
+class ReferenceKernels(PlainStorage):
+    """It runs every weight format, by decoding it."""
+
     name = "reference"
     level: str | None = None
-
-    def __init__(self, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
-        self.device = device
-        self.dtype = dtype
-        self.storage = torch.int8 if int8 else dtype
-
-    def new_matrix(self, columns: int, depth: int) -> Tensor:
-        return torch.empty(columns, depth, dtype=self.storage, device=self.device)
-
-    def new_matrices(self, count: int, columns: int, depth: int) -> Sequence[Tensor]:
-        return torch.empty(count, columns, depth, dtype=self.storage, device=self.device).unbind()
-
-    def fill(self, matrix: Matrix, weight: Tensor) -> None:
-        matrix.data.copy_(weight)
-
-    def block_bytes(self, heads: AttentionHeads) -> int:
-        return 2 * BLOCK_TOKENS * heads.keys * heads.size * self.dtype.itemsize
 
     def new_cache(self, layers: int, blocks: int, heads: AttentionHeads) -> Tensor:
         shape = (layers, blocks, BLOCK_TOKENS, 2, heads.keys, heads.size)
         if self.device.type != "cpu":
-            return torch.zeros(shape, dtype=self.dtype, device=self.device)
+            return torch.zeros(shape, dtype=self.cache_dtype, device=self.device)
         # numpy's zeros take memory only once they are written.
-        zeros = np.zeros(layers * blocks * self.block_bytes(heads), np.uint8)
-        return torch.from_numpy(zeros).view(self.dtype).view(shape)
+        zeros = np.zeros(math.prod(shape) * self.cache_dtype.itemsize, np.uint8)
+        return torch.from_numpy(zeros).view(self.cache_dtype).view(shape)
 
     def compile(self, forward: Forward, limits: StepLimits) -> Forward:
         return forward
@@ -54,14 +47,13 @@ class ReferenceKernels:
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
         ids = resolve_token_ids(batch)
         supplied = ids >= SUPPLIED
-        x = _rows(tokens, ids.masked_fill(supplied, 0)) * scale
+        x = _look_up(tokens, ids.masked_fill(supplied, 0)) * scale
         x.masked_scatter_(supplied[:, None], batch.vectors.view(torch.float32))
-        return x if positions is None else x + _rows(positions, batch.positions)
+        return x if positions is None else x + _look_up(positions, batch.positions)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         bias = None if matrix.bias is None else matrix.bias.to(self.dtype)
-        weight = matrix.data if matrix.scales is None else _rows(matrix, slice(None)).to(self.dtype)
-        x = functional.linear(x, weight, bias)
+        x = functional.linear(x, matrix.format.decode(matrix.tensors).to(self.dtype), bias)
         return _activate(x.float(), matrix).to(self.dtype) if matrix.activation else x
 
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
@@ -101,7 +93,7 @@ class ReferenceKernels:
             return batch.blocks[tables + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
 
         tables = batch.tables[layer.group]
-        cache[slots(tables, batch.positions)] = torch.stack([k, v], 1).to(self.dtype)
+        cache[slots(tables, batch.positions)] = torch.stack([k, v], 1).to(cache.dtype)
         rows = []
         for start, end in pairwise(batch.row_starts.tolist()):
             own = batch.positions[start:end, None]  # [queries, 1]
@@ -127,17 +119,18 @@ class ReferenceKernels:
 
 
 def resolve_token_ids(batch: Batch) -> Tensor:
-    """The batch's token ids, with those that the previous step sampled filled in."""
+    """Returns the batch's token ids, with those that the previous step sampled filled in."""
     ids = batch.token_ids
     return torch.where(ids < 0, batch.previous[:, 0][(~ids).clamp(min=0)], ids)
 
 
 def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-    """Each row's experts and their weights, both [rows, chosen]. It reads nothing on the host."""
+    """Returns each row's experts and their weights, both [rows, chosen]. It reads nothing on the host."""
     logits = functional.linear(x.float(), router.weight)
     scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
     keys = scores if router.bias is None else scores + router.bias
-    if dropped := router.groups - router.kept_groups:
+    dropped = router.groups - router.kept_groups
+    if dropped:
         grouped = keys.view(len(x), router.groups, -1)
         worst = grouped.topk(2).values.sum(2).topk(dropped, largest=False).indices
         keys = grouped.scatter(1, worst[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
@@ -149,7 +142,7 @@ def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
 
 
 def _delta_rule(x: Tensor, layer: DeltaRule, block: Tensor) -> tuple[Tensor, Tensor]:
-    """One row's outputs, and its block after them."""
+    """Returns one row's outputs, and its block after them."""
     heads, tokens, cells = layer.heads, len(x), layer.heads.key_size * layer.heads.value_width
     widths = [heads.channels, heads.value_width, heads.values, heads.values]
     channels, gates, strengths, elapsed = torch.split(x, widths, 1)
@@ -170,9 +163,8 @@ def _delta_rule(x: Tensor, layer: DeltaRule, block: Tensor) -> tuple[Tensor, Ten
     return out, torch.cat([state.flatten(), inputs[tokens:].flatten()])
 
 
-def _rows(matrix: Matrix, index: Tensor | slice) -> Tensor:
-    rows = matrix.data[index].float()
-    return rows if matrix.scales is None else rows * matrix.scales[index, None]
+def _look_up(table: Matrix, rows: Tensor) -> Tensor:
+    return table.format.decode({name: tensor[rows] for name, tensor in table.tensors.items()}).float()
 
 
 def _activate(x: Tensor, matrix: Matrix) -> Tensor:
@@ -204,11 +196,11 @@ def _sample(draw: np.void, raw: Tensor, processed: Tensor, result: np.void) -> N
         return
     token = int(draw["token"])
     if token < 0:
-        chances = _distribution(draw, processed)
-        running = chances.cumsum(0)
+        probs = _distribution(draw, processed)
+        running = probs.cumsum(0)
         token = int((running <= float(draw["uniform"]) * running[-1]).sum())
         if draw["report_processed"]:
-            logprobs = chances.log()
+            logprobs = probs.log()
     result["token"], result["logprob"] = token, float(logprobs[token])
     top = logprobs.topk(min(int(draw["top_logprobs"]), len(logprobs)))
     result["top_logprobs"] = -np.inf
@@ -221,10 +213,10 @@ def _distribution(draw: np.void, logits: Tensor) -> Tensor:
         return functional.one_hot(logits.argmax(), len(logits)).double()
     if 0 < draw["top_k"] < len(logits):
         logits = logits.masked_fill(logits < logits.topk(int(draw["top_k"])).values[-1], -torch.inf)
-    chances = (logits / float(draw["temperature"])).softmax(0)
+    probs = (logits / float(draw["temperature"])).softmax(0)
     if draw["top_p"] < 1:
-        ranked = chances.sort(descending=True).values
+        ranked = probs.sort(descending=True).values
         last = (ranked.cumsum(0)[:-1] < float(draw["top_p"])).sum()
-        chances = chances * (chances >= ranked[last])
-    chances = chances * (chances >= float(draw["min_p"]) * chances.max())
-    return chances / chances.sum()
+        probs = probs * (probs >= ranked[last])
+    probs = probs * (probs >= float(draw["min_p"]) * probs.max())
+    return probs / probs.sum()

@@ -33,12 +33,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def bare_name(name: str) -> str:
-    """Checkpoints are saved with or without the base model's prefix."""
+    """Removes the base model's prefix, which some checkpoints are saved with."""
     return name.removeprefix("model.").removeprefix("transformer.")
 
 
 class TensorFiles(Mapping[str, Tensor]):
-    """The tensors of a folder's safetensors files. Each is mapped when asked for, and not kept."""
+    """Gives the tensors of a folder's safetensors files. Each is mapped when asked for, and not kept."""
 
     def __init__(self, folder: Path, rename: Callable[[str], str | None] = lambda name: name) -> None:
         """Leaves out the tensors to which `rename` gives no name."""
@@ -72,10 +72,10 @@ class TensorFiles(Mapping[str, Tensor]):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Composite:
-    """How a checkpoint of several parts names their tensors. Its `text_config` describes the decoder."""
+    """Says how a multimodal checkpoint names its parts' tensors. Its `text_config` describes the decoder."""
 
-    text: str  # What the decoder's names start with, after any base model's prefix.
-    others: tuple[str, ...]  # The same for each other part.
+    text: str  # The decoder's names start with this, after any base model's prefix.
+    others: tuple[str, ...]  # The other parts' names start with these.
 
     def decoder_name(self, saved: str) -> str | None:
         name = bare_name(saved)
@@ -85,14 +85,14 @@ class Composite:
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
     folder: Path
-    whole_config: Any  # transformers' configuration object, which fills in each architecture's defaults.
-    config: Any  # The decoder's. Only in a composite is it not the whole.
+    whole_config: Any  # This is transformers' object, which fills in each architecture's defaults.
+    config: Any  # This is the decoder's configuration, which is the whole unless in a composite.
     composite: Composite | None
     generation: Mapping[str, Any]  # generation_config.json
     eos_token_ids: frozenset[int]
 
     def decoder_name(self, saved: str) -> str | None:
-        """A tensor's name in a checkpoint of the decoder alone. None if it belongs to another part."""
+        """Returns a tensor's name within the decoder, or None if it belongs to another part."""
         return self.composite.decoder_name(saved) if self.composite else saved
 
     def decoder_tensors(self) -> TensorFiles:
@@ -134,9 +134,12 @@ def open_checkpoint(
 
 
 def _eos_token_ids(config: Any, generation: Mapping[str, Any]) -> frozenset[int]:
-    if (given := generation.get("eos_token_id")) is None:
+    given = generation.get("eos_token_id")
+    if given is None:
         given = config.eos_token_id
-    ids = given if isinstance(given, list) else [] if given is None else [given]
+    if given is None:
+        return frozenset()
+    ids = given if isinstance(given, list) else [given]
     if not all(isinstance(each, int) for each in ids):
         raise LoadError(
             f"the checkpoint's eos_token_id is {given!r}; it has to be a token id or a list of them"
@@ -145,7 +148,8 @@ def _eos_token_ids(config: Any, generation: Mapping[str, Any]) -> frozenset[int]
 
 
 def _check_supported(model: str, config: Mapping[str, Any], model_types: Collection[str]) -> None:
-    if str(model_type := config.get("model_type")) not in model_types:
+    model_type = config.get("model_type")
+    if str(model_type) not in model_types:
         raise LoadError(
             f"{model} has the architecture {model_type!r}; Headrace runs {', '.join(model_types)}."
         )

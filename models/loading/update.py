@@ -15,7 +15,7 @@ from .weights import Weights
 
 NewWeights = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
-# What changes a model's answers, and does not show in the names and shapes of its tensors.
+# These change a model's answers, and do not show in the names and shapes of its tensors.
 _ARITHMETIC = (
     "model_type",
     "num_attention_heads",
@@ -44,7 +44,7 @@ _ARITHMETIC = (
 
 
 def checked_update(source: NewWeights, weights: Weights, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Tensors that fit `weights`. A folder's are all opened here, so its files may go afterwards."""
+    """Returns tensors that fit `weights`. A folder's are all opened here, so its files may go afterwards."""
     if isinstance(source, str | os.PathLike):
         folder = Path(source).expanduser()
         tensors = dict(TensorFiles(folder, checkpoint.decoder_name))
@@ -62,12 +62,14 @@ def checked_update(source: NewWeights, weights: Weights, checkpoint: Checkpoint)
 def _check_config(folder: Path, config: Any) -> None:
     from transformers import AutoConfig
 
-    if not (path := folder / "config.json").exists():
+    path = folder / "config.json"
+    if not path.exists():
         return
     with reading(path):
         new = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
     for name in _ARITHMETIC:
-        if (theirs := getattr(new, name, None)) != (ours := getattr(config, name, None)):
+        theirs, ours = getattr(new, name, None), getattr(config, name, None)
+        if theirs != ours:
             raise LoadError(f"{path} has {name} of {theirs!r}, and the engine {ours!r}. Open a new engine.")
 
 

@@ -1,29 +1,30 @@
-"""Weights as int8, with a scale for each output channel."""
+"""Weights as int8, with a float32 scale for each output channel."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Kernels
-from ..layers import Matrix
+from .formats import Encoded
 
-_ROWS = 4096  # At a time, which bounds the float32 copies.
-
-
-def store(kernels: Kernels, matrix: Matrix, weight: Tensor) -> None:
-    """Fills the matrix, quantising the weight if the matrix has scales."""
-    if matrix.scales is not None:
-        weight, scales = quantize(weight)
-        matrix.scales.copy_(scales)
-    kernels.fill(matrix, weight)
+_ROWS = 4096  # So many are encoded at a time, which bounds the float32 copies.
 
 
-def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 [columns, depth] and float32 [columns], whose product is nearest to the weight."""
-    values = torch.empty(weight.shape, dtype=torch.int8, device=weight.device)
-    scales = torch.empty(len(weight), dtype=torch.float32, device=weight.device)
-    for start in range(0, len(weight), _ROWS):
-        rows = slice(start, start + _ROWS)
-        part = weight[rows].float()
-        scales[rows] = (part.abs().amax(1) / 127).clamp(min=torch.finfo(torch.float32).tiny)
-        values[rows] = (part / scales[rows, None]).round_()
-    return values, scales
+@dataclass(frozen=True, slots=True)
+class Int8:
+    def empty(self, columns: int, depth: int, device: torch.device) -> Encoded:
+        values = torch.empty(columns, depth, dtype=torch.int8, device=device)
+        return {"values": values, "scales": values.new_empty(columns, dtype=torch.float32)}
+
+    def encode(self, weight: Tensor) -> Encoded:
+        encoded = self.empty(len(weight), weight.shape[1], weight.device)
+        values, scales = encoded["values"], encoded["scales"]
+        for start in range(0, len(weight), _ROWS):
+            rows = slice(start, start + _ROWS)
+            part = weight[rows].float()
+            scales[rows] = (part.abs().amax(1) / 127).clamp(min=torch.finfo(torch.float32).tiny)
+            values[rows] = (part / scales[rows, None]).round_()
+        return encoded
+
+    def decode(self, encoded: Encoded) -> Tensor:
+        return encoded["values"].float() * encoded["scales"][:, None]

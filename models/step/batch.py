@@ -14,12 +14,12 @@ from .row import Row
 
 SUPPLIED = 1 << 30  # Token id SUPPLIED + i stands for supplied vector i.
 
-_ALIGNMENT = 4  # Words. GPU kernels are specialised for pointers aligned to 16 bytes.
+_ALIGNMENT = 4  # This is in words. GPU kernels are specialised for pointers aligned to 16 bytes.
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """All int32, on the device."""
+    """Every tensor is int32, and on the device."""
 
     token_ids: Tensor  # [tokens]; ~i stands for the token of previous[i]
     positions: Tensor  # [tokens]
@@ -27,13 +27,13 @@ class Batch:
     row_starts: Tensor  # [rows + 1]: each row's first token
     logit_tokens: Tensor  # [logit rows]: the tokens whose logits are wanted
     copies: tuple[Tensor, ...]  # For each group, [2 * copies]: sources and targets, copied before all else
-    blocks: Tensor  # Every row's block table, end to end.
+    blocks: Tensor  # It has every row's block table, end to end.
     vectors: Tensor  # [supplied * hidden]: the bits of float32 vectors
     previous: Tensor  # [samples, SAMPLE_WORDS]: what the step before this one sampled
 
 
 def batch_words(limits: StepLimits) -> int:
-    """The size of a buffer that holds any batch."""
+    """Returns the size of a buffer that holds any batch."""
     per_group = limits.tokens + (4 + blocks_for(limits.context)) * limits.rows + 2 * _ALIGNMENT
     return (2 + limits.hidden) * limits.tokens + 2 * limits.rows + 6 * _ALIGNMENT + limits.groups * per_group
 

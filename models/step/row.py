@@ -1,4 +1,4 @@
-"""A model row. Apart from `Batch`, so that the scheduler can plan rows without torch."""
+"""The rows of a step. They are apart from `Batch` so that the scheduler can plan them without torch."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Span:
-    """Vectors that take the place of the embeddings of consecutive tokens."""
+    """Supplied vectors take the place of the embeddings of consecutive tokens."""
 
     start: int
     vectors: NDArray[np.float32]  # [tokens, hidden]
@@ -21,7 +21,7 @@ class Span:
 
 
 def spans_within(spans: Sequence[Span], start: int, end: int) -> tuple[Span, ...]:
-    """The parts from `start` to `end` of spans that are in order and apart."""
+    """Returns the parts from `start` to `end` of spans that are in order and apart."""
     first = bisect_right(spans, start, key=lambda span: span.end)
     last = bisect_left(spans, end, key=lambda span: span.start)
     return tuple(
@@ -32,9 +32,9 @@ def spans_within(spans: Sequence[Span], start: int, end: int) -> tuple[Span, ...
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """Consecutive tokens of one sequence."""
+    """A row is the consecutive tokens of one sequence that a step computes."""
 
-    start: int  # The first token's position.
+    start: int  # This is the first token's position.
     token_ids: tuple[int, ...]  # ~i stands for the token that the previous step's sample i gives.
-    tables: tuple[tuple[int, ...], ...]  # Its blocks in each cache group.
+    tables: tuple[tuple[int, ...], ...]  # It has a block table in each cache group.
     spans: tuple[Span, ...] = ()  # Each lies within the row.

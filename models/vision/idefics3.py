@@ -22,16 +22,16 @@ _BORDER = "<fake_token_around_image>"
 
 
 class Idefics3:
-    family = "Idefics3"  # What the names of transformers' classes start with.
+    family = "Idefics3"  # The names of transformers' classes start with this.
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         config = checkpoint.whole_config
         self._device, self._dtype = device, dtype
-        self._patches = config.vision_config.image_size // config.vision_config.patch_size  # Along an edge.
+        self._grid = config.vision_config.image_size // config.vision_config.patch_size
         self._processor = self._load_processor(checkpoint)
         self._parts = self._load_parts(checkpoint)
         self.token_id: int = config.image_token_id
-        self.tile_tokens: int = (self._patches // config.scale_factor) ** 2
+        self.tile_tokens: int = (self._grid // config.scale_factor) ** 2
         layers = [partial(layer, attention_mask=None) for layer in self._parts.vision_model.encoder.layers]
         self.pieces: Sequence[Callable[[Any], Any]] = [self._embed, *layers, self._project]
 
@@ -57,7 +57,7 @@ class Idefics3:
 
     def _embed(self, tile: NDArray[np.float32]) -> Any:
         pixels = torch.from_numpy(tile)[None].to(self._device, self._dtype)
-        mask = torch.ones(1, self._patches, self._patches, dtype=torch.bool, device=self._device)
+        mask = torch.ones(1, self._grid, self._grid, dtype=torch.bool, device=self._device)
         return self._parts.vision_model.embeddings(pixels, mask)  # [1, patches, the encoder's hidden]
 
     def _project(self, hidden: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""What the engine knows of an image encoder."""
+"""The interface of an image encoder."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,22 +13,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class ImageLayout:
-    """How an image stands in a prompt."""
-
-    text: str  # Takes the place of the image's token. That token recurs in it, once for each vector.
+    text: str  # It replaces the image's token in a prompt, and repeats that token once for each vector.
     tiles: int
 
 
 class ImageEncoder(Protocol):
-    token_id: int  # What the chat template writes for an image.
+    token_id: int  # The chat template writes this token for an image.
     tile_tokens: int
 
-    # Short pieces of work for the compute stream, each of which takes what the last one gave.
+    # These are short pieces of work for the compute stream. Each takes what the one before it gave.
     # They lead from one of `tiles` to its features, a float32 tensor [tile_tokens, hidden] on the host.
     pieces: Sequence[Callable[[Any], Any]]
 
     def layout(self, image: "Image", tiled: bool) -> ImageLayout:
-        """Quick: it looks only at the size."""
+        """Returns how the image stands in a prompt. It is quick, since it looks only at the size."""
 
     def tiles(self, image: "Image", tiled: bool) -> NDArray[np.float32]:
-        """An RGB image as the encoder takes it, [tiles, channels, height, width]."""
+        """Returns an RGB image as the encoder takes it, [tiles, channels, height, width]."""

@@ -11,6 +11,7 @@ from ...models.cache.groups import AttentionSpec, CacheSpec
 from ...models.kernels.reference import ReferenceKernels
 from ...models.layers import Matrix
 from ...models.loading.checkpoint import open_checkpoint
+from ...models.quantization import format_for
 from ...pipeline import EngineInfo
 
 
@@ -18,22 +19,23 @@ from ...pipeline import EngineInfo
 class Costs:
     """Counts matrix products and attention. Norms, activations, recurrences and sampling are free."""
 
-    body: int  # The weights that a token passes through. Of experts, only as many as it chooses.
+    body: int  # A token passes through so many weights, counting only the experts that it chooses.
     head: int
-    weight_size: int  # In bytes.
+    weight_size: int  # This and `cache_size` are the bytes of one number.
     cache_size: int
     layers: Counter[CacheSpec]
 
     @classmethod
     def of(cls, info: EngineInfo) -> "Costs":
         config = open_checkpoint(info.model, ARCHITECTURES, COMPOSITES).config
-        kernels = ReferenceKernels(torch.device("meta"), getattr(torch, info.dtype), info.quantize == "int8")
-        model = ARCHITECTURES[config.model_type](config, kernels, 1)
+        kernels = ReferenceKernels(torch.device("meta"), getattr(torch, info.dtype))
+        weight_format = format_for(info.quantize, kernels.dtype)
+        model = ARCHITECTURES[config.model_type](config, kernels, 1, lambda names: weight_format)
         return cls(
             body=sum(_weights(layer.mixer) + _weights(layer.mlp) for layer in model.layers),
-            head=model.head.data.numel(),
-            weight_size=kernels.storage.itemsize,
-            cache_size=kernels.dtype.itemsize,
+            head=_size(model.head),
+            weight_size=model.head.tensors["values"].itemsize,
+            cache_size=kernels.cache_dtype.itemsize,
             layers=Counter(layer.spec for layer in model.layers),
         )
 
@@ -42,7 +44,7 @@ class Costs:
         return (self.body + self.head) * self.weight_size
 
     def operations(self, start: int, end: int) -> int:
-        """To compute these positions of one sequence, and the logits of the last."""
+        """Counts the operations that compute these positions of one sequence, and the logits of the last."""
         total = 2 * self.body * (end - start) + 2 * self.head
         for spec, count in self.layers.items():
             if isinstance(spec, AttentionSpec):
@@ -51,7 +53,7 @@ class Costs:
         return total
 
     def cache_bytes(self, start: int, end: int, length: int) -> int:
-        """The keys and values of these positions that the last token of a sequence of `length` sees."""
+        """Counts the bytes of these positions that the last token of a sequence of `length` attends to."""
         total = 0
         for spec, count in self.layers.items():
             if isinstance(spec, AttentionSpec):
@@ -63,13 +65,17 @@ class Costs:
 def _weights(part: Mixer | FeedForward) -> int:
     if isinstance(part, MoE):
         experts = part.experts
-        one = experts.up[0].data.numel() + experts.down[0].data.numel()
+        one = _size(experts.up[0]) + _size(experts.down[0])
         return experts.router.chosen * one + (_weights(part.shared) if part.shared else 0)
     values = (getattr(part, each.name) for each in fields(part))
-    return sum(value.data.numel() for value in values if isinstance(value, Matrix))
+    return sum(_size(value) for value in values if isinstance(value, Matrix))
+
+
+def _size(matrix: Matrix) -> int:
+    return matrix.columns * matrix.depth
 
 
 def _pairs(length: int, window: int | None) -> int:
-    """Of a query and a key that it sees, in a sequence of this length."""
+    """Counts the pairs of a query and a key that it sees, in a sequence of this length."""
     growing = min(length, window or length)
     return growing * (growing + 1) // 2 + (length - growing) * growing

@@ -19,7 +19,7 @@ class Step:
 @dataclass(slots=True)
 class _Running:
     prompt: int
-    output: int  # Of each sequence.
+    output: int  # Each of its sequences generates so many tokens.
     made: int = 0
 
 
@@ -39,7 +39,7 @@ def ideal_steps(load: Load, replies: Iterable[Reply], costs: Costs) -> Iterator[
     shared, width = load.shared_tokens, load.sequences
     waiting = deque(_Running(each.prompt_tokens, each.output_tokens // width) for each in replies)
     running: list[_Running] = []
-    known = 0  # Of the shared tokens.
+    known = 0  # So many of the shared tokens are computed.
     while running or waiting:
         while waiting and len(running) < load.at_once:
             running.append(waiting.popleft())

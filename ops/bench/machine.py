@@ -14,15 +14,15 @@ from ...models.devices.host import usable_cores
 from ...models.kernels.interface import Kernels
 from ...models.kernels.native import NativeKernels, supported_levels
 from ...models.kernels.reference import ReferenceKernels
-from ...models.layers import Matrix
+from ...models.quantization.formats import Unquantized
 
-Shape = tuple[int, int, int]  # Rows, columns, depth.
+Shape = tuple[int, int, int]  # A product has rows, columns and a depth.
 
 # On the CPU, small operands stay in a core's own cache, and larger ones hide what a product costs to start.
 # A GPU needs very large ones to fill it.
 _PRODUCTS: dict[str, list[Shape]] = {"cpu": [(192, 512, 256), (96, 2048, 2048)], "cuda": [(8192, 8192, 8192)]}
 _READ_DEPTH = 1024
-_MOST_READ_BYTES = 1 << 30  # Past any cache.
+_MOST_READ_BYTES = 1 << 30  # This is larger than any cache.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +32,13 @@ class Machine:
 
 
 def measure(device: torch.device, threads: int, weight_bytes: int, seconds: float = 0.25) -> Machine:
-    """The best of every way to multiply that is at hand, each tried for `seconds`.
+    """Returns the best of every way to multiply that is at hand, each tried for `seconds`.
 
     It reads as many bytes as the weights have, so a cache that holds them counts for the limit too.
     """
     workers = min(threads, usable_cores()) if device.type == "cpu" else 1
     operations, reads = [], []
-    for new_kernels, dtype in _ways(device):
+    for new_kernels, dtype in _kernel_sets(device):
         for shape in _PRODUCTS[device.type]:
             operations.append(
                 2 * math.prod(shape) * _products_per_second(new_kernels, shape, workers, seconds)
@@ -50,8 +50,8 @@ def measure(device: torch.device, threads: int, weight_bytes: int, seconds: floa
     return Machine(max(operations), max(reads))
 
 
-def _ways(device: torch.device) -> Iterator[tuple[Callable[[], Kernels], torch.dtype]]:
-    """Which dtype is faster differs by processor."""
+def _kernel_sets(device: torch.device) -> Iterator[tuple[Callable[[], Kernels], torch.dtype]]:
+    """Yields each set in both dtypes, since the faster one differs by processor."""
     levels = supported_levels() if device.type == "cpu" else []
     for dtype in (torch.bfloat16, torch.float32):
         yield partial(ReferenceKernels, device, dtype), dtype
@@ -72,7 +72,8 @@ def _products_per_second(
         finally:
             ready.wait()
         fastest, end = math.inf, perf_counter() + seconds
-        while (started := perf_counter()) < end or fastest == math.inf:
+        while perf_counter() < end or fastest == math.inf:
+            started = perf_counter()
             multiply()
             fastest = min(fastest, perf_counter() - started)
         return 1 / fastest
@@ -83,8 +84,8 @@ def _products_per_second(
 
 def _product(kernels: Kernels, shape: Shape) -> Callable[[], None]:
     rows, columns, depth = shape
-    # Written, since pages that never were all map to one.
-    matrix = Matrix(data=kernels.new_matrix(columns, depth).fill_(1), bias=None, columns=columns, depth=depth)
+    (matrix,) = kernels.new_matrices(Unquantized(kernels.dtype), columns, depth)
+    matrix.tensors["values"].fill_(1)  # Pages that were never written all map to one.
     dtype = torch.float32 if isinstance(kernels, NativeKernels) else kernels.dtype
     x = torch.ones(rows, depth, dtype=dtype, device=kernels.device)
 

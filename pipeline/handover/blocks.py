@@ -1,6 +1,6 @@
-"""A parcel's missing blocks as pieces: whole slabs, group by group and layer by layer.
+"""A transfer's missing blocks travel as pieces of whole slabs, group by group and layer by layer.
 
-A piece is copied on the event loop, in one go. No copy is then under way when its parcel is discarded.
+A piece is copied on the event loop, in one go. No copy is then under way when its transfer is discarded.
 """
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...models.cache.blocks import Indices, Slabs
+from ...models.cache.blocks import BlockCopier, Indices
 from ...models.execution.runner import Runner
 from ...stages.requests.errors import InvalidRequest
 from ...stages.requests.transfer import KVTransfer
@@ -18,37 +18,38 @@ from .messages import PIECE_BYTES, PeerError
 class Blocks:
     def __init__(self, runner: Runner) -> None:
         pairs = zip(runner.caches, runner.groups, strict=True)
-        self._groups = [Slabs(memory, group.spec, runner.kernels) for memory, group in pairs]
+        self._groups = [BlockCopier(memory, group.spec, runner.kernels.name) for memory, group in pairs]
 
     def read(self, transfer: KVTransfer, missing: Sequence[Sequence[int]]) -> Iterator[bytes]:
         if len(missing) != len(transfer.blocks) or not all(map(_ascending_within, missing, transfer.blocks)):
             raise PeerError("it asked for blocks that the prompt does not have")
-        for slabs, layers, blocks in self._slabs(transfer, missing):
-            count = max(1, PIECE_BYTES // slabs.size())
+        for copier, layers, blocks in self._slabs(transfer, missing):
+            count = max(1, PIECE_BYTES // copier.slab_bytes())
             for start in range(0, len(blocks), count):
-                yield slabs.read(layers[start : start + count], blocks[start : start + count])
+                yield copier.read(layers[start : start + count], blocks[start : start + count])
 
     async def write(
         self, transfer: KVTransfer, receive: Callable[[], Awaitable[bytes]], kernels: str
     ) -> None:
         """`kernels` names the sender's set."""
-        for slabs, layers, blocks in self._slabs(transfer, transfer.missing):
-            size = slabs.size(kernels)
+        for copier, layers, blocks in self._slabs(transfer, transfer.missing):
+            size = copier.slab_bytes(kernels)
             while len(blocks):
-                count, rest = divmod(len(piece := await receive()), size)
+                piece = await receive()
+                count, rest = divmod(len(piece), size)
                 if rest or not 1 <= count <= len(blocks):
                     due = f"1 to {len(blocks):,} slabs of {size:,} bytes"
                     raise InvalidRequest(f"a piece of the cache has {len(piece):,} bytes; {due} are due")
-                slabs.write(layers[:count], blocks[:count], piece, kernels)
+                copier.write(layers[:count], blocks[:count], piece, kernels)
                 layers, blocks = layers[count:], blocks[count:]
 
     def _slabs(
         self, transfer: KVTransfer, missing: Sequence[Sequence[int]]
-    ) -> Iterator[tuple[Slabs, Indices, Indices]]:
-        """For each group, the layer and the block of each slab."""
-        for slabs, held, places in zip(self._groups, transfer.blocks, missing, strict=True):
+    ) -> Iterator[tuple[BlockCopier, Indices, Indices]]:
+        """Yields each group's copier, with the layer and the block of each slab."""
+        for copier, held, places in zip(self._groups, transfer.blocks, missing, strict=True):
             blocks = np.array([held[place] for place in places], np.int64)
-            yield slabs, np.arange(slabs.layers).repeat(len(blocks)), np.tile(blocks, slabs.layers)
+            yield copier, np.arange(copier.layers).repeat(len(blocks)), np.tile(blocks, copier.layers)
 
 
 def _ascending_within(places: Sequence[int], blocks: Sequence[int]) -> bool:

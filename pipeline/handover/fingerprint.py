@@ -8,8 +8,8 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from ...models.cache.blocks import LAYOUTS
 from ...models.cache.groups import AttentionSpec, CacheSpec
+from ...models.kernels.layouts import BLOCK_LAYOUTS
 from ...models.loading.checkpoint import Checkpoint, TensorFiles, bare_name
 from ...models.step.limits import BLOCK_TOKENS
 from ..runtime.core import EngineCore
@@ -39,7 +39,7 @@ class Fingerprint:
     def mismatch(self, other: "Fingerprint") -> str | None:
         """Names all that keeps the two from working together."""
         names = [field.name for field in fields(self) if field.name not in ("kernels", "instruction_level")]
-        return self._differences(other, names + ([] if other.kernels in LAYOUTS else ["kernels"]))
+        return self._differences(other, names + ([] if other.kernels in BLOCK_LAYOUTS else ["kernels"]))
 
     def difference(self, other: "Fingerprint") -> str | None:
         return self._differences(other, ["kernels", "instruction_level"])

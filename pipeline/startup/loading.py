@@ -19,6 +19,7 @@ from ...models.errors import LoadError
 from ...models.execution.runner import Runner, warm_up
 from ...models.kernels.interface import Kernels
 from ...models.loading.checkpoint import Checkpoint, open_checkpoint
+from ...models.quantization import format_for
 from ...models.step.limits import StepLimits
 from ...models.vision import ENCODERS
 from ...models.vision.interface import ImageEncoder
@@ -153,6 +154,8 @@ def _load_model(
     context = settings.max_model_len or longest
     if context > longest:
         raise LoadError(f"max_model_len is {context:,}; this model takes at most {longest:,}")
-    model = architecture(checkpoint.config, placement.new_kernels(), context)
+    kernels = placement.new_kernels()
+    weight_format = format_for(settings.quantize, kernels.dtype)
+    model = architecture(checkpoint.config, kernels, context, lambda names: weight_format)
     model.weights.load(checkpoint.decoder_tensors(), progress)
     return model, step_limits(settings, placement.device, model, context)

@@ -22,7 +22,7 @@ from ..settings import Settings
 @dataclass(frozen=True, slots=True)
 class Placement:
     device: Device
-    new_kernels: Callable[[], Kernels]  # For the compute stream, since a kernel set may hold tensors.
+    new_kernels: Callable[[], Kernels]  # The compute stream calls it, since a kernel set may hold tensors.
     threads: int
 
 
@@ -31,7 +31,7 @@ def place(settings: Settings, saved_dtype: torch.dtype | None) -> Placement:
     where = _choose_device(settings)
     dtype = _choose_dtype(settings, where, saved_dtype)
     threads = settings.threads or usable_cores()
-    name, int8 = settings.kernels, settings.quantize == "int8"
+    name = settings.kernels
     if name == "auto" and where.type == "cuda":
         name = "triton"
     if name in ("reference", "triton") and settings.instruction_level != "auto":
@@ -39,14 +39,15 @@ def place(settings: Settings, saved_dtype: torch.dtype | None) -> Placement:
     if name == "triton":
         kernels = _triton_kernels(where)
     elif name != "reference" and (level := _choose_level(settings, where)):
-        if int8 and settings.dtype == "float32":
-            raise LoadError("on the native kernels, int8 weights need bfloat16. Leave dtype at 'auto'.")
-        dtype = torch.bfloat16 if int8 else dtype
+        if settings.quantize and settings.dtype == "float32":
+            remedy = "Leave dtype at 'auto'."
+            raise LoadError(f"on the native kernels, {settings.quantize} weights need bfloat16. {remedy}")
+        dtype = torch.bfloat16 if settings.quantize else dtype
         # Torch's threads spin as they wait, and would take the cores from the native kernels' own.
-        return Placement(open_device(where, 1), partial(NativeKernels, level, dtype, threads, int8), threads)
+        return Placement(open_device(where, 1), partial(NativeKernels, level, dtype, threads), threads)
     else:
         kernels = ReferenceKernels
-    return Placement(open_device(where, threads), partial(kernels, where, dtype, int8), threads)
+    return Placement(open_device(where, threads), partial(kernels, where, dtype), threads)
 
 
 def open_device(where: torch.device, torch_threads: int) -> Device:
@@ -85,7 +86,7 @@ def _choose_dtype(settings: Settings, where: torch.device, saved: torch.dtype | 
 
 
 def _choose_level(settings: Settings, where: torch.device) -> str | None:
-    """The native kernels' instruction level, or None if the reference set has to stand in for them."""
+    """Returns the native kernels' instruction level, or None if the reference set has to stand in."""
     if where.type != "cpu":
         raise LoadError(f"the native kernels run on the CPU, not on {where}. Leave kernels at 'auto'.")
     level = settings.instruction_level
@@ -100,10 +101,10 @@ def _choose_level(settings: Settings, where: torch.device) -> str | None:
     return None
 
 
-def _triton_kernels(where: torch.device) -> Callable[[torch.device, torch.dtype, bool], Kernels]:
+def _triton_kernels(where: torch.device) -> Callable[[torch.device, torch.dtype], Kernels]:
     remedy = "Set kernels to 'reference', or device to 'cpu'."
-    if where.type == "cuda" and (capability := torch.cuda.get_device_capability(where)) < (8, 0):
-        found = ".".join(map(str, capability))
+    if where.type == "cuda" and torch.cuda.get_device_capability(where) < (8, 0):
+        found = ".".join(map(str, torch.cuda.get_device_capability(where)))
         raise LoadError(f"the Triton kernels need compute capability 8.0, and {where} has {found}. {remedy}")
     try:
         from triton import knobs
@@ -115,6 +116,6 @@ def _triton_kernels(where: torch.device) -> Callable[[torch.device, torch.dtype,
         raise LoadError(
             "the Triton kernels need a CUDA device, or TRITON_INTERPRET=1 for Triton's interpreter"
         )
-    from ...models.kernels.triton import TritonKernels
+    from ...models.kernels.triton.kernels import TritonKernels
 
     return TritonKernels

@@ -16,13 +16,13 @@ from ...models.execution.runner import Runner, warm_up
 from ...models.step.limits import BLOCK_TOKENS, MAX_SEQUENCES, StepLimits, blocks_for
 from ..settings import Settings
 
-_USUAL_CACHE_BYTES = 4 << 30  # On the CPU, whose memory the engine shares with its host.
+_USUAL_CACHE_BYTES = 4 << 30  # This holds on the CPU, whose memory the engine shares with its host.
 _GPU_SHARE = 0.9  # The rest is for fragmentation, and for the tensors that logits processors make.
 _MOST_DEFAULT_BLOCKS = 1 << 17
 # A GPU needs more rows than a CPU before its matrix products stop waiting for the weights.
 _STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 
-_STATES = range(32, 2 * MAX_SEQUENCES)  # The least and the most blocks of a recurrent group.
+_MIN_RECURRENT_BLOCKS, _MAX_RECURRENT_BLOCKS = 32, 2 * MAX_SEQUENCES
 
 
 def step_limits(settings: Settings, device: Device, model: Decoder, context: int) -> StepLimits:
@@ -39,7 +39,7 @@ async def cache_groups(
         return bisect_right(counts, memory, key=lambda blocks: _bytes(model, _groups(model, limits, blocks)))
 
     if isinstance(device, CudaDevice):
-        free = await _left_at_the_peak(device, model, limits)
+        free = await _free_memory_at_peak(device, model, limits)
         default = min(blocks_within(free * settings.memory_share * _GPU_SHARE), _MOST_DEFAULT_BLOCKS)
     else:
         free = free_memory()
@@ -47,7 +47,8 @@ async def cache_groups(
         default = min(blocks_within(free * settings.memory_share / 2), max(usual, blocks_for(limits.context)))
     if settings.kv_cache_tokens is None:
         return _groups(model, limits, max(1, default))
-    if (blocks := blocks_for(settings.kv_cache_tokens)) > blocks_within(free):
+    blocks = blocks_for(settings.kv_cache_tokens)
+    if blocks > blocks_within(free):
         most = blocks_within(free) * BLOCK_TOKENS
         raise LoadError(f"kv_cache_tokens is {settings.kv_cache_tokens:,}; the free memory holds {most:,}")
     return _groups(model, limits, blocks)
@@ -60,7 +61,7 @@ def cache_tokens(groups: Sequence[CacheGroup]) -> int:
 
 
 def _groups(model: Decoder, limits: StepLimits, blocks: int) -> list[CacheGroup]:
-    """A cache of so many blocks of positions.
+    """Returns the groups of a cache whose full-attention layers have so many blocks.
 
     Beside full layers, windowed ones get half as many, and recurrent ones as many bytes as all the others.
     """
@@ -68,12 +69,12 @@ def _groups(model: Decoder, limits: StepLimits, blocks: int) -> list[CacheGroup]
     counts: dict[CacheSpec, int] = dict.fromkeys(paged, blocks)
     if any(spec.window is None for spec in paged):
         for spec in filter(lambda spec: spec.window, paged):
-            counts[spec] = min(
-                blocks, max(blocks // 2, 2 * spec.blocks_needed(limits.context, [1], limits.tokens))
-            )
+            longest = spec.blocks_needed(limits.context, [1], limits.tokens)
+            counts[spec] = min(blocks, max(blocks // 2, 2 * longest))
     memory = _bytes(model, [CacheGroup(spec, count) for spec, count in counts.items()])
     for state in set(model.cache_specs) - set(paged):
-        counts[state] = min(max(memory // _bytes(model, [CacheGroup(state, 1)]), _STATES.start), _STATES.stop)
+        affordable = memory // _bytes(model, [CacheGroup(state, 1)])
+        counts[state] = min(max(affordable, _MIN_RECURRENT_BLOCKS), _MAX_RECURRENT_BLOCKS)
     return [CacheGroup(spec, counts[spec]) for spec in model.cache_specs]
 
 
@@ -83,7 +84,7 @@ def _bytes(model: Decoder, groups: Sequence[CacheGroup]) -> int:
     )
 
 
-async def _left_at_the_peak(device: CudaDevice[Any], model: Decoder, limits: StepLimits) -> int:
+async def _free_memory_at_peak(device: CudaDevice[Any], model: Decoder, limits: StepLimits) -> int:
     """Warms up with a cache of one block, and reads the free memory while the allocator still has the peak.
 
     That also counts what torch's own statistics miss, such as loaded kernels and instantiated graphs.

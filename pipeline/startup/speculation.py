@@ -79,7 +79,7 @@ async def load_speculation(
 def _draft_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, blocks: int) -> Runner:
     architecture = ARCHITECTURES[checkpoint.config.model_type]
     context = min(limits.context, architecture.longest_context(checkpoint.config))
-    draft = architecture(checkpoint.config, model.kernels, context)
+    draft = architecture(checkpoint.config, model.kernels, context, model.choose_format)
     _refuse_recurrent(draft, "the draft model")
     draft.weights.load(checkpoint.decoder_tensors(), lambda share: None)
     limits = replace(limits, context=context, hidden=draft.embedding.depth, groups=len(draft.cache_specs))

@@ -284,7 +284,7 @@ def test_a_configuration_that_cannot_run_is_refused(checkpoint, variant, change,
     config = deepcopy(checkpoint(variant)[0].config)
     config.update(change)
     with pytest.raises(LoadError, match=message):
-        ARCHITECTURES[config.model_type](config, REFERENCE.bench().kernels, 16)
+        REFERENCE.bench().decoder(config, 16)
 
 
 # `dynamic` scales nothing within the context that Headrace allows it.

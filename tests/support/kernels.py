@@ -4,16 +4,18 @@ A case is a function of a `Bench`. A new kernel set joins every case by an entry
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 
+from headrace.models.architectures import ARCHITECTURES
 from headrace.models.devices.interface import Buffer
 from headrace.models.kernels.native import NativeKernels, supported_levels
 from headrace.models.kernels.reference import ReferenceKernels
-from headrace.models.layers import DeltaRule, Experts, Matrix, Norm, Router
+from headrace.models.layers import DeltaRule, Experts, Norm, Router
+from headrace.models.quantization.formats import Unquantized
 from headrace.models.step.batch import batch_words, write_batch
 from headrace.models.step.limits import StepLimits
 from headrace.models.step.records import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
@@ -27,7 +29,7 @@ _NEUTRAL_DRAW = dict.fromkeys(DRAW.names, 0) | {"token": -1, "temperature": 1, "
 @dataclass(frozen=True)
 class KernelSet:
     name: str
-    make: Callable  # (dtype, threads) -> Kernels
+    make: Callable  # (dtype, threads, cache_dtype) -> Kernels
     float32_activations: bool  # Otherwise they have the weights' dtype.
     batch_invariant: bool  # A row's bits depend on neither its neighbours nor the thread count.
     dtypes: tuple = (torch.float32, torch.bfloat16)
@@ -36,13 +38,14 @@ class KernelSet:
     def __str__(self):
         return self.name
 
-    def bench(self, dtype=torch.float32, threads=2):
-        return Bench(self.make(dtype, threads), torch.float32 if self.float32_activations else dtype)
+    def bench(self, dtype=torch.float32, threads=2, cache_dtype=None):
+        kernels = self.make(dtype, threads, cache_dtype)
+        return Bench(kernels, torch.float32 if self.float32_activations else dtype)
 
 
 REFERENCE = KernelSet(
     "reference",
-    lambda dtype, threads: ReferenceKernels(torch.device("cpu"), dtype),
+    lambda dtype, threads, cache_dtype: ReferenceKernels(torch.device("cpu"), dtype, cache_dtype),
     float32_activations=False,
     batch_invariant=False,
 )
@@ -52,13 +55,13 @@ KERNEL_SETS = [
 ]
 
 
-def _triton_kernels(dtype, threads):
-    from headrace.models.kernels.triton import TritonKernels
+def _triton_kernels(dtype, threads, cache_dtype):
+    from headrace.models.kernels.triton.kernels import TritonKernels
 
     # cuBLAS may otherwise round partial sums to 16 bits, and the cases count their roundings.
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    return TritonKernels(TRITON_DEVICE, dtype)
+    return TritonKernels(TRITON_DEVICE, dtype, cache_dtype)
 
 
 TRITON = KernelSet(
@@ -87,12 +90,22 @@ class Bench:
     def activations(self, x):
         return self.put(x, self._activation_dtype)
 
+    def matrices(self, weights, weight_format=None, **fields):
+        """They are unquantised in the set's dtype, unless a format is given."""
+        weight_format = weight_format or Unquantized(self.kernels.dtype)
+        count, columns, depth = weights.shape
+        empty = self.kernels.new_matrices(weight_format, columns, depth, count)
+        matrices = tuple(replace(matrix, **fields) for matrix in empty)
+        for matrix, weight in zip(matrices, weights, strict=True):
+            self.kernels.fill(matrix, weight_format.encode(weight))
+        return matrices
+
     def matrix(self, weight, bias=None, **fields):
-        columns, depth = weight.shape
-        data = self.kernels.new_matrix(columns, depth)
-        matrix = Matrix(data=data, bias=self.put(bias), columns=columns, depth=depth, **fields)
-        self.kernels.fill(matrix, weight)
-        return matrix
+        return self.matrices(weight[None], bias=self.put(bias), **fields)[0]
+
+    def decoder(self, config, context, choose_format=None):
+        choose_format = choose_format or (lambda names: Unquantized(self.kernels.dtype))
+        return ARCHITECTURES[config.model_type](config, self.kernels, context, choose_format)
 
     def table(self, rows):
         return self.matrix(rows, table=True)
@@ -103,14 +116,7 @@ class Bench:
 
     def experts(self, count, hidden, inner, *, biased=False, **routing):
         def matrices(columns, depth, **activation):
-            weights = noise(count, columns, depth, seed=depth) / 8
-            rooms = self.kernels.new_matrices(count, columns, depth)
-            made = tuple(
-                Matrix(data=data, bias=None, columns=columns, depth=depth, **activation) for data in rooms
-            )
-            for matrix, weight in zip(made, weights, strict=True):
-                self.kernels.fill(matrix, weight)
-            return made
+            return self.matrices(noise(count, columns, depth, seed=depth) / 8, **activation)
 
         bias = self.put(noise(count, seed=4) / 4) if biased else None
         router = Router(weight=self.put(noise(count, hidden, seed=3) / 7), bias=bias, **routing)

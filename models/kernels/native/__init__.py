@@ -8,7 +8,7 @@ __all__ = ["NativeKernels", "supported_levels"]
 
 
 def supported_levels() -> list[str]:
-    """The levels that this processor runs, best first. Empty if the package was installed without them."""
+    """Returns the levels that this processor runs, best first, or none if the modules are not built."""
     try:
         portable = import_module("._portable", __package__)
     except ImportError:

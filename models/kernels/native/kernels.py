@@ -1,6 +1,5 @@
 """The kernel interface over one level's extension module."""
 
-from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -8,14 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...layers import Attention, AttentionHeads, DeltaRule, Experts, Matrix, Norm
+from ...errors import LoadError
+from ...layers import Attention, DeltaRule, Experts, Matrix, Norm
+from ...quantization.formats import Encoded, Unquantized, WeightFormat
+from ...quantization.int8 import Int8
+from ...shapes import AttentionHeads
 from ...step.batch import Batch
-from ...step.limits import BLOCK_TOKENS, StepLimits
+from ...step.limits import StepLimits
 from ..interface import Forward, ForwardOutputs
+from .layout import block_layout
 from .memory import Arena
 from .recording import Recording
 
 _NO_WINDOW = 1 << 30
+# These are the formats that `AnyMatrix` in csrc/module.cpp tells apart, with the dtypes of their values.
+_STORAGE: dict[WeightFormat, torch.dtype] = {
+    Unquantized(torch.float32): torch.float32,
+    Unquantized(torch.bfloat16): torch.bfloat16,
+    Int8(): torch.int8,
+}
 
 
 class NativeKernels:
@@ -24,33 +34,33 @@ class NativeKernels:
     name = "native"
     device = torch.device("cpu")
 
-    def __init__(self, level: str, dtype: torch.dtype, threads: int, int8: bool = False) -> None:
+    def __init__(self, level: str, dtype: torch.dtype, threads: int, cache_dtype: torch.dtype | None = None):
         self.level: str | None = level
         self.dtype = dtype
-        self.storage = torch.int8 if int8 else dtype
-        self._bfloat16 = dtype == torch.bfloat16
+        self.cache_dtype = cache_dtype or dtype
         self._native: Any = import_module(f"._{level}", __package__)
         self._pool = self._native.Pool(threads)
         self._arena = Arena()
         self._recording: Recording | None = None
 
-    def new_matrix(self, columns: int, depth: int) -> Tensor:
-        size = self._native.packed_size(self.storage != torch.float32, columns, depth)
-        return self._arena.zeros(size, dtype=self.storage)
+    def new_matrices(self, format: WeightFormat, columns: int, depth: int, count: int = 1) -> list[Matrix]:
+        if format not in _STORAGE:
+            raise LoadError(f"the native kernels cannot multiply weights of the format {format}")
+        size = self._native.packed_size(_STORAGE[format] != torch.float32, columns, depth)
+        # Only the values are packed. Scales lie as the format has them.
+        unpacked = (format.empty(columns, 0, self.device) for _ in range(count))
+        packed = (each | {"values": self._arena.zeros(size, dtype=_STORAGE[format])} for each in unpacked)
+        return [Matrix(format=format, tensors=tensors, columns=columns, depth=depth) for tensors in packed]
 
-    def new_matrices(self, count: int, columns: int, depth: int) -> Sequence[Tensor]:
-        return [self.new_matrix(columns, depth) for _ in range(count)]
-
-    def fill(self, matrix: Matrix, weight: Tensor) -> None:
-        weight = weight.to(self.device, self.storage).contiguous()
-        self._launch(self._native.pack(self._matrix(matrix), _address(weight, self.storage)), 0)
-
-    def block_bytes(self, heads: AttentionHeads) -> int:
-        padded: int = self._heads(heads).padded()
-        return 2 * BLOCK_TOKENS * heads.keys * padded * self.dtype.itemsize
+    def fill(self, matrix: Matrix, weight: Encoded) -> None:
+        if "scales" in weight:
+            matrix.tensors["scales"].copy_(weight["scales"])
+        values = weight["values"].to(self.device).contiguous()
+        self._launch(self._native.pack(self._matrix(matrix), _address(values, _STORAGE[matrix.format])), 0)
 
     def new_cache(self, layers: int, blocks: int, heads: AttentionHeads) -> Tensor:
-        return self._arena.zeros(layers, blocks, self.block_bytes(heads), dtype=torch.uint8)
+        numbers = block_layout(heads, self.cache_dtype.itemsize).size
+        return self._arena.zeros(layers, blocks, numbers, dtype=self.cache_dtype)
 
     def compile(self, forward: Forward, limits: StepLimits) -> Forward:
         """Records `forward` at the largest sizes. An op reads the batch and its row count when it runs."""
@@ -62,7 +72,7 @@ class NativeKernels:
             self._recording = None
         program = self._native.Program(recording.ops)
 
-        # The default keeps alive everything whose address the program holds.
+        # The default argument keeps alive everything whose address the program holds.
         def replay(batch: Batch, _owners: object = (forward, recording)) -> ForwardOutputs:
             self._pool.run(program, self._step(batch))
             return outputs
@@ -70,7 +80,8 @@ class NativeKernels:
         return replay
 
     def copy_blocks(self, cache: Tensor, batch: Batch, group: int) -> None:
-        op = self._native.copy_blocks(_address(cache, torch.uint8), group, len(cache), *cache.stride()[:2])
+        strides = cache.view(torch.uint8).stride()[:2]
+        op = self._native.copy_blocks(_address(cache, cache.dtype), group, len(cache), *strides)
         self._launch(op, batch)
 
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
@@ -80,7 +91,7 @@ class NativeKernels:
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = self._new(len(x), matrix.width)
+        out = self._new(len(x), matrix.output_width)
         self._launch(self._native.linear(self._matrix(matrix), _address(x), _address(out)), len(x))
         return out
 
@@ -134,14 +145,15 @@ class NativeKernels:
             _address(layer.rotary),
             0 if layer.rotary is None else layer.rotary.shape[1] // 2,
         )
+        bfloat16 = cache.dtype == torch.bfloat16
         op = self._native.attention(
-            self._bfloat16,
-            self._heads(layer.heads),
+            bfloat16,
+            self._native.Heads(layer.heads.queries, layer.heads.keys, layer.heads.size),
             rotation,
             layer.scale,
             min(layer.window or _NO_WINDOW, _NO_WINDOW),
             layer.group,
-            _address(cache, torch.uint8),
+            _address(cache, torch.bfloat16 if bfloat16 else torch.float32),
             _address(qkv),
             _address(out),
         )
@@ -177,30 +189,20 @@ class NativeKernels:
             self._native.GroupStep(words(tables), words(copies), len(copies) // 2)
             for tables, copies in zip(batch.tables, batch.copies, strict=True)
         ]
-        tensors = (
-            batch.token_ids,
-            batch.positions,
-            batch.blocks,
-            batch.logit_tokens,
-            batch.vectors,
-            batch.previous,
-        )
-        return self._native.Step(len(batch.token_ids), len(batch.logit_tokens), groups, *map(words, tensors))
+        inputs = map(words, (batch.token_ids, batch.positions, batch.blocks, batch.logit_tokens))
+        counts = len(batch.token_ids), len(batch.logit_tokens)
+        return self._native.Step(*counts, groups, *inputs, words(batch.vectors), words(batch.previous))
 
     def _matrix(self, matrix: Matrix) -> Any:
-        data, bias = _address(matrix.data, self.storage), _address(matrix.bias)
-        activation = self._native.Activation[matrix.activation or "none"]
-        shape = matrix.columns, matrix.depth
-        storage = _address(matrix.scales), matrix.table
-        return self._native.Matrix(self._bfloat16, data, bias, *shape, activation, matrix.gated, *storage)
+        storage, activation = _STORAGE[matrix.format], self._native.Activation[matrix.activation or "none"]
+        values, scales = _address(matrix.tensors["values"], storage), _address(matrix.tensors.get("scales"))
+        layer = _address(matrix.bias), matrix.columns, matrix.depth, activation, matrix.gated
+        return self._native.Matrix(storage == torch.bfloat16, values, *layer, scales, matrix.table)
 
     def _norm(self, norm: Norm | None) -> Any:
         if norm is None:
             return self._native.Norm(0, 0, 0.0)
         return self._native.Norm(_address(norm.weight), _address(norm.bias), norm.epsilon)
-
-    def _heads(self, heads: AttentionHeads) -> Any:
-        return self._native.Heads(heads.queries, heads.keys, heads.size)
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:

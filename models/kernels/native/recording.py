@@ -18,7 +18,7 @@ class Recording:
         self._unused: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
     def new(self, rows: int, width: int) -> Tensor:
-        """An activation. Once Python drops it no later op can read it, so its memory serves the next."""
+        """Allocates an activation. Once Python drops it no later op can read it, so its memory is reused."""
         unused = self._unused[rows, width]
         if not unused:
             self._buffers.append(self._arena.zeros(rows, width, dtype=torch.float32))

@@ -1,5 +1,1 @@
-"""The CUDA kernels: cuBLAS for matrix products and Triton for the rest. Importing this imports Triton."""
-
-from .kernels import TritonKernels
-
-__all__ = ["TritonKernels"]
+"""The CUDA kernels: cuBLAS for matrix products, Triton for the rest, and graphs for decode steps."""

@@ -1,5 +1,7 @@
 """Decode steps, padded to a few sizes and replayed from graphs."""
 
+import gc
+import threading
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
@@ -13,16 +15,48 @@ from ...step.records import SAMPLE_WORDS
 from ..interface import Forward, ForwardOutputs
 from ..reference import resolve_token_ids
 
-# Gives a function that repeats the work's kernel launches, with the same sizes and addresses.
+# A capture gives a function that repeats the work's kernel launches, with the same sizes and addresses.
 Capture = Callable[[Callable[[], ForwardOutputs]], Callable[[], ForwardOutputs]]
 
 SPARE_BLOCK = -1
 # A wider step computes for longer than its launches take, and gains nothing from a graph.
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+# Torch allows one capture at a time in a process, and each engine has a thread of its own.
+_CAPTURING = threading.Lock()
+
+
+class CudaCapture:
+    """Its graphs share their memory, so they have to replay one at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # Torch deals out 32 streams of each priority in turn. One of the usual priority could be the very
+        # stream that another engine or the host is using, whose work would then be captured and not run.
+        self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()
+        # If the collector came upon a closed engine's graphs during a capture, freeing them would break it.
+        gc.collect()
+
+    def __call__(self, work: Callable[[], ForwardOutputs]) -> Callable[[], ForwardOutputs]:
+        graph = torch.cuda.CUDAGraph()
+        with _CAPTURING, torch.cuda.device(self._device):
+            # A first run loads the kernels and gives cuBLAS its workspace on this stream.
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                work()
+            # Errors are thread-local, because other threads go on using CUDA meanwhile.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                outputs = work()
+
+        def replay() -> ForwardOutputs:
+            graph.replay()
+            return outputs
+
+        return replay
 
 
 class DecodeGraphs:
-    """A forward that replays steps of one token a row, and runs the others as they come.
+    """This forward replays steps of one token a row, and runs the others as they come.
 
     Inputs are filled and graphs replayed on the current stream. That puts both behind the sampling of the
     step before, which gives this step its tokens and is the last reader of the logits that it overwrites.
@@ -33,7 +67,7 @@ class DecodeGraphs:
         self._forward = forward
         self._sizes = [*(size for size in _BUCKETS if size < widest), widest]
         self._inputs = _Inputs(widest, limits, device)
-        # The widest first, so that the others find room in the memory that it leaves.
+        # The widest is captured first, so that the others find room in the memory that it leaves.
         self._replays = {
             size: capture(partial(forward, self._inputs.batch(size))) for size in reversed(self._sizes)
         }
@@ -48,7 +82,7 @@ class DecodeGraphs:
 
 
 class _Inputs:
-    """What all the graphs read. A padding row is token 0 at position 0 of the spare block."""
+    """All the graphs read these tensors. A padding row is token 0 at position 0 of the spare block."""
 
     def __init__(self, rows: int, limits: StepLimits, device: torch.device) -> None:
         def words(*shape: int, value: int = 0) -> Tensor:

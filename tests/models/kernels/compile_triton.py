@@ -5,14 +5,18 @@ The kernel set makes its own launches, so they are specialised as on a GPU. Only
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from headrace.models.kernels.triton import TritonKernels
-from headrace.models.layers import Attention, AttentionHeads, DeltaHeads, Matrix
+from headrace.models.kernels.triton.kernels import TritonKernels
+from headrace.models.layers import Attention
+from headrace.models.quantization.formats import Unquantized
+from headrace.models.quantization.int8 import Int8
+from headrace.models.shapes import AttentionHeads, DeltaHeads
 from headrace.models.step.records import DRAW_WORDS, SAMPLE_WORDS
 from support.kernels import Bench, new_row
 
@@ -40,9 +44,10 @@ def attend(bench, heads, lengths, blocks=2, norms=False):
     return batch, cache
 
 
-def matrix(bench, columns, depth, **options):
-    data = bench.kernels.new_matrix(1, depth).expand(columns, depth)
-    return Matrix(data=data, bias=None, columns=columns, depth=depth, **options)
+def matrix(bench, columns, depth, weight_format=None, **options):
+    (row,) = bench.kernels.new_matrices(weight_format or Unquantized(bench.kernels.dtype), 1, depth)
+    tensors = {name: tensor.expand(columns, *tensor.shape[1:]) for name, tensor in row.tensors.items()}
+    return replace(row, tensors=tensors, columns=columns, **options)
 
 
 def llama_step(bench, lengths, warming_up):
@@ -79,12 +84,12 @@ def experts_and_delta_rule(bench, lengths):
     rule = bench.delta_rule(DeltaHeads(keys=16, values=32, key_size=128, value_size=128), 4)
     batch = bench.batch([new_row(0, (0,) * length, (0, 0)) for length in lengths])
     x = bench.activations(torch.empty(tokens, rule.heads.channels + rule.heads.value_width + 64))
-    kernels.delta_rule(x, rule, torch.empty(1, rule.spec.floats), batch)
+    kernels.delta_rule(x, rule, torch.empty(1, rule.state_floats), batch)
 
 
 def int8_step(bench, tokens):
     kernels = bench.kernels
-    table = matrix(bench, 301, 4096, scales=torch.empty(301))
+    table = matrix(bench, 301, 4096, Int8())
     kernels.embed(bench.batch([new_row(0, (0,), (0,))]), table, table)
     kernels.linear(bench.activations(torch.empty(tokens, 4096)), table)
 
@@ -102,9 +107,7 @@ def main(capability):
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
     )
     for tokens in (1, 300):
-        int8_step(
-            Bench(TritonKernels(torch.device("cpu"), torch.bfloat16, int8=True), torch.bfloat16), tokens
-        )
+        int8_step(bfloat16, tokens)
     bfloat16.kernels._processors = 132  # An H100's, among which Llama's contexts are split.
     for lengths in ([40], [1], [1, 1]):
         llama_step(bfloat16, lengths, warming_up=True)
@@ -115,6 +118,11 @@ def main(capability):
         experts_and_delta_rule(bfloat16, lengths)
     late = [compiled[key]["name"] for key in compiled.keys() - warm]
     other_models(float16)
+    # A matrix and a cache in another dtype than the activations'.
+    narrow = matrix(float32, 301, 72, Unquantized(torch.bfloat16))
+    float32.kernels.linear(torch.empty(1, 72), narrow)
+    float16_cache = Bench(TritonKernels(torch.device("cpu"), torch.float32, torch.float16), torch.float32)
+    attend(float16_cache, AttentionHeads(queries=6, keys=2, size=12), [1])
     attend(float32, AttentionHeads(queries=6, keys=2, size=12), [1])
     print(json.dumps({"kernels": list(compiled.values()), "late": late}))
 

@@ -6,9 +6,13 @@ from functools import cache
 import pytest
 import torch
 
-from headrace.models.layers import Attention, AttentionHeads
+from headrace.models.cache.groups import AttentionSpec
+from headrace.models.cache.memory import block_bytes
+from headrace.models.kernels.layouts import BLOCK_LAYOUTS
+from headrace.models.layers import Attention
+from headrace.models.shapes import AttentionHeads
 from headrace.models.step.limits import BLOCK_TOKENS, blocks_for
-from support.kernels import REFERENCE, assert_rows_close, new_row, noise
+from support.kernels import KERNEL_SETS, REFERENCE, assert_rows_close, new_row, noise
 
 BLOCKS = 300
 GROUPED = AttentionHeads(queries=6, keys=2, size=12)
@@ -145,7 +149,34 @@ def test_a_blocks_last_owner_leaves_no_trace(bench, poison):
 
 
 def test_block_bytes_is_what_the_cache_takes(bench):
-    assert bench.kernels.new_cache(3, 5, GROUPED).nbytes == 3 * 5 * bench.kernels.block_bytes(GROUPED)
+    assert bench.kernels.new_cache(3, 5, GROUPED).nbytes == 5 * block_bytes(
+        bench.kernels, AttentionSpec(GROUPED), 3
+    )
+
+
+@pytest.mark.parametrize("kernel_set", [REFERENCE, *KERNEL_SETS], ids=str)
+def test_a_sets_block_layout_is_where_its_kernels_write(bench):
+    layer, tokens = Layer(bench, rotary=False), row(0, BLOCK_TOKENS, [5])
+    layer.step(tokens)
+    offsets = BLOCK_LAYOUTS[bench.kernels.name](GROUPED, layer.cache.itemsize)[..., : GROUPED.size]
+    written = layer.inputs[list(tokens.token_ids)].view(BLOCK_TOKENS, 5, 2, 12)[:, 3:].permute(1, 2, 0, 3)
+    found = layer.cache[1, 5].flatten().cpu()[torch.from_numpy(offsets)]
+    assert torch.equal(found, written.to(found.dtype))
+
+
+@pytest.mark.parametrize("kernel_set", [REFERENCE, *KERNEL_SETS], ids=str)
+@pytest.mark.parametrize("narrow", ["cache", "model"])
+def test_the_cache_has_a_dtype_of_its_own(kernel_set, narrow):
+    half = kernel_set.dtypes[1]
+    dtype, cache_dtype = (torch.float32, half) if narrow == "cache" else (half, torch.float32)
+    layer = Layer(kernel_set.bench(dtype, cache_dtype=cache_dtype))
+    assert layer.cache.dtype == cache_dtype
+    assert layer.cache.nbytes == BLOCKS * block_bytes(layer.bench.kernels, AttentionSpec(GROUPED), 2)
+    found = torch.cat(mixed_steps(layer))
+    assert found.dtype == layer.bench.activations(found).dtype
+    # With a float32 cache, only the output may be rounded.
+    roundings = 8 if narrow == "cache" else int(found.dtype != torch.float32)
+    assert_rows_close(found, expected(mixed_steps, GROUPED), roundings=roundings)
 
 
 @pytest.mark.parametrize("window", [None, 150])

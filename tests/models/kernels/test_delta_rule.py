@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from headrace.models.cache.groups import CacheGroup
+from headrace.models.cache.groups import CacheGroup, RecurrentSpec
 from headrace.models.cache.memory import new_cache
-from headrace.models.layers import DeltaHeads
+from headrace.models.shapes import DeltaHeads
 from support.kernels import assert_rows_close, new_row, noise
 
 SMALL = DeltaHeads(keys=2, values=4, key_size=5, value_size=3)
@@ -22,7 +22,7 @@ FORKS = [
 def run(on, heads, taps, steps):
     """Every step's outputs, and the cache after them. A token's input depends on its position alone."""
     layer = on.delta_rule(heads, taps)
-    cache = new_cache(on.kernels, CacheGroup(layer.spec, 4), 1)[0].fill_(torch.nan)
+    cache = new_cache(on.kernels, CacheGroup(RecurrentSpec(layer.state_floats), 4), 1)[0].fill_(torch.nan)
     x = noise(40, heads.channels + heads.value_width + 2 * heads.values)
     outputs = []
     for rows in steps:

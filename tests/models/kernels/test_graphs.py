@@ -8,11 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from headrace.models.architectures import ARCHITECTURES
-from headrace.models.cache.groups import CacheGroup
+from headrace.models.cache.groups import CacheGroup, RecurrentSpec
 from headrace.models.cache.memory import new_cache
 from headrace.models.kernels.interface import ForwardOutputs
-from headrace.models.layers import DeltaHeads
+from headrace.models.shapes import DeltaHeads
 from headrace.models.step.limits import StepLimits
 from headrace.models.step.row import Span
 from support.checkpoints import random_model, random_tokens
@@ -64,7 +63,7 @@ class Model:
     def __init__(self, bench):
         source = random_model(num_hidden_layers=1)
         self.kernels = bench.kernels
-        self.decoder = ARCHITECTURES["llama"](source.config, self.kernels, LIMITS.context)
+        self.decoder = bench.decoder(source.config, LIMITS.context)
         self.decoder.weights.load(source.state_dict(), lambda share: None)
         self.cache = self.kernels.new_cache(1, 8, self.decoder.cache_specs[0].heads)
         self.calls = 0
@@ -136,7 +135,9 @@ def test_experts_and_the_delta_rule_replay_with_new_routes_and_states():
         x = kernels.delta_rule(kernels.embed(batch, table, None), rule, cache, batch)
         return ForwardOutputs(x, kernels.experts(x, experts, None))
 
-    plain, graphed = (new_cache(kernels, CacheGroup(rule.spec, 3), 1)[0] for _ in range(2))
+    plain, graphed = (
+        new_cache(kernels, CacheGroup(RecurrentSpec(rule.state_floats), 3), 1)[0] for _ in range(2)
+    )
     if INTERPRETED:
         forward = graphs.DecodeGraphs(partial(step, graphed), LIMITS, kernels.device, FrozenLaunches)
     else:

@@ -5,7 +5,6 @@ from importlib import import_module
 import pytest
 import torch
 
-from headrace.models.architectures import ARCHITECTURES
 from headrace.models.kernels.interface import ForwardOutputs
 from headrace.models.kernels.native import NativeKernels, supported_levels
 from headrace.models.kernels.native.memory import Arena
@@ -49,7 +48,7 @@ def test_an_arenas_tensors_are_zeroed_aligned_and_apart():
 def test_a_compiled_forward_has_the_bits_of_the_plain_one(invariant_set, dtype, model_type):
     bench, source = invariant_set.bench(dtype), random_model(model_type)
     kernels = bench.kernels
-    model = ARCHITECTURES[model_type](source.config, kernels, 64)
+    model = bench.decoder(source.config, 64)
     model.weights.load(source.state_dict(), lambda share: None)
 
     def forward_with_a_cache():

@@ -13,14 +13,15 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.models.layers import Attention, AttentionHeads
+from headrace.models.layers import Attention
+from headrace.models.shapes import AttentionHeads
 from headrace.pipeline import Engine
 from support.checkpoints import random_tokens
 from support.distributions import FILTERS
 from support.interpreter import TRITON_DEVICE
 from support.kernels import TRITON, assert_rows_close, draws, new_row, noise
 
-triton_set = pytest.importorskip("headrace.models.kernels.triton")
+triton_set = pytest.importorskip("headrace.models.kernels.triton.kernels")
 pytestmark = pytest.mark.parametrize("kernel_set", [TRITON], ids=str)
 
 # The most that a program gets on sm_86 and sm_89. The A100 and the H100 have more.
@@ -106,7 +107,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_and_none_after_warm_up(kernel
         printed = [child.communicate()[0] for child in children]
     assert [child.returncode for child in children] == [0, 0]
 
-    source = "".join(path.read_text() for path in Path(triton_set.__file__).parent.glob("*.py"))
+    source = "".join(path.read_text() for path in Path(triton_set.__file__).parent.rglob("*.py"))
     launched = set(re.findall(r"^ +(_\w+)\[.*\]\(", source, re.MULTILINE))
     for report in map(json.loads, printed):
         assert {kernel["name"] for kernel in report["kernels"]} == launched

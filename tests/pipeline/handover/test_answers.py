@@ -1,12 +1,8 @@
 """A request that is handed over gives the answer of one engine, and only missing blocks travel."""
 
-import numpy as np
 import pytest
 import torch
 
-from headrace.models.cache.blocks import LAYOUTS
-from headrace.models.kernels.triton import TritonKernels
-from headrace.models.layers import AttentionHeads
 from headrace.pipeline import Engine, LoadError
 from headrace.pipeline.handover import CatalogWanted, DecodeSide
 from support.chatting import THINK, UNTHINK, chat_checkpoint
@@ -137,13 +133,6 @@ async def test_another_kernel_set_gets_the_same_keys_and_values(tiny, kernels, d
     # The values are about 1, and a misplaced key or value changes them by as much.
     tolerance = 1e-4 if dtype == "float32" else 0.1
     torch.testing.assert_close(handed.hidden_states, own.hidden_states, rtol=0, atol=tolerance)
-
-
-def test_tritons_layout_is_the_shape_of_its_cache():
-    cache = TritonKernels(torch.device("cpu"), torch.float32).new_cache(
-        1, 1, AttentionHeads(queries=6, keys=3, size=12)
-    )
-    assert np.array_equal(LAYOUTS["triton"](3, 12, 4), np.arange(cache.numel()).reshape(cache.shape[2:]))
 
 
 async def test_a_mismatch_is_named(tiny, tmp_path):

@@ -34,12 +34,6 @@ struct Program {
   std::vector<Op> ops;
 };
 
-// Calls make.operator()<W>() with the storage type.
-template <class Make>
-auto with_storage(bool bfloat16, const Make& make) {
-  return bfloat16 ? make.template operator()<BFloat16>() : make.template operator()<float>();
-}
-
 // Describes a Matrix whose storage type is known only at run time.
 struct AnyMatrix {
   bool bfloat16;
@@ -144,14 +138,15 @@ Op delta_rule_op(DeltaRule rule, int group, Address cache, Address x, Address ou
 
 Op attention_op(bool bfloat16, Heads heads, Rotation rotation, float scale, int window, int group,
                 Address cache, Address qkv, Address out) {
-  return with_storage(bfloat16, [=]<class W>() {
+  const auto over = [=]<class W>(LayerCache<W> layer) {
     return Op{[=](Pool& pool, Step& step) {
-      const LayerCache<W> layer{at<W>(cache), heads};
       step.tables = step.groups[group].tables;
       rotate_and_store(pool, step, rotation, layer, at(qkv));
       Attention<W>(pool, step, layer, scale, window).run(at(qkv), at(out));
     }};
-  });
+  };
+  return bfloat16 ? over(LayerCache<BFloat16>{at<BFloat16>(cache), heads})
+                  : over(LayerCache<float>{at(cache), heads});
 }
 
 Op copy_blocks_op(Address cache, int group, int layers, size_t layer_bytes, size_t block_bytes) {
@@ -203,6 +198,15 @@ std::vector<std::string> supported_levels() {
   return levels;
 }
 
+// Binds a struct with a constructor that takes its fields in order, and an address for each pointer.
+template <class T, class... Field>
+nb::class_<T> bind_struct(nb::module_& m, const char* name) {
+  const auto construct = [](T* self, std::conditional_t<std::is_pointer_v<Field>, Address, Field>... fields) {
+    new (self) T{Field(std::move(fields))...};
+  };
+  return nb::class_<T>(m, name).def("__init__", construct);
+}
+
 void bind(nb::module_& m) {
   nb::set_leak_warnings(false);  // A host that freezes its garbage collector keeps our objects at exit.
   m.attr("BLOCK_TOKENS") = kBlockTokens;
@@ -217,44 +221,17 @@ void bind(nb::module_& m) {
       .value("gelu_tanh", Activation::gelu_tanh);
   nb::class_<AnyMatrix>(m, "Matrix")
       .def(nb::init<bool, Address, Address, int, int, Activation, bool, Address, bool>());
-  nb::class_<Heads>(m, "Heads").def(nb::init<int, int, int>()).def("padded", &Heads::padded);
-  nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, Address weight, Address bias, float epsilon) {
-    new (self) Norm{at(weight), at(bias), epsilon};
-  });
-  nb::class_<Rotation>(m, "Rotation")
-      .def("__init__", [](Rotation* self, Norm query, Norm key, Address table, int half) {
-        new (self) Rotation{query, key, at(table), half};
-      });
-  nb::class_<Router>(m, "Router")
-      .def("__init__", [](Router* self, Address weight, Address bias, int experts, int depth, int chosen,
-                          int groups, int kept, bool sigmoid, bool normalised, float scale) {
-        new (self)
-            Router{at(weight), at(bias), experts, depth, chosen, groups, kept, sigmoid, normalised, scale};
-      });
-  nb::class_<DeltaRule>(m, "DeltaRule")
-      .def("__init__", [](DeltaRule* self, int keys, int values, int key_size, int value_size, int taps,
-                          Address filter, Address rate, Address bias, Norm norm) {
-        new (self) DeltaRule{keys, values, key_size, value_size, taps, at(filter), at(rate), at(bias), norm};
-      });
-  nb::class_<GroupStep>(m, "GroupStep")
-      .def("__init__", [](GroupStep* self, Address tables, Address copies, int count) {
-        new (self) GroupStep{at<int32_t>(tables), at<int32_t>(copies), count};
-      });
-  nb::class_<Step>(m, "Step")
-      .def(nb::init<int>())
-      .def("__init__",
-           [](Step* self, int tokens, int logit_rows, std::vector<GroupStep> groups, Address token_ids,
-              Address positions, Address blocks, Address logit_tokens, Address vectors, Address previous) {
-             new (self) Step{tokens,
-                             logit_rows,
-                             std::move(groups),
-                             at<int32_t>(token_ids),
-                             at<int32_t>(positions),
-                             at<int32_t>(blocks),
-                             at<int32_t>(logit_tokens),
-                             at(vectors),
-                             at<Sample>(previous)};
-           });
+  using Floats = const float*;
+  using Int32s = const int32_t*;
+  bind_struct<Heads, int, int, int>(m, "Heads");
+  bind_struct<Norm, Floats, Floats, float>(m, "Norm");
+  bind_struct<Rotation, Norm, Norm, Floats, int>(m, "Rotation");
+  bind_struct<Router, Floats, Floats, int, int, int, int, int, bool, bool, float>(m, "Router");
+  bind_struct<DeltaRule, int, int, int, int, int, Floats, Floats, Floats, Norm>(m, "DeltaRule");
+  bind_struct<GroupStep, Int32s, Int32s, int>(m, "GroupStep");
+  bind_struct<Step, int, int, std::vector<GroupStep>, Int32s, Int32s, Int32s, Int32s, Floats, const Sample*>(
+      m, "Step")
+      .def(nb::init<int>());
 
   nb::class_<Op>(m, "Op");
   nb::class_<Program>(m, "Program").def(nb::init<std::vector<Op>>());

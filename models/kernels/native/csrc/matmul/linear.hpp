@@ -110,13 +110,8 @@ struct PanelProduct {
   }
 
   PanelProduct<Operand<W>> widened(const Vec* kept) const {
-    return {reinterpret_cast<const Operand<W>*>(kept),
-            steps * kParts<W>,
-            columns,
-            start,
-            start_stride,
-            out,
-            out_stride};
+    const auto* words = reinterpret_cast<const Operand<W>*>(kept);
+    return {words, steps * kParts<W>, columns, start, start_stride, out, out_stride};
   }
 };
 

@@ -8,26 +8,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...layers import Experts, Matrix
-from ..reference import route
+from ....layers import Experts, Matrix
+from ...reference import route
 from .rowwise import activate
 
 _SCAN = 1024
-_TILE = {"ROWS": 32, "SPAN": 64, "STEP": 64}  # Slots, columns and depth.
+_TILE = {"BLOCK_M": 32, "BLOCK_N": 64, "BLOCK_K": 64}  # M counts slots, N columns and K inputs.
 
 
 def mix_experts(x: Tensor, layer: Experts, shared: Tensor | None) -> Tensor:
     chosen, weights = route(x, layer.router)  # [tokens, chosen]
-    members = x.new_empty(len(layer.up), len(x), dtype=torch.int32)  # Each expert's slots.
+    members = x.new_empty(len(layer.up), len(x), dtype=torch.int32)  # It lists each expert's slots.
     counts = members.new_empty(len(members))
     _group[len(members),](members, counts, chosen, len(x), layer.router.chosen, _SCAN)
 
     def multiply(x: Tensor, first: Matrix, slots_per_row: int) -> Tensor:
-        """[slots, columns]. The other experts' matrices follow the first in memory."""
+        """Returns [slots, columns]. The other experts' matrices follow the first in memory."""
         out = x.new_empty(chosen.numel(), first.columns)
-        grid = triton.cdiv(first.columns, _TILE["SPAN"]), len(members)
+        grid = triton.cdiv(first.columns, _TILE["BLOCK_N"]), len(members)
         sizes = len(chosen), slots_per_row, first.columns, first.depth
-        _multiply[grid](out, x, first.data, first.scales, members, counts, *sizes, **_TILE, num_stages=2)
+        values, scales = first.tensors["values"], first.tensors.get("scales")
+        _multiply[grid](out, x, values, scales, members, counts, *sizes, **_TILE, num_stages=2)
         return out
 
     inner = activate(multiply(x, layer.up[0], layer.router.chosen), layer.up[0])
@@ -66,22 +67,22 @@ def _multiply(
     SLOTS_PER_ROW: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """A program takes some columns of one expert, for all that expert's slots."""
     expert = tl.program_id(1)
-    columns = tl.program_id(0) * SPAN + tl.arange(0, SPAN)[None, :]
+    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     matrix = matrices + (expert.to(tl.int64) * COLUMNS + columns) * DEPTH
     count = tl.load(counts + expert)
-    for first in range(0, count, ROWS):
-        member = first + tl.arange(0, ROWS)[:, None]
+    for first in range(0, count, BLOCK_M):
+        member = first + tl.arange(0, BLOCK_M)[:, None]
         live = member < count
         slot = tl.load(members + expert * tokens + member, live, 0).to(tl.int64)
-        total = tl.zeros((ROWS, SPAN), tl.float32)
-        for start in range(0, DEPTH, STEP):
-            k = start + tl.arange(0, STEP)
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for start in range(0, DEPTH, BLOCK_K):
+            k = start + tl.arange(0, BLOCK_K)
             rows = tl.load(x + slot // SLOTS_PER_ROW * DEPTH + k[None, :], live & (k[None, :] < DEPTH), 0.0)
             weights = tl.load(matrix + k[:, None], (columns < COLUMNS) & (k[:, None] < DEPTH), 0)
             total = tl.dot(rows, weights.to(rows.dtype), total, input_precision="ieee")

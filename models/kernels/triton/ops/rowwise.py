@@ -9,43 +9,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...layers import Matrix, Norm
-from ...step.batch import SUPPLIED, Batch
+from ....layers import Matrix, Norm
+from ....step.batch import SUPPLIED, Batch
 
-_TILE = 2048  # Elements of one program, unless a single row is wider.
+_TILE = 2048  # A program takes so many elements, unless a single row is wider.
 
 
 def row_tiles(rows: int, width: int) -> tuple[tuple[int], dict[str, int]]:
-    """The grid and the options of a kernel whose programs take whole rows."""
+    """Returns the grid and the options of a kernel whose programs take whole rows."""
     padded = triton.next_power_of_2(width)
     height = max(1, _TILE // padded)
-    warps = min(16, height * padded // 512)
-    return (triton.cdiv(rows, height),), {
-        "WIDTH": width,
-        "PADDED": padded,
-        "ROWS": height,
-        "num_warps": warps,
-    }
+    options = {"WIDTH": width, "PADDED": padded, "ROWS": height, "num_warps": min(16, height * padded // 512)}
+    return (triton.cdiv(rows, height),), options
 
 
 def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, float]:
     return (None, None, 0.0) if norm is None else (norm.weight, norm.bias, float(norm.epsilon))
 
 
-def embed(batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float) -> Tensor:
+def _table_arguments(table: Matrix | None) -> tuple[Tensor | None, Tensor | None]:
+    return (None, None) if table is None else (table.tensors["values"], table.tensors.get("scales"))
+
+
+def embed(batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
     rows = len(batch.token_ids)
-    out = tokens.data.new_empty(rows, tokens.depth, dtype=torch.float32)
+    out = batch.token_ids.new_empty(rows, tokens.depth, dtype=torch.float32)
     grid, options = row_tiles(rows, tokens.depth)
     ids = batch.token_ids, batch.positions, batch.previous, batch.previous.stride(0)
     # An empty tensor has no address, and no token reads it.
     vectors = batch.vectors.view(torch.float32) if len(batch.vectors) else out
-    tables = (
-        tokens.data,
-        tokens.scales,
-        float(scale),
-        positions and positions.data,
-        positions and positions.scales,
-    )
+    tables = *_table_arguments(tokens), float(scale), *_table_arguments(positions)
     _embed[grid](out, *tables, vectors, SUPPLIED, *ids, rows, **options)
     return out
 
@@ -58,9 +51,9 @@ def add_norm(residual: Tensor, x: Tensor | None, norm: Norm, dtype: torch.dtype)
 
 
 def activate(x: Tensor, matrix: Matrix) -> Tensor:
-    out = x.new_empty(len(x), matrix.width)
+    out = x.new_empty(len(x), matrix.output_width)
     grid = (triton.cdiv(out.numel(), _TILE),)
-    _activate[grid](out, x, len(x), matrix.width, matrix.activation, matrix.gated, _TILE)
+    _activate[grid](out, x, len(x), matrix.output_width, matrix.activation, matrix.gated, _TILE)
     return out
 
 

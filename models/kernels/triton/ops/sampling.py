@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...step.limits import MAX_TOP_LOGPROBS
-from ...step.records import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
+from ....step.limits import MAX_TOP_LOGPROBS
+from ....step.records import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
 
 
 def _words(record: np.dtype[np.void], *names: str) -> list[tl.constexpr]:
@@ -22,11 +22,10 @@ def _words(record: np.dtype[np.void], *names: str) -> list[tl.constexpr]:
 _ROW, _GIVEN, _PROCESSED, _REPORT = _words(DRAW, "row", "token", "processed", "report_processed")
 _LISTED, _TOP_K, _TEMPERATURE = _words(DRAW, "top_logprobs", "top_k", "temperature")
 _TOP_P, _MIN_P, _UNIFORM = _words(DRAW, "top_p", "min_p", "uniform")
-_TOKEN, _LOGPROB, _TOP_TOKENS, _TOP_LOGPROBS = _words(
-    SAMPLE, "token", "logprob", "top_tokens", "top_logprobs"
-)
+_TOKEN, _LOGPROB = _words(SAMPLE, "token", "logprob")
+_TOP_TOKENS, _TOP_LOGPROBS = _words(SAMPLE, "top_tokens", "top_logprobs")
 _DRAW_WORDS, _SAMPLE_WORDS = tl.constexpr(DRAW_WORDS), tl.constexpr(SAMPLE_WORDS)
-_MOST_LISTED = tl.constexpr(MAX_TOP_LOGPROBS)
+_MAX_LISTED = tl.constexpr(MAX_TOP_LOGPROBS)
 _LIST_TILE = tl.constexpr(triton.next_power_of_2(MAX_TOP_LOGPROBS))
 _INF = tl.constexpr(float("inf"))
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -57,7 +56,7 @@ def _read(row: tl.tuple, tokens: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 def _next_best(
     row: tl.tuple, last: tl.tensor, last_token: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
-    """The logit and token that follow the given ones, by falling logit and then by rising token."""
+    """Returns the logit and token that follow the given ones, by falling logit and then by rising token."""
     best, best_tokens = tl.full([TILE], -_INF, tl.float32), tl.full([TILE], 0, tl.int32)
     for start in range(0, SIZE, TILE):
         tokens = start + tl.arange(0, TILE)
@@ -69,10 +68,10 @@ def _next_best(
 
 
 @triton.jit
-def _survey(
+def _mass_above(
     row: tl.tuple, floor: tl.tensor, peak: tl.tensor, gain: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
-    """The mass of the logits at or above `floor`, the least of them, and the greatest of the others.
+    """Returns the mass of the logits at or above `floor`, the least of them, and the greatest of the others.
 
     A logit weighs exp((logit - peak) * gain), so a gain of 0 counts them. A NaN makes the mass NaN.
     """
@@ -97,12 +96,12 @@ def _raise_floor(
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor that keeps a mass of `goal`. Both bounds snap to logits, which ends it early."""
+    """Bisects for the highest floor that keeps a mass of `goal`. Bounds snap to logits, to end early."""
     ceiling = peak
     while floor < ceiling:
         middle = floor * 0.5 + ceiling * 0.5
         middle = tl.where((floor < middle) & (middle < ceiling), middle, ceiling)
-        mass, least, greatest = _survey(row, middle, peak, gain, SIZE, TILE)
+        mass, least, greatest = _mass_above(row, middle, peak, gain, SIZE, TILE)
         floor, ceiling = tl.where(mass >= goal, least, floor), tl.where(mass >= goal, ceiling, greatest)
     return floor
 
@@ -117,7 +116,7 @@ def _token_at(
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The kept token at which the running mass passes `goal`, or the last if rounding leaves it short."""
+    """Returns the kept token at which the running mass passes `goal`, or the last if it falls short."""
     found, last = tl.full([TILE], SIZE, tl.int32), tl.full([TILE], 0, tl.int32)
     for start in range(0, SIZE, TILE):
         tokens = start + tl.arange(0, TILE)
@@ -130,7 +129,7 @@ def _token_at(
 
 
 @triton.jit
-def _real(word: tl.tensor) -> tl.tensor:
+def _load_float(word: tl.tensor) -> tl.tensor:
     return tl.load(word).to(tl.float32, bitcast=True)
 
 
@@ -148,32 +147,32 @@ def _sample(
     logits += offset
     processed += offset
     is_processed, token = tl.load(draw + _PROCESSED) != 0, tl.load(draw + _GIVEN)
-    is_drawn, temperature = token < 0, _real(draw + _TEMPERATURE)
+    is_drawn, temperature = token < 0, _load_float(draw + _TEMPERATURE)
     reports_drawn = is_drawn & (tl.load(draw + _REPORT) != 0)
 
     raw, row = (logits, processed, tl.full([], 0, tl.int1)), (logits, processed, is_processed)
     raw_peak, best = _next_best(raw, _INF, -1, SIZE, TILE)
-    raw_mass, floor, _ = _survey(raw, _LOWEST, raw_peak, 1.0, SIZE, TILE)
+    raw_mass, floor, _ = _mass_above(raw, _LOWEST, raw_peak, 1.0, SIZE, TILE)
     peak, mass = raw_peak, raw_mass
     if is_processed:
         peak, best = _next_best(row, _INF, -1, SIZE, TILE)
     gain = tl.where(temperature == 0, 1.0, 1 / tl.maximum(temperature, 1e-37))
     if is_processed | (gain != 1):
-        mass, floor, _ = _survey(row, _LOWEST, peak, gain, SIZE, TILE)
-    sound = (raw_mass > 0) & (mass > 0)
+        mass, floor, _ = _mass_above(row, _LOWEST, peak, gain, SIZE, TILE)
+    valid = (raw_mass > 0) & (mass > 0)
 
-    if is_drawn & sound & (temperature > 0):
-        top_k, top_p, min_p = tl.load(draw + _TOP_K), _real(draw + _TOP_P), _real(draw + _MIN_P)
+    if is_drawn & valid & (temperature > 0):
+        top_k, top_p, min_p = tl.load(draw + _TOP_K), _load_float(draw + _TOP_P), _load_float(draw + _MIN_P)
         if (top_k > 0) & (top_k < SIZE):
             floor = _raise_floor(row, floor, peak, 0.0, top_k.to(tl.float32), SIZE, TILE)
-            mass, floor, _ = _survey(row, floor, peak, gain, SIZE, TILE)
+            mass, floor, _ = _mass_above(row, floor, peak, gain, SIZE, TILE)
         if top_p < 1:
             floor = _raise_floor(row, floor, peak, gain, top_p * mass, SIZE, TILE)
         if min_p > 0:
             floor = tl.minimum(tl.maximum(floor, peak + temperature * tl.log(min_p)), peak)
         if (top_p < 1) | (min_p > 0):
-            mass, floor, _ = _survey(row, floor, peak, gain, SIZE, TILE)
-        token = _token_at(row, floor, peak, gain, _real(draw + _UNIFORM) * mass, SIZE, TILE)
+            mass, floor, _ = _mass_above(row, floor, peak, gain, SIZE, TILE)
+        token = _token_at(row, floor, peak, gain, _load_float(draw + _UNIFORM) * mass, SIZE, TILE)
     elif is_drawn:
         token, mass = best, tl.full([], 1, tl.float32)
 
@@ -182,7 +181,7 @@ def _sample(
     peak, gain = tl.where(reports_drawn, peak, raw_peak), tl.where(reports_drawn, gain, 1.0)
     floor = tl.where(reports_drawn, floor, _LOWEST)
     log_mass = tl.log(tl.where(reports_drawn, mass, raw_mass))
-    logprob = tl.where(sound, (_read(reported, token, SIZE) - peak) * gain - log_mass, float("nan"))
+    logprob = tl.where(valid, (_read(reported, token, SIZE) - peak) * gain - log_mass, float("nan"))
     tl.store(result + _TOKEN, token)
     tl.store(result + _LOGPROB, logprob.to(tl.int32, bitcast=True))
 
@@ -194,5 +193,5 @@ def _sample(
         logit, token = _next_best(reported, logit, token, SIZE, TILE)
         top, top_tokens = tl.where(ranks == rank, logit, top), tl.where(ranks == rank, token, top_tokens)
     top = tl.where(top < floor, -_INF, (top - peak) * gain - log_mass)
-    tl.store(result + _TOP_TOKENS + ranks, top_tokens, ranks < _MOST_LISTED)
-    tl.store(result + _TOP_LOGPROBS + ranks, top.to(tl.int32, bitcast=True), ranks < _MOST_LISTED)
+    tl.store(result + _TOP_TOKENS + ranks, top_tokens, ranks < _MAX_LISTED)
+    tl.store(result + _TOP_LOGPROBS + ranks, top.to(tl.int32, bitcast=True), ranks < _MAX_LISTED)

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...layers import DeltaRule
-from ...step.batch import Batch
+from ....layers import DeltaRule
+from ....step.batch import Batch
 
 _CHANNEL_TILE = 256
 
@@ -17,28 +17,13 @@ def delta_rule(x: Tensor, layer: DeltaRule, cache: Tensor, batch: Batch) -> Tens
     mixed = x.new_empty(len(x), channels, dtype=torch.float32)
     out = x.new_empty(len(x), heads.value_width)
     step = batch.row_starts, batch.positions, batch.tables[layer.group], batch.blocks
-    sizes = x.shape[1], channels, layer.spec.floats
+    sizes = x.shape[1], channels, layer.state_floats
     grid = rows, triton.cdiv(channels, _CHANNEL_TILE)
     _convolve[grid](mixed, x, cache, layer.filter, *step, *sizes, taps, padded(taps), _CHANNEL_TILE)
-    _recur[rows, heads.values](
-        out,
-        mixed,
-        x,
-        cache,
-        layer.decay_rate,
-        layer.decay_bias,
-        layer.norm.weight,
-        float(layer.norm.epsilon),
-        *step,
-        *sizes,
-        heads.keys,
-        heads.values,
-        heads.key_size,
-        heads.value_size,
-        padded(heads.key_size),
-        padded(heads.value_size),
-        num_warps=8,
-    )
+    weights = layer.decay_rate, layer.decay_bias, layer.norm.weight, float(layer.norm.epsilon)
+    shape = heads.keys, heads.values, heads.key_size, heads.value_size
+    tile = padded(heads.key_size), padded(heads.value_size)
+    _recur[rows, heads.values](out, mixed, x, cache, *weights, *step, *sizes, *shape, *tile, num_warps=8)
     return out
 
 
@@ -51,7 +36,7 @@ def locate_row(
     blocks: tl.tensor,
     FLOATS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The program's tokens, whether they continue a sequence, and the blocks to read and to write."""
+    """Returns the program's tokens, whether they continue a sequence, and the blocks to read and to write."""
     first, end = tl.load(row_starts + tl.program_id(0)), tl.load(row_starts + tl.program_id(0) + 1)
     table = blocks + tl.load(tables + first)
     source, target = tl.load(table).to(tl.int64), tl.load(table + 1).to(tl.int64)

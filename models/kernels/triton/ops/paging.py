@@ -1,12 +1,12 @@
-"""What writes to the cache. A layer's is [blocks, keys and values, key heads, BLOCK_TOKENS, head size]."""
+"""The kernels that write to a layer's cache: [blocks, keys and values, key heads, BLOCK_TOKENS, size]."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...layers import Attention
-from ...step import limits
-from ...step.batch import Batch
+from ....layers import Attention
+from ....step import limits
+from ....step.batch import Batch
 from .rowwise import norm_arguments, normalised, row_tiles
 
 BLOCK_TOKENS = tl.constexpr(limits.BLOCK_TOKENS)
@@ -14,16 +14,15 @@ _COPY_TILE = 4096
 
 
 def copy_blocks(cache: Tensor, copies: Tensor) -> None:
-    if pairs := len(copies) // 2:
-        _copy_blocks[pairs, len(cache)](
-            cache, copies, cache.stride(0) // cache.stride(1), cache.stride(1), _COPY_TILE
-        )
+    if len(copies):
+        layer_blocks = cache.stride(0) // cache.stride(1)
+        _copy_blocks[len(copies) // 2, len(cache)](cache, copies, layer_blocks, cache.stride(1), _COPY_TILE)
 
 
 def rotate_and_store(qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
-    """Norms and rotates queries and keys, caches keys and values, and returns the queries."""
+    """Norms and rotates queries and keys, and caches keys and values. The queries get the cache's dtype."""
     heads = layer.heads
-    queries = qkv.new_empty(len(qkv), heads.queries * heads.size)
+    queries = cache.new_empty(len(qkv), heads.queries * heads.size)
     grid, options = row_tiles(qkv.numel() // heads.size, heads.size)
     _rotate_and_store[grid](
         queries,
@@ -53,7 +52,7 @@ def slots(
     KEYS: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Where a head's vectors start in a layer's cache. In 64 bits: a layer may pass 2**31 elements."""
+    """Returns where a head's vectors start in a layer's cache, in 64 bits, since that may pass 2**31."""
     block = tl.load(table + position // BLOCK_TOKENS, wanted, 0).to(tl.int64)
     return ((block * (2 * KEYS) + head) * BLOCK_TOKENS + position % BLOCK_TOKENS) * SIZE
 
@@ -90,7 +89,7 @@ def _rotate_and_store(
     tokens: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROTARY: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -104,9 +103,9 @@ def _rotate_and_store(
     inside = live & (columns < WIDTH)
     position = tl.load(positions + token, live, 0)
 
-    # Rotation pairs each value with the one half the turned part away: a second load, in swapped order.
-    HALF: tl.constexpr = TURNED // 2
-    swapped = tl.where(columns < TURNED, (columns + HALF) % TURNED, columns)
+    # Rotation pairs each value with the one half the rotary part away: a second load, in swapped order.
+    HALF: tl.constexpr = ROTARY // 2
+    swapped = tl.where(columns < ROTARY, (columns + HALF) % ROTARY, columns)
     source = qkv + row.to(tl.int64) * WIDTH
     given = tl.load(source + columns, inside, 0.0).to(tl.float32)
     x, partner = given, tl.load(source + swapped, inside, 0.0).to(tl.float32)
@@ -119,9 +118,9 @@ def _rotate_and_store(
         normed = normalised(partner, swapped, key_weight, key_bias, key_epsilon, WIDTH)
         partner = tl.where(is_query, partner, normed)
     if rotary is not None:
-        angle = rotary + position.to(tl.int64) * TURNED + columns % HALF
-        turns = live & (columns < TURNED)
-        cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + HALF, turns, 0.0)
+        angle = rotary + position.to(tl.int64) * ROTARY + columns % HALF
+        rotates = live & (columns < ROTARY)
+        cos, sin = tl.load(angle, rotates, 1.0), tl.load(angle + HALF, rotates, 0.0)
         x = x * cos + tl.where(columns < HALF, -partner, partner) * sin
 
     tl.store(queries + (token.to(tl.int64) * QUERIES + head) * WIDTH + columns, x, inside & is_query)

@@ -13,12 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...layers import Attention
-from ...step.batch import Batch
+from ....layers import Attention
+from ....step.batch import Batch
 from .paging import BLOCK_TOKENS, slots
 
 _NO_WINDOW = 1 << 30
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 4
 _SHORTEST_DOT = 16  # Tensor cores take no shorter sum.
 
@@ -26,7 +26,7 @@ _SHORTEST_DOT = 16  # Tensor cores take no shorter sum.
 class _Tile(NamedTuple):
     queries: int
     keys: int
-    size: int  # The head's, padded.
+    size: int  # This is the head size, padded.
     is_a_row: bool
 
 
@@ -39,22 +39,24 @@ def _choose_tile(size: int, group: int, itemsize: int, decode: bool) -> _Tile:
     return _Tile(2 * keys, keys, padded, False)
 
 
-def attend(queries: Tensor, layer: Attention, cache: Tensor, batch: Batch, processors: int) -> Tensor:
+def attend(
+    queries: Tensor, layer: Attention, cache: Tensor, batch: Batch, processors: int, dtype: torch.dtype
+) -> Tensor:
     """The launch depends on the batch's sizes alone, never on its lengths, so a graph can replay it."""
     heads, tokens, rows = layer.heads, len(queries), len(batch.row_starts) - 1
     group = heads.queries // heads.keys
     tile = _choose_tile(heads.size, group, queries.itemsize, decode=tokens == rows)
     tiles = rows if tile.is_a_row else rows + tokens * group // tile.queries
-    splits = max(1, min(_MOST_SPLITS, processors * _PROGRAMS_PER_PROCESSOR // (tiles * heads.keys)))
+    splits = max(1, min(_MAX_SPLITS, processors * _PROGRAMS_PER_PROCESSOR // (tiles * heads.keys)))
 
-    out = torch.empty_like(queries)
+    out = torch.empty_like(queries, dtype=dtype)
     vectors = tokens * heads.queries
     partials = queries.new_empty(vectors * splits if splits > 1 else 1, heads.size, dtype=torch.float32)
-    log_totals = partials.new_empty(len(partials))
+    lse = partials.new_empty(len(partials))
     _attend[tiles, heads.keys, splits](
         out,
         partials,
-        log_totals,
+        lse,
         queries,
         cache,
         batch.positions,
@@ -74,7 +76,7 @@ def attend(queries: Tensor, layer: Attention, cache: Tensor, batch: Batch, proce
     if splits > 1:
         height = max(1, 128 // tile.size)
         grid = (triton.cdiv(vectors, height),)
-        _merge[grid](out, partials, log_totals, vectors, splits, heads.size, tile.size, height, _MOST_SPLITS)
+        _merge[grid](out, partials, lse, vectors, splits, heads.size, tile.size, height, _MAX_SPLITS)
     return out
 
 
@@ -95,7 +97,7 @@ def _find_row(
 def _attend(
     out: tl.tensor,  # [tokens, query heads, SIZE]
     partials: tl.tensor,  # [tokens, query heads, splits, SIZE]
-    log_totals: tl.tensor,  # [tokens, query heads, splits]
+    lse: tl.tensor,  # [tokens, query heads, splits]: each partial's log-sum-exp
     queries: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
@@ -104,7 +106,7 @@ def _attend(
     blocks: tl.tensor,
     rows: tl.tensor,
     window: tl.tensor,
-    scale: tl.tensor,  # For powers of 2.
+    scale: tl.tensor,  # It includes log2(e), for exp2.
     KEYS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -113,7 +115,7 @@ def _attend(
     PADDED: tl.constexpr,
     TILE_IS_A_ROW: tl.constexpr,
 ) -> None:
-    # Backwards, because a row's last tiles have the most to do and should start first.
+    # Tiles go backwards, because a row's last tiles have the most to do and should start first.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     key_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     if TILE_IS_A_ROW:
@@ -142,7 +144,7 @@ def _attend(
     end = tl.minimum(end, begin + share)
 
     table = blocks + tl.load(tables + first_token)
-    peak = tl.full([QUERY_TILE], -1e30, tl.float32)  # Finite, for a query that sees nothing of a split.
+    row_max = tl.full([QUERY_TILE], -1e30, tl.float32)  # Not -inf: a query may see nothing of a split.
     total = tl.full([QUERY_TILE], 0, tl.float32)
     mixed = tl.full([QUERY_TILE, PADDED], 0, tl.float32)
     for start in range(begin, end, KEY_TILE):
@@ -155,12 +157,12 @@ def _attend(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         visible = (seen[None, :] <= own) & (seen[None, :] > own - window)
         scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        decay = tl.exp2(row_max - new_max)
         total = total * decay + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
-        peak = new_peak
+        row_max = new_max
 
     total = tl.where(total == 0, 1.0, total)
     mixed /= total[:, None]
@@ -169,26 +171,26 @@ def _attend(
     else:
         part = vector * splits + split
         tl.store(partials + part[:, None] * SIZE + columns, mixed, inside)
-        tl.store(log_totals + part, peak + tl.log2(total), live)
+        tl.store(lse + part, row_max + tl.log2(total), live)
 
 
 @triton.jit(do_not_specialize=["vectors", "splits"])
 def _merge(
     out: tl.tensor,
     partials: tl.tensor,
-    log_totals: tl.tensor,
+    lse: tl.tensor,
     vectors: tl.tensor,
     splits: tl.tensor,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
     vector = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    split, columns = tl.arange(0, MOST_SPLITS)[None, :], tl.arange(0, PADDED)[None, :]
-    part = vector * splits + split  # [ROWS, MOST_SPLITS]
+    split, columns = tl.arange(0, MAX_SPLITS)[None, :], tl.arange(0, PADDED)[None, :]
+    part = vector * splits + split  # [ROWS, MAX_SPLITS]
     live = (vector < vectors) & (split < splits)
-    logs = tl.load(log_totals + part, live, -1e30)
+    logs = tl.load(lse + part, live, -1e30)
     weights = tl.exp2(logs - tl.max(logs, 1)[:, None])
     inside = live[:, :, None] & (columns < SIZE)[:, None, :]
     parts = tl.load(partials + part[:, :, None] * SIZE + columns[:, None, :], inside, 0.0)

@@ -1,0 +1,1 @@
+"""Each module has Triton kernels, and the functions that launch them."""
