@@ -10,48 +10,52 @@ from ..stages.requests.request import FinishReason
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Tokens:
-    index: int  # Which of the request's sequences.
-    text: str
-    token_ids: list[int]  # A final end-of-sequence or stop token is here, but not in the text.
-    logprobs: list[float]
+    index: int  # The sequence's place in `Result.sequences`.
+    text: str  # The output without the prompt or the stop. It is empty if there is no tokenizer.
+    token_ids: list[int]  # The generated tokens, those of the stop included.
+    logprobs: list[float]  # The log-probability of each token in `token_ids`.
     top_logprobs: list[dict[int, float]] | None  # The likeliest tokens at each position, if asked for.
-    stop_reason: str | int | None  # The stop string or token id.
-    items: list[Item]  # With a catalog or `combo_token_size`.
-    score: float | None  # What a beam is ranked by.
+    stop_reason: str | int | None  # The stop string or token id that ended the sequence, if one did.
+    items: list[Item]  # The whole items that were generated, with `catalog` or `combo_token_size`.
+    score: float | None  # The number that a beam is ranked by. Other sequences have None.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Update(_Tokens):
-    """What one sequence has gained since its last update. Text may lag behind the tokens."""
+    """An update holds what one sequence has gained since its last one. Text may lag behind the tokens."""
 
-    finish_reason: FinishReason | None  # Set in the sequence's last update.
+    finish_reason: FinishReason | None  # This is None until the sequence's last update.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sequence(_Tokens):
-    finish_reason: FinishReason
+    """A sequence is one finished continuation of the prompt."""
+
+    finish_reason: FinishReason  # This is `stop`, or `length` if it ran out of tokens or context.
 
     @property
     def cum_logprob(self) -> float:
+        """The sum of `logprobs`."""
         return sum(self.logprobs, 0.0)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Usage:
-    prompt_tokens: int
-    cached_tokens: int  # Of the prompt's, those that came from the prefix cache.
-    output_tokens: int  # Of all sequences together.
+    prompt_tokens: int  # The prompt's length, counted once however many sequences it has.
+    cached_tokens: int  # How many of the prompt's tokens came from the prefix cache.
+    output_tokens: int  # How many tokens all sequences generated together.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
-    request_id: str
-    sequences: list[Sequence]
-    usage: Usage
-    catalog_version: str | None  # Of the catalog that the items are from.
-    hidden_states: Tensor | None  # If asked for: float32 [hidden], of the prompt's last position.
-    weights_version: str | int
-    prompt_token_ids: list[int]
-    # If asked for, aligned with the prompt. Its first token follows nothing, and has None.
+    request_id: str  # The caller's id, or a random one. It is a label, and need not be unique.
+    sequences: list[Sequence]  # The continuations, in order. A beam search has its best first.
+    usage: Usage  # The request's token counts.
+    catalog_version: str | None  # The version of the catalog that the items are from.
+    hidden_states: Tensor | None  # The last prompt position's state, if asked for: float32, [hidden].
+    weights_version: str | int  # The version of the weights that the whole request ran on.
+    prompt_token_ids: list[int]  # The prompt as the model saw it.
+    # The log-probability of each prompt token, if asked for. The first follows nothing, and has None.
     prompt_logprobs: list[float | None] | None
+    # The likeliest tokens at each prompt position, with `prompt_logprobs` and `top_logprobs`.
     prompt_top_logprobs: list[dict[int, float] | None] | None

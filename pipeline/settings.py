@@ -27,35 +27,37 @@ else:
 
 class Settings(Validated):
     device: str = Field(
-        default="auto", description="auto, cpu, cuda or cuda:N. Auto is CUDA if there is one."
+        default="auto", description="Where to run: auto, cpu, cuda or cuda:N. Auto prefers CUDA."
     )
-    dtype: DtypeName = Field(default="auto", description="Of weights and cache. Auto follows the checkpoint.")
+    dtype: DtypeName = Field(
+        default="auto", description="The dtype of weights and cache. Auto follows the checkpoint."
+    )
     quantize: Literal["int8"] | None = Field(default=None, description="Store the weights in this format.")
-    kernels: KernelsName = Field(default="auto", description="The kernel set.")
-    instruction_level: LevelName = Field(default="auto", description="Of the native kernels.")
+    kernels: KernelsName = Field(default="auto", description="Auto is Triton on CUDA and native on the CPU.")
+    instruction_level: LevelName = Field(default="auto", description="The native kernels' instruction set.")
     threads: Annotated[Positive, Field(le=1024)] | None = Field(
-        default=None, description="Compute threads. Default: the cores that the process may use."
+        default=None, description="How many threads compute. Default: the cores that the process may use."
     )
     kv_cache_tokens: Annotated[Integer, Field(ge=BLOCK_TOKENS)] | None = Field(
-        default=None, description="The cache's size. Default: from the free memory."
+        default=None, description="The cache's size, rounded up to blocks of 16. Default: from the free memory."
     )
     memory_share: Annotated[float, Field(gt=0, le=1)] = Field(
         default=1, description="The part of the free memory that the cache's default size counts on."
     )
     prefix_cache: StrictBool = Field(default=True, description="Reuse the blocks of prefixes seen before.")
     max_model_len: Positive | None = Field(
-        default=None, description="Prompt and output tokens of one sequence. Default: the model's context."
+        default=None, description="The most tokens in a prompt and its output. Default: the model's context."
     )
-    max_requests: Positive = Field(default=1024, description="Requests admitted at once, waiting or running.")
+    max_requests: Positive = Field(default=1024, description="The most requests that are admitted at once.")
     max_step_tokens: Annotated[Positive, Field(le=65536)] | None = Field(
         default=None,
-        description="Tokens in one step. Longer prompts run in chunks. Default: 512; CUDA: 2,048.",
+        description="The most tokens in one step. Longer prompts run in chunks. Default: 512; CUDA: 2,048.",
     )
     max_step_rows: Annotated[Positive, Field(le=4096)] = Field(
-        default=256, description="Sequences in one step."
+        default=256, description="The most sequences in one step."
     )
     steps_in_flight: Annotated[Positive, Field(le=2)] = Field(
-        default=2, description="2 stages a step while the previous one computes; 1 does not."
+        default=2, description="With 2, a step is prepared while the previous one computes."
     )
     generation_defaults: Defaults = Field(
         default="checkpoint", description="Where the sampling options that a request leaves out come from."
@@ -64,7 +66,7 @@ class Settings(Validated):
         default=None, description="Draft tokens by ngram, mtp, or a draft model's hub id or folder."
     )
     max_draft_tokens: Annotated[Positive, Field(le=32)] = Field(
-        default=8, description="The most that one sequence drafts in a step."
+        default=8, description="The most tokens that one sequence drafts in a step."
     )
     isolate_grammars: StrictBool = Field(
         default=False, description="Try each new schema or grammar in a child process, with a time limit."

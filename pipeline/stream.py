@@ -7,7 +7,11 @@ from .runtime.mailbox import Mailbox, check_loop
 
 
 class Stream:
-    """A running request. Iterate over it for its updates."""
+    """A stream is a running request. Iterate over it with `async for` to get each `Update`.
+
+    Its attributes are those of its `Result`. The prompt's scores are there from the first update on,
+    and the others from the start.
+    """
 
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
@@ -31,7 +35,6 @@ class Stream:
 
     @property
     def prompt_logprobs(self) -> list[float | None] | None:
-        """As in the result, from the first update on."""
         return self._mailbox.prompt_logprobs()
 
     @property

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineInfo:
+    """`engine.info` describes the model, and says what each setting came to once `auto` was resolved."""
+
     model: str
-    architecture: str
+    architecture: str  # The checkpoint's `model_type`.
     device: str
     dtype: str
     quantize: str | None
     kernels: str
-    instruction_level: str | None  # Of the native kernels.
+    instruction_level: str | None  # Only the native kernels have a level.
     threads: int
     vocab_size: int
     hidden_size: int
@@ -23,36 +25,37 @@ class EngineInfo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StageStats:
-    steps: int  # That the stage has passed on.
-    queued: int  # Messages in its inbox.
-    seconds: float  # That it has held steps, its waits for the device included.
+    steps: int  # How many steps the stage has passed on.
+    queued: int  # How many messages wait in its inbox.
+    seconds: float  # How long it has held steps, its waits for the device included.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Histogram:
-    bounds: tuple[float, ...]  # The most seconds that each bucket takes.
-    counts: tuple[int, ...]  # Of each bucket alone. One more holds what is above every bound.
-    seconds: float  # The sum of all.
+    bounds: tuple[float, ...]  # The upper bound of each bucket, in seconds.
+    counts: tuple[int, ...]  # The count of each bucket alone. One more holds what is above every bound.
+    seconds: float  # The sum of all that was counted.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Stats:
-    requests_running: int
-    requests_waiting: int  # Admitted, and waiting for rows or blocks.
-    blocks_total: int
-    blocks_used: int  # Held by requests.
-    blocks_cached: int  # Held by nobody, and kept for the prefix cache.
-    stalled_seconds: float  # Since a step in flight last moved. 0 if there is none.
-    weights_intact: bool = True  # False after an update that failed half way.
-    # The rest count from the engine's start.
-    prompt_tokens: int
-    cached_tokens: int
-    computed_tokens: int  # Run through the model, for prompts and output alike.
-    computed_rows: int  # One for each sequence in each step.
-    output_tokens: int
-    preemptions: int
-    drafted_tokens: int
-    accepted_tokens: int  # Of the drafted ones.
-    requests_ended: dict[str, int]  # By outcome.
-    latencies: dict[str, Histogram]
-    stages: dict[str, StageStats]
+    """`engine.stats()` gives this snapshot. From `prompt_tokens` on, it counts from the engine's start."""
+
+    requests_running: int  # How many admitted requests hold blocks.
+    requests_waiting: int  # How many admitted requests wait for rows or blocks.
+    blocks_total: int  # The cache's size in blocks.
+    blocks_used: int  # How many blocks requests hold.
+    blocks_cached: int  # How many blocks nobody holds, and the prefix cache keeps.
+    stalled_seconds: float  # How long a step in flight has not moved. It is 0 if there is none.
+    weights_intact: bool = True  # This is False from an update that failed half way until one succeeds.
+    prompt_tokens: int  # How many tokens the prompts that have started had.
+    cached_tokens: int  # How many of those came from the prefix cache.
+    computed_tokens: int  # How many tokens ran through the model, recomputed ones included.
+    computed_rows: int  # How many rows ran through the model: one for each sequence in each step.
+    output_tokens: int  # How many tokens callers were given.
+    preemptions: int  # How often a request gave up its blocks, to be recomputed later.
+    drafted_tokens: int  # How many tokens speculation proposed.
+    accepted_tokens: int  # How many of the drafted tokens were kept.
+    requests_ended: dict[str, int]  # How many requests have `finished`, `aborted` and `failed`.
+    latencies: dict[str, Histogram]  # The keys are `queue`, `first_token`, `between_tokens` and `total`.
+    stages: dict[str, StageStats]  # Each of the five stages has an entry.

@@ -4,7 +4,7 @@ from ...models.errors import HeadraceError
 
 
 class InvalidRequest(HeadraceError, ValueError):
-    """The prompt or an option is wrong. Nothing was computed."""
+    """The prompt or an option is wrong, and nothing was computed. The attribute `field` names it."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -24,11 +24,14 @@ class RequestTimeout(HeadraceError, TimeoutError):
 
 
 class RequestFailed(HeadraceError):
-    """The request failed while it ran. Other requests go on."""
+    """The request failed while it ran, and other requests go on.
+
+    A logits processor raised (see `__cause__`), no token could be sampled, or an abandoned stream was read.
+    """
 
 
 class EngineClosed(HeadraceError):
-    """The engine was closed, or has stopped on a fault, which is then this error's cause."""
+    """The engine was closed, or has stopped on a fault (see `__cause__`). Open a new one."""
 
 
 def processor_fault(cause: BaseException) -> RequestFailed:
