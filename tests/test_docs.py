@@ -1,4 +1,4 @@
-"""Runs the examples of the README and of docs/, and holds the reference tables to the code.
+"""Runs the examples of the README and of docs/, and holds the reference pages to the code.
 
 Every block that is fenced as `python` runs on its own, with the tiny checkpoint in place of each
 "HuggingFaceTB/..." string. It may use `await` at its top level, and has `asyncio` and an open `engine`
@@ -10,6 +10,7 @@ import asyncio
 import dataclasses
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import httpx
@@ -17,6 +18,7 @@ import pytest
 
 from headrace.pipeline import EngineInfo, GenerationConfig, Result, Sequence, StageStats, Stats, Usage
 from headrace.pipeline.settings import Settings
+from support.commands import serving
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -49,7 +51,7 @@ async def test_an_example_runs(page, source, tiny, engine):
 
 
 async def test_the_fastapi_example_serves(tiny):
-    page = ROOT / "docs/reference/engine.md"
+    page = ROOT / "docs/guide/application.md"
     (source,) = (block for block in EXAMPLE.findall(page.read_text()) if "FastAPI(" in block)
     app = (await run(page, source, tiny, None))["app"]
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
@@ -58,12 +60,32 @@ async def test_the_fastapi_example_serves(tiny):
         assert (response.status_code, app.state.engine.stats().prompt_tokens) == (200, 5)
 
 
+def test_the_openai_example_gets_an_answer(tiny):
+    page = ROOT / "docs/guide/serve.md"
+    (source,) = re.findall(r"^```py\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    with serving(tiny, "--served-model-name", "smol", "--kv-cache-tokens", 1024) as server:
+        exec(compile(source.replace("http://127.0.0.1:8000", server.url), page, "exec"), {})
+        assert server.wait_for("request.finished")["output_tokens"] > 0
+
+
+def test_the_generated_pages_are_current():
+    pages = runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]()
+    for path, text in pages.items():
+        assert path.read_text() == text, f"{path.name} is out of date. Run .venv/bin/python docs/generate.py"
+
+
 def test_every_option_setting_and_field_is_documented():
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/reference/**/*.md"))
     reports = (EngineInfo, Result, Sequence, StageStats, Stats, Usage)
     names = [*GenerationConfig.model_fields, *Settings.model_fields]
     names += [field.name for report in reports for field in dataclasses.fields(report)]
     assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+def test_the_readme_links_every_page():
+    readme = (ROOT / "README.md").read_text()
+    pages = (str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))
+    assert [page for page in pages if f"({page})" not in readme] == []
 
 
 def test_every_link_has_its_target():

@@ -36,4 +36,5 @@ def draw(loads):
 
 
 if __name__ == "__main__":
-    print(*draw(loads_of((Path(__file__).parent.parent / "performance.md").read_text())), sep="\n")
+    page = Path(__file__).parent.parent / "reference/performance.md"
+    print(*draw(loads_of(page.read_text())), sep="\n")
