@@ -67,7 +67,8 @@ def table(header, rows):
     """Leaves out the columns that are empty in every row."""
     columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
     lines = [
-        "| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in zip(*columns, strict=True)
+        "| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |"
+        for row in zip(*columns, strict=True)
     ]
     return "\n".join([lines[0], "|" + "---|" * len(columns), *lines[1:]]) if rows else ""
 

@@ -39,7 +39,8 @@ class Settings(Validated):
         default=None, description="How many threads compute. Default: the cores that the process may use."
     )
     kv_cache_tokens: Annotated[Integer, Field(ge=BLOCK_TOKENS)] | None = Field(
-        default=None, description="The cache's size, rounded up to blocks of 16. Default: from the free memory."
+        default=None,
+        description="The cache's size, rounded up to blocks of 16. Default: from the free memory.",
     )
     memory_share: Annotated[float, Field(gt=0, le=1)] = Field(
         default=1, description="The part of the free memory that the cache's default size counts on."
