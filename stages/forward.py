@@ -1,18 +1,19 @@
-"""The third stage: queues the model on the compute stream."""
+"""The third stage queues the model on the compute stream."""
+
+from collections.abc import Sequence
 
 import anyio
 
 from ..models.devices.interface import Device
-from ..models.execution.runner import Runner
+from ..models.kernels.interface import Forward as ModelForward
 from ..models.kernels.interface import ForwardOutputs
 from .messages import Forwarded, Staged
 
 
 class Forward:
-    def __init__(self, device: Device, runner: Runner, draft_runner: Runner | None) -> None:
+    def __init__(self, device: Device, models: Sequence[ModelForward]) -> None:
         self._device = device
-        self._runner = runner
-        self._draft_runner = draft_runner
+        self._models = models
         self._sample_queued: anyio.Event | None = None
 
     async def __call__(self, staged: Staged) -> Forwarded:
@@ -21,11 +22,9 @@ class Forward:
         if self._sample_queued and not self._sample_queued.is_set():
             await self._sample_queued.wait()
         self._sample_queued = anyio.Event()
-        runner = self._draft_runner if staged.plan.drafting else self._runner
-        assert runner
 
         def forward() -> ForwardOutputs:
-            return runner.forward(staged.batch)
+            return self._models[staged.plan.model](staged.batch)
 
         outputs = self._device.compute(forward, staged.uploaded)
         return Forwarded(staged.plan, outputs, self._sample_queued)

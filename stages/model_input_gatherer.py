@@ -1,4 +1,4 @@
-"""The second stage: writes a plan into a host buffer and starts its upload."""
+"""The second stage writes a plan into a host buffer and starts its upload."""
 
 from ..models.devices.interface import Device
 from ..models.step.batch import write_batch

@@ -1,4 +1,4 @@
-"""Feeds a layer for multi-token prediction with the model's hidden states.
+"""Runs a model together with its layer for multi-token prediction, which reads the model's hidden states.
 
 They are kept beside the model's keys and values, block for block, so the layer can catch up at any time.
 """
@@ -13,27 +13,29 @@ from ..step.limits import BLOCK_TOKENS
 from .runner import Runner
 
 
-def connect(model: Runner, predictor: Runner) -> None:
-    """The predictor's rows then have a second table: the model's, or -1s to go on from its own state."""
-    assert isinstance(predictor.model, MultiTokenPredictor)
-    inputs, model_forward, predictor_forward = predictor.model.states, model.forward, predictor.forward
-    theirs, own = _new_store(model), _new_store(predictor)
+class MtpRunner:
+    def __init__(self, target: Runner, predictor: Runner) -> None:
+        assert isinstance(predictor.model, MultiTokenPredictor)
+        self._target, self._target_states = target, _new_states(target)
+        self._predictor, self._predictor_states = predictor, _new_states(predictor)
+        self._inputs = predictor.model.states
 
-    def forward(batch: Batch) -> ForwardOutputs:
+    def forward(self, batch: Batch) -> ForwardOutputs:
         sources, targets = batch.copies[0].view(-1, 2).unbind(1)
-        theirs[targets] = theirs[sources]
-        return _keep(model_forward(batch), theirs, batch)
+        self._target_states[targets] = self._target_states[sources]
+        return _keep(self._target.forward(batch), self._target_states, batch)
 
-    def predict(batch: Batch) -> ForwardOutputs:
+    def predict(self, batch: Batch) -> ForwardOutputs:
+        """Each row has a second table: the model's, or -1s to go on from the layer's own last state."""
         blocks, slots = _places(batch, 1, batch.positions)
-        before = own[_places(batch, 0, (batch.positions - 1).clamp(min=0))]
-        inputs[: len(blocks)] = torch.where(blocks[:, None] >= 0, theirs[blocks, slots], before)
-        return _keep(predictor_forward(batch), own, batch)
+        own = self._predictor_states[_places(batch, 0, (batch.positions - 1).clamp(min=0))]
+        self._inputs[: len(blocks)] = torch.where(
+            blocks[:, None] >= 0, self._target_states[blocks, slots], own
+        )
+        return _keep(self._predictor.forward(batch), self._predictor_states, batch)
 
-    model.forward, predictor.forward = forward, predict
 
-
-def _new_store(runner: Runner) -> Tensor:
+def _new_states(runner: Runner) -> Tensor:
     shape = runner.groups[0].blocks, BLOCK_TOKENS, runner.limits.hidden
     return torch.zeros(shape, dtype=runner.kernels.dtype, device=runner.kernels.device)
 
@@ -42,6 +44,6 @@ def _places(batch: Batch, table: int, positions: Tensor) -> tuple[Tensor, Tensor
     return batch.blocks[batch.tables[table] + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
 
 
-def _keep(outputs: ForwardOutputs, store: Tensor, batch: Batch) -> ForwardOutputs:
-    store[_places(batch, 0, batch.positions)] = outputs.hidden[: len(batch.positions)].to(store.dtype)
+def _keep(outputs: ForwardOutputs, states: Tensor, batch: Batch) -> ForwardOutputs:
+    states[_places(batch, 0, batch.positions)] = outputs.hidden[: len(batch.positions)].to(states.dtype)
     return outputs

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,11 +12,8 @@ from ..devices.interface import Device
 from ..kernels.interface import ForwardOutputs, Kernels
 from ..step.batch import Batch, batch_words, write_batch
 from ..step.limits import StepLimits, blocks_for
-from ..step.records import DRAW, DRAW_WORDS, SAMPLE_WORDS
+from ..step.records import DRAW, DRAW_WORDS, SAMPLE_WORDS, SCORING_ROWS, DrawOptions
 from ..step.row import Row
-
-# Rows of logits that exist at once while a prompt is scored.
-SCORING_ROWS = 64
 
 
 class Runner:
@@ -44,7 +40,7 @@ class Runner:
         self.forward = kernels.compile(forward, limits)
 
     def score(self, hidden: Tensor, draws: Tensor, samples: Tensor) -> None:
-        """Scores a given token for each row of `hidden`. Draw i names logit row i % SCORING_ROWS."""
+        """Scores a given token for each row of `hidden`. The draws come from `scoring_draws`."""
         for start in range(0, len(hidden), SCORING_ROWS):
             rows = slice(start, start + SCORING_ROWS)
             logits = self.kernels.linear(hidden[rows], self.model.head)
@@ -68,9 +64,8 @@ async def _rehearse(runner: Runner, device: Device, rows: list[Row]) -> None:
     draws = device.buffer(len(rows) * DRAW_WORDS)
     samples = device.buffer(len(rows) * SAMPLE_WORDS).device.view(-1, SAMPLE_WORDS)
     batch, words = write_batch(inputs, rows, range(len(rows)), [()] * runner.limits.groups, samples)
-    draws.host.view(DRAW)[:] = np.array(
-        [(row, -1, 0, 0, 1, 50, 1, 0.9, 0, 0.5) for row in range(len(rows))], DRAW
-    )
+    options = DrawOptions(top_logprobs=1, top_k=50, temperature=1, top_p=0.9)
+    draws.host.view(DRAW)[:] = [(row, -1, *options, 0.5) for row in range(len(rows))]
 
     def step() -> None:
         logits = runner.forward(batch).logits

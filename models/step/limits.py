@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 BLOCK_TOKENS = 16
 MAX_TOP_LOGPROBS = 20
-MAX_SEQUENCES = 4096  # Of one request.
+MAX_SEQUENCES = 4096  # How many sequences or beams one request may have.
 
 
 def blocks_for(tokens: int) -> int:
@@ -17,11 +17,6 @@ class StepLimits:
 
     tokens: int
     rows: int
-    context: int  # Positions of one row.
+    context: int  # How many positions one row may reach.
     hidden: int  # The width of a supplied vector, and of a hidden state.
-    groups: int = 1  # Of the cache.
-
-    @property
-    def draws(self) -> int:
-        """Room for the widest request to fan out and return a hidden state, beside a full step of others."""
-        return self.rows + MAX_SEQUENCES + self.hidden // 32 + 1
+    groups: int = 1  # How many cache groups each row has a table for.

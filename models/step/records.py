@@ -1,12 +1,18 @@
 """The records that go into and come out of the sampling kernel, as rows of 32-bit words."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
+from numpy.typing import NDArray
 
 from .limits import MAX_TOP_LOGPROBS
 
+SCORING_ROWS = 64  # How many rows of logits exist at once while a prompt is scored.
+
 DRAW = np.dtype(
     [
-        ("row", "i4"),  # Of the logits. Several draws may share one.
+        ("row", "i4"),  # The row of logits. Several draws may share one.
         ("token", "i4"),  # A token to score, or -1 to draw one.
         ("processed", "i4"),  # Whether to draw from the processed logits.
         ("report_processed", "i4"),  # Whether to report the drawn-from distribution, not the model's.
@@ -31,10 +37,10 @@ SAMPLE = np.dtype(
 DRAW_WORDS = DRAW.itemsize // 4
 SAMPLE_WORDS = SAMPLE.itemsize // 4
 
-# A continuation of a beam. A slice's candidates lie among the step's samples, best first.
+# A continuation of a beam.
 CANDIDATE = np.dtype(
     [
-        ("row", "i4"),  # Within the slice.
+        ("row", "i4"),  # The beam's row within its slice.
         ("token", "i4"),
         ("logprob", "f4"),
         ("processed", "f4"),
@@ -44,10 +50,21 @@ CANDIDATE = np.dtype(
 CANDIDATE_WORDS = CANDIDATE.itemsize // 4
 
 
-def samples_for(words: int) -> int:
-    """How many samples' room these words take. All that a step returns travels in one buffer."""
-    return -(-words // SAMPLE_WORDS)
+class DrawOptions(NamedTuple):
+    """The fields of DRAW that all of a request's draws share. The defaults draw greedily."""
+
+    processed: bool = False
+    report_processed: bool = False
+    top_logprobs: int = 0
+    top_k: int = 0
+    temperature: float = 0
+    top_p: float = 1
+    min_p: float = 0
 
 
-def candidate_samples(count: int) -> int:
-    return samples_for(count * CANDIDATE_WORDS)
+def scoring_draws(tokens: Sequence[int], top_logprobs: int) -> NDArray[np.void]:
+    """The DRAW records that score these tokens, from logits that come SCORING_ROWS at a time."""
+    draws = np.zeros(len(tokens), DRAW)
+    draws["row"] = np.arange(len(tokens)) % SCORING_ROWS
+    draws["token"], draws["top_logprobs"], draws["top_p"] = tokens, top_logprobs, 1
+    return draws

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...models.errors import HeadraceError
+from ...stages.decoding.registry import decoding_for
 from ...stages.messages import Discard, Reserve
 from ...stages.processors.catalog.catalog import Catalog
 from ...stages.requests.config import GenerationConfig
@@ -132,7 +133,7 @@ def _admit(
 
 
 def _check_outputs(offer: Offer, request: AdmittedRequest) -> None:
-    sequences = set(range(0 if request.config.beam_search else request.config.num_return_sequences))
+    sequences = set(range(request.config.num_return_sequences if decoding_for(request.config).streams else 0))
     if not offer.outputs.keys() <= sequences or (offer.ended and not offer.ended < sequences):
         raise InvalidRequest("outputs have to be of the request's sequences, and one has to go on", "outputs")
     for index, output in offer.outputs.items():

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
+from ...stages.decoding.logits import advanced
+from ...stages.decoding.registry import decoding_for
 from ...stages.requests.errors import processor_fault
 from ...stages.requests.request import AdmittedRequest, Delta, Finish, Request, ResumeState, Token
-from ...stages.sampler_gatherer.states import advanced
 from ..results import Update
 from ..telemetry.reports import EngineInfo
 from .messages import PeerError, Progress
@@ -20,6 +21,7 @@ class OutputRelay:
         self.ended: set[int] = set()
         self._request = request
         self._info = info
+        self._streams = decoding_for(request.config).streams
 
     def add(self, progress: Progress) -> None:
         if problem := self._problem(progress):
@@ -27,7 +29,7 @@ class OutputRelay:
         recipient = self._request.recipient
         if progress.hidden_state is not None:
             recipient.set_hidden_state(progress.hidden_state)
-        if self._request.config.beam_search:
+        if not self._streams:
             recipient.expect(len(progress.updates))
         for update in progress.updates:
             self.outputs.setdefault(update.index, []).extend(update.token_ids)
@@ -37,12 +39,12 @@ class OutputRelay:
                 recipient.add_delta(update.index, delta)
 
     def _problem(self, progress: Progress) -> str | None:
-        config, updates = self._request.config, progress.updates
+        updates = progress.updates
         if progress.hidden_state is not None and progress.hidden_state.shape != (self._info.hidden_size,):
             return f"a hidden state of shape {list(progress.hidden_state.shape)}"
         if len({update.index for update in updates}) < len(updates):
             return "a sequence twice"
-        if config.beam_search and not all(
+        if not self._streams and not all(
             each.finish_reason and each.index < len(updates) for each in updates
         ):
             return "only a part of a search's results"

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+from ...stages.decoding.registry import decoding_for
 from ...stages.requests.config import GenerationConfig
 from ...stages.requests.errors import EngineClosed, InvalidRequest, Overloaded, RequestTimeout
 from ..results import Usage
@@ -20,7 +21,7 @@ class RequestLog:
     def __init__(
         self, request_id: str, prompt: object, config: GenerationConfig, timings: Timings, content: bool
     ) -> None:
-        self.stopwatch = Stopwatch(timings, streams=not config.beam_search)
+        self.stopwatch = Stopwatch(timings, streams=decoding_for(config).streams)
         self._request_id = request_id
         self._timings = timings
         self._content = {"prompt": prompt, "outputs": [""] * config.num_return_sequences} if content else {}

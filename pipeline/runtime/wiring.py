@@ -3,17 +3,21 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
+from ...stages.decoding.plain import PLAIN
+from ...stages.decoding.registry import decoding_for
+from ...stages.decoding.speculative import SPECULATIVE
 from ...stages.dispatcher import Dispatcher
 from ...stages.forward import Forward
 from ...stages.messages import Command
 from ...stages.model_input_gatherer import ModelInputGatherer
 from ...stages.sampler_gatherer import SamplerGatherer
-from ...stages.scheduler.policy import Scheduler
+from ...stages.scheduler.scheduler import Scheduler
 from ...stages.scheduler.stage import run_scheduler
 from ...stages.step.buffers import StagingBuffers
 from ...stages.step.meter import StageMeter
@@ -47,12 +51,18 @@ async def pump(
 def new_stages(loaded: Loaded, settings: Settings) -> tuple[Scheduler, dict[str, Stage]]:
     """Builds the scheduler, and the stages behind it in their order."""
     device, runner, speculation = loaded.device, loaded.runner, loaded.speculation
-    drafter = speculation.new_drafter(runner.model.vocab_size) if speculation else None
+    scheduler = Scheduler(
+        runner.limits,
+        runner.groups,
+        settings.steps_in_flight,
+        partial(decoding_for, default=SPECULATIVE if speculation else PLAIN),
+        speculation.new_drafter(runner.model.vocab_size) if speculation else None,
+    )
     draft_runner = speculation.runner if speculation else None
     buffers = StagingBuffers(device, *(each.limits for each in (runner, draft_runner) if each))
-    return Scheduler(runner.limits, runner.groups, settings.steps_in_flight, drafter), {
+    return scheduler, {
         "model_input_gatherer": ModelInputGatherer(device, buffers),
-        "forward": Forward(device, runner, draft_runner),
+        "forward": Forward(device, loaded.models),
         "sampler_gatherer": SamplerGatherer(device, runner, buffers),
         "dispatcher": Dispatcher(),
     }
@@ -65,7 +75,7 @@ class Pipeline:
         self.stages["dispatcher"] = self._step_log = StepLog(self.stages["dispatcher"])
         self.timings = Timings()
         # Every queue holds the steps in flight. The scheduler empties its own at each turn, and between two
-        # turns an admitted request sends it at most a submit, an abort, and two orders about its parcel.
+        # turns an admitted request sends it at most a submit, an abort, and two commands about a transfer.
         # One more is for a drain.
         capacities = {"scheduler": settings.steps_in_flight + 4 * settings.max_requests + 1}
         capacities |= dict.fromkeys(self.stages, settings.steps_in_flight)

@@ -1,4 +1,4 @@
-"""From a model's name and the settings to everything that the stages run on."""
+"""Loads the model, its cache and its tokenizer, in the order that sizing the cache needs."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -17,7 +17,7 @@ from ...models.architectures.decoder import Decoder
 from ...models.devices.interface import Device
 from ...models.errors import LoadError
 from ...models.execution.runner import Runner, warm_up
-from ...models.kernels.interface import Kernels
+from ...models.kernels.interface import Forward, Kernels
 from ...models.loading.checkpoint import Checkpoint, open_checkpoint
 from ...models.quantization import format_for
 from ...models.step.limits import StepLimits
@@ -39,10 +39,11 @@ if TYPE_CHECKING:
 Progress = Callable[[str, float], None]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Loaded:
     device: Device
     runner: Runner
+    models: tuple[Forward, ...]  # What the forward stage runs, by `Plan.model`.
     admission: Admission
     info: EngineInfo
     checkpoint: Checkpoint
@@ -76,8 +77,11 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             speculation = await load_speculation(settings, device, checkpoint, decoder, limits)
             groups = await cache_groups(settings, device, decoder, limits)
             runner = await device.compute(partial(Runner, decoder, kernels, limits, groups)).wait()
+            models: tuple[Forward, ...] = (runner.forward,)
             if speculation:
-                await speculation.attach(device, runner)
+                models = await device.compute(partial(speculation.models, runner)).wait()
+                if speculation.runner:
+                    await warm_up(speculation.runner, device)
             # Importing the tokenizer needs the GIL and warm-up does not, so they go side by side.
             tokenizer, _ = await asyncio.gather(
                 asyncio.to_thread(_load_tokenizer, checkpoint), warm_up(runner, device)
@@ -107,7 +111,17 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
         if encoder:
             images = await asyncio.to_thread(_start_images, encoder, device, info)
         admission = Admission(checkpoint, tokenizer, CapacityCheck(info, groups, limits.tokens), settings)
-        yield Loaded(device, runner, admission, info, checkpoint, tokenizer, images, speculation)
+        yield Loaded(
+            device=device,
+            runner=runner,
+            models=models,
+            admission=admission,
+            info=info,
+            checkpoint=checkpoint,
+            tokenizer=tokenizer,
+            images=images,
+            speculation=speculation,
+        )
     finally:
         with anyio.CancelScope(shield=True):
             await asyncio.to_thread(_close, device, trace, images)
@@ -139,9 +153,8 @@ def _load_encoder(checkpoint: Checkpoint, kernels: Kernels) -> ImageEncoder | No
 
 
 def _start_images(encoder: ImageEncoder, device: Device, info: EngineInfo) -> "ImageFeatures":
-    from ..admission.prompts.image_features import (
-        ImageFeatures,  # It imports pillow, which text models do without.
-    )
+    # It imports pillow, which text models do without.
+    from ..admission.prompts.image_features import ImageFeatures
 
     return ImageFeatures(encoder, device, info.hidden_size, info.threads)
 

@@ -11,13 +11,14 @@ from ...models.architectures.mtp import MultiTokenPredictor
 from ...models.cache.groups import CacheGroup, RecurrentSpec
 from ...models.devices.interface import Device
 from ...models.errors import LoadError
-from ...models.execution.mtp import connect
-from ...models.execution.runner import Runner, warm_up
+from ...models.execution.mtp import MtpRunner
+from ...models.execution.runner import Runner
+from ...models.kernels.interface import Forward
 from ...models.loading.checkpoint import Checkpoint, open_checkpoint
 from ...models.step.limits import StepLimits, blocks_for
+from ...stages.decoding.interface import Drafter
 from ...stages.decoding.speculative.budget import DraftBudget
 from ...stages.decoding.speculative.draft_model import DraftModel, ModelDrafter
-from ...stages.decoding.speculative.drafter import Drafter
 from ...stages.decoding.speculative.ngram import NgramDrafter
 from ..settings import Settings
 from ..text.tokenizer import Tokenizer
@@ -31,28 +32,32 @@ _ROUND_TRIP = 0.04  # What a step of the draft model costs apart from its weight
 
 @dataclass(frozen=True, slots=True)
 class Speculation:
-    pace: DraftBudget
-    runner: Runner | None = None  # Of the draft model.
-    cost: float = 0
+    budget: DraftBudget
+    runner: Runner | None = None  # The draft model's, if there is one.
+    cost: float = 0  # The draft model's share of the model's weights.
 
-    async def attach(self, device: Device, model: Runner) -> None:
-        """Once the model has its cache, and before that is warmed up."""
-        if self.runner:
-            if isinstance(self.runner.model, MultiTokenPredictor):
-                await device.compute(partial(connect, model, self.runner)).wait()
-            await warm_up(self.runner, device)
+    def models(self, target: Runner) -> tuple[Forward, ...]:
+        """The forwards that a plan chooses from: the served model's, and then any draft model's."""
+        if not self.runner:
+            return (target.forward,)
+        if isinstance(self.runner.model, MultiTokenPredictor):
+            both = MtpRunner(target, self.runner)
+            return both.forward, both.predict
+        return target.forward, self.runner.forward
 
     def new_drafter(self, vocab_size: int) -> Drafter:
-        if not (runner := self.runner):
-            return NgramDrafter(self.pace)
+        runner = self.runner
+        if not runner:
+            return NgramDrafter(self.budget)
         model = DraftModel(
+            index=1,
             limits=runner.limits,
             groups=runner.groups,
             vocab_size=min(vocab_size, runner.model.vocab_size),
             cost=self.cost + _ROUND_TRIP,
             reads_hidden_states=isinstance(runner.model, MultiTokenPredictor),
         )
-        return ModelDrafter(self.pace, model)
+        return ModelDrafter(self.budget, model)
 
 
 async def load_speculation(
@@ -61,19 +66,21 @@ async def load_speculation(
     if settings.speculate is None:
         return None
     _refuse_recurrent(model, "the model")
-    pace = DraftBudget(settings.max_draft_tokens, _FREE_ROWS[device.torch_device.type], limits.rows)
+    budget = DraftBudget(settings.max_draft_tokens, _FREE_ROWS[device.torch_device.type], limits.rows)
     if settings.speculate == "ngram":
-        return Speculation(pace)
+        return Speculation(budget)
     tokens = min(settings.kv_cache_tokens or _DRAFT_CACHE_TOKENS, _DRAFT_CACHE_TOKENS)
     limits = replace(limits, context=min(limits.context, tokens))
     if settings.speculate == "mtp":
         runner = await device.compute(
             partial(_mtp_runner, checkpoint, model, limits, blocks_for(tokens))
         ).wait()
-        return Speculation(pace, runner, 2 / len(model.layers))  # Its layer, and about as much for the head.
+        return Speculation(
+            budget, runner, 2 / len(model.layers)
+        )  # Its layer, and about as much for the head.
     draft = await asyncio.to_thread(_open_draft, str(settings.speculate), checkpoint)
     runner = await device.compute(partial(_draft_runner, draft, model, limits, blocks_for(tokens))).wait()
-    return Speculation(pace, runner, runner.model.weights.size / model.weights.size)
+    return Speculation(budget, runner, runner.model.weights.size / model.weights.size)
 
 
 def _draft_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, blocks: int) -> Runner:

@@ -76,6 +76,6 @@ class StepLog:
         # The standard level decides under structlog too, whose default is to let everything through.
         if logger.isEnabledFor(logging.DEBUG):
             tokens = sum(len(row.token_ids) for row in plan.rows)
-            sizes = {"rows": len(plan.rows), "tokens": tokens, "samples": plan.sample_count}
+            sizes = {"rows": len(plan.rows), "tokens": tokens, "samples": plan.sampling.count}
             emit(logging.DEBUG, "step.settled", step=plan.number, **sizes)
         return settled

@@ -10,8 +10,8 @@ from ...models.step.limits import MAX_SEQUENCES, MAX_TOP_LOGPROBS
 from ..processors.interface import LogitsProcessor
 from .errors import InvalidRequest
 from .input_embedding import InputEmbedding
-from .item_options import Bans, CatalogOption, ItemIds, check_item_options
-from .output_options import check_output_options
+from .item_options import Bans, CatalogOption, ItemIds
+from .output_options import has_format
 from .validated import Integer, Number, Validated
 
 MAX_STOP_STRINGS = 256
@@ -138,9 +138,41 @@ class GenerationConfig(Validated):
         return self
 
     @model_validator(mode="after")
-    def _check_rules(self) -> "GenerationConfig":
-        check_item_options(self)
-        check_output_options(self)
+    def _check_items(self) -> "GenerationConfig":
+        """Refuses an option that would have no effect."""
+        catalog, size = self.catalog is not None, self.combo_token_size
+        for name, met, needs in (
+            ("max_items", size, "combo_token_size"),
+            ("exclude_items", catalog, "a catalog"),
+            ("banned_combo_token_ids", catalog or size, "a catalog or combo_token_size"),
+            ("distinct_items", catalog or size, "a catalog or combo_token_size"),
+            ("distinct_items", not self.beam_search, "sampled sequences, not beams"),
+            (
+                "min_new_tokens",
+                size or not catalog,
+                "combo_token_size, since a catalog's item ends the sequence",
+            ),
+        ):
+            if getattr(self, name) and not met:
+                raise InvalidRequest(f"{name} needs {needs}", name)
+        if size and self.max_items and self.min_new_tokens > size * self.max_items:
+            message = f"min_new_tokens is {self.min_new_tokens:,}, above the tokens of max_items items"
+            raise InvalidRequest(message, "min_new_tokens")
+        for index, ban in enumerate(self.banned_combo_token_ids):
+            if size and len(ban) != size:
+                message = (
+                    f"banned_combo_token_ids[{index}] has {len(ban):,} tokens; combo_token_size is {size}"
+                )
+                raise InvalidRequest(message, "banned_combo_token_ids")
+        return self
+
+    @model_validator(mode="after")
+    def _check_format(self) -> "GenerationConfig":
+        if has_format(self.response_format, self.structured_outputs):
+            for name in ("catalog", "combo_token_size", "ignore_eos", "min_new_tokens"):
+                if getattr(self, name):
+                    message = f"{name} does not go with a format or an enforced tool call. Leave it out."
+                    raise InvalidRequest(message, name)
         return self
 
 

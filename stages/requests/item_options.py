@@ -1,16 +1,12 @@
-"""The options that make an output a run of items: their types, their limits, and how they combine."""
+"""The options that make an output a run of items: their types and their limits."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 from pydantic_core import PydanticCustomError
 
-from .errors import InvalidRequest
 from .validated import Integer
-
-if TYPE_CHECKING:
-    from .config import GenerationConfig
 
 # Each request pays for these on admission's one thread.
 MAX_INLINE_ITEMS = 4096
@@ -64,25 +60,3 @@ Bans = Annotated[
 ItemIds = Annotated[
     tuple[Annotated[str | int, PlainValidator(_item_id)], ...], Field(max_length=MAX_EXCLUDED_ITEMS)
 ]
-
-
-def check_item_options(config: "GenerationConfig") -> None:
-    """Refuses an option that would have no effect."""
-    catalog, size = config.catalog is not None, config.combo_token_size
-    for name, met, needs in (
-        ("max_items", size, "combo_token_size"),
-        ("exclude_items", catalog, "a catalog"),
-        ("banned_combo_token_ids", catalog or size, "a catalog or combo_token_size"),
-        ("distinct_items", catalog or size, "a catalog or combo_token_size"),
-        ("distinct_items", not config.beam_search, "sampled sequences, not beams"),
-        ("min_new_tokens", size or not catalog, "combo_token_size, since a catalog's item ends the sequence"),
-    ):
-        if getattr(config, name) and not met:
-            raise InvalidRequest(f"{name} needs {needs}", name)
-    if size and config.max_items and config.min_new_tokens > size * config.max_items:
-        message = f"min_new_tokens is {config.min_new_tokens:,}, above the tokens of max_items items"
-        raise InvalidRequest(message, "min_new_tokens")
-    for index, ban in enumerate(config.banned_combo_token_ids):
-        if size and len(ban) != size:
-            message = f"banned_combo_token_ids[{index}] has {len(ban):,} tokens; combo_token_size is {size}"
-            raise InvalidRequest(message, "banned_combo_token_ids")

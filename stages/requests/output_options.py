@@ -1,13 +1,10 @@
-"""The options that give an output a format: their shapes, their limits, and how they combine."""
+"""The options that give an output a format: their shapes and their limits."""
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .errors import InvalidRequest
-
-if TYPE_CHECKING:
-    from .config import GenerationConfig
 
 MAX_GRAMMAR_CHARACTERS = 2**18
 
@@ -22,27 +19,18 @@ class OutputFormat(NamedTuple):
     text: str  # A schema and a list of choices are in JSON.
 
 
-def check_output_options(config: "GenerationConfig") -> None:
-    if not _has_format(config.response_format, config.structured_outputs):
-        return
-    for name in ("catalog", "combo_token_size", "ignore_eos", "min_new_tokens"):
-        if getattr(config, name):
-            message = f"{name} does not go with a format or an enforced tool call. Leave it out."
-            raise InvalidRequest(message, name)
-
-
 def output_format(
     response_format: Mapping[str, Any] | None, structured_outputs: Mapping[str, Any] | None
 ) -> OutputFormat | None:
-    """Takes time in proportion to the schema."""
-    if not _has_format(response_format, structured_outputs):
+    """Reads the two options, in a time that is in proportion to the schema."""
+    if not has_format(response_format, structured_outputs):
         return None
     if structured_outputs is not None:
         return _structured(_given(structured_outputs, "structured_outputs"))
     return _response(_given(response_format, "response_format"))
 
 
-def _has_format(response_format: object, structured_outputs: object) -> bool:
+def has_format(response_format: object, structured_outputs: object) -> bool:
     if response_format is None or _given(response_format, "response_format") == {"type": "text"}:
         return structured_outputs is not None
     if structured_outputs is not None:

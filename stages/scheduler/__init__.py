@@ -1,1 +1,1 @@
-"""The first stage: sole owner of request state and cache blocks."""
+"""The first stage plans each step. It alone owns the requests' state and the cache's blocks."""

@@ -10,7 +10,7 @@ from .job import Job
 class RequestQueues:
     def __init__(self) -> None:
         self.waiting: OrderedDict[Request, Job] = OrderedDict()
-        self.running: dict[Request, Job] = {}  # The oldest first.
+        self.running: dict[Request, Job] = {}  # The oldest comes first.
         # For each step in flight, the blocks that are released when it settles.
         self.unsettled: dict[int, PendingFrees] = {}
         self.next_step = 0
@@ -20,7 +20,7 @@ class RequestQueues:
         return not (self.running or self.waiting or self.unsettled)
 
     @property
-    def next_in_line(self) -> Job | None:
+    def first_waiting(self) -> Job | None:
         return next(iter(self.waiting.values()), None)
 
     def find(self, request: Request) -> Job | None:
@@ -35,24 +35,24 @@ class RequestQueues:
     def preempt(self) -> None:
         """Sends the newest running job back to the head of the queue."""
         request, job = self.running.popitem()
-        self.retire(job, job.stop())
+        self.free(job, job.stop())
         self.waiting[request] = job
         self.waiting.move_to_end(request, last=False)
 
     def remove(self, request: Request) -> bool:
-        """False if it has gone already."""
+        """Returns False if the request has gone already."""
         if job := self.running.pop(request, None) or self.waiting.pop(request, None):
-            self.retire(job, job.stop())
+            self.free(job, job.stop())
         return job is not None
 
-    def launch(self, returned: PendingFrees) -> None:
-        self.unsettled[self.next_step] = returned
+    def launch(self, frees: PendingFrees) -> None:
+        self.unsettled[self.next_step] = frees
         self.next_step += 1
 
     def settle(self, step: int) -> None:
         release(self.unsettled.pop(step))
 
-    def retire(self, job: Job, blocks: PendingFrees) -> None:
+    def free(self, job: Job, blocks: PendingFrees) -> None:
         """Releases blocks once no step in flight can touch them."""
         if job.last_step in self.unsettled:
             self.unsettled[job.last_step] += blocks

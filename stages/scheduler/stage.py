@@ -1,16 +1,16 @@
-"""The actor around the scheduler's policy."""
+"""The scheduler's task takes every message that has come, and then plans all that it can."""
 
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from ..messages import Abort, Discard, Drain, Prefill, Reserve, Settled, Submit, ToScheduler
+from ..messages import Abort, Command, Discard, Drain, Prefill, Reserve, Settled, Submit
 from ..step.meter import StageMeter
 from ..step.plan import Plan
-from .policy import Scheduler
+from .scheduler import Scheduler
 
 
 async def run_scheduler(
     scheduler: Scheduler,
-    inbox: MemoryObjectReceiveStream[ToScheduler],
+    inbox: MemoryObjectReceiveStream[Command | Settled],
     outbox: MemoryObjectSendStream[Plan],
     meter: StageMeter,
 ) -> None:
@@ -28,9 +28,9 @@ async def run_scheduler(
                     case Settled():
                         scheduler.settle(each)
                     case Prefill(transfer):
-                        scheduler.transfers.fill(transfer)
+                        scheduler.prefill(transfer)
                     case Reserve(transfer):
-                        scheduler.transfers.reserve(transfer)
+                        scheduler.reserve(transfer)
                     case Discard(transfer):
                         scheduler.transfers.discard(transfer)
                     case Drain():

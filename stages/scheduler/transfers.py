@@ -1,28 +1,31 @@
-"""The scheduler's part in a hand-over: a job that only fills a parcel, and the parcels that hold blocks."""
+"""The scheduler's part in a hand-over: the jobs that only prefill, and the transfers that hold blocks."""
 
 from ...models.step.limits import BLOCK_TOKENS
 from ..cache import CacheManager, PendingFrees
+from ..decoding.interface import Decoding
 from ..requests.request import Request
 from ..requests.transfer import KVTransfer
 from ..step.builder import PlanBuilder
-from .job import Job, Sequence
+from .job import Job
 from .queues import RequestQueues
 
 
 class PrefillJob(Job):
-    """Computes a prompt up to its parcel's boundary, and on from there only to score it. It draws nothing."""
+    """Computes a prompt up to its transfer's boundary, and further only to score it. It draws nothing."""
 
-    def __init__(self, transfer: KVTransfer, cache: CacheManager) -> None:
-        super().__init__(transfer.request, cache)
+    def __init__(self, transfer: KVTransfer, decoding: Decoding, cache: CacheManager) -> None:
+        super().__init__(transfer.request, decoding, cache)
         self.transfer = transfer
-        self.sequences = {0: Sequence(0)}
         self.held: PendingFrees = []  # The state at the boundary, which windows and recurrence move past.
-        self._boundary = len(transfer.keys) * BLOCK_TOKENS
+        self._boundary = len(transfer.hashes) * BLOCK_TOKENS
         self._goal = len(self.request.prompt) - 1 if self.request.config.prompt_logprobs else self._boundary
 
     @property
     def prompt_left(self) -> int:
         return self._goal - self._computed
+
+    def output_lengths(self) -> list[int]:
+        return [1]
 
     def start(self, running: int, number: int) -> bool:
         if started := super().start(running, number):
@@ -38,8 +41,8 @@ class PrefillJob(Job):
         held, self.held = self.held, []
         return held + super().stop()
 
-    def _cut(self, start: int, end: int) -> int:
-        return super()._cut(start, min(end, self._boundary if start < self._boundary else self._goal))
+    def _chunk_end(self, start: int, end: int) -> int:
+        return super()._chunk_end(start, min(end, self._boundary if start < self._boundary else self._goal))
 
     def _hold_at_boundary(self) -> None:
         if self._computed == self._boundary and not self.held:
@@ -47,42 +50,42 @@ class PrefillJob(Job):
 
 
 class KVTransfers:
-    """Each holds its blocks from when it is ready until it is discarded, or its request has started."""
+    """A transfer holds its blocks from when it is ready until it is discarded, or its request starts."""
 
     def __init__(self, cache: CacheManager, queues: RequestQueues) -> None:
         self._cache = cache
         self._queues = queues
-        self._filling: dict[KVTransfer, PrefillJob] = {}
+        self._prefills: dict[KVTransfer, PrefillJob] = {}
         self._held: dict[KVTransfer, PendingFrees] = {}
-        self._awaiting: dict[Request, KVTransfer] = {}  # Published, for requests that have yet to start.
+        self._awaiting: dict[
+            Request, KVTransfer
+        ] = {}  # These are published, for requests that have yet to start.
 
-    def fill(self, transfer: KVTransfer) -> None:
-        self._filling[transfer] = PrefillJob(transfer, self._cache)
-        self._queues.add(self._filling[transfer])
+    def prefill(self, job: PrefillJob) -> None:
+        self._prefills[job.transfer] = job
+        self._queues.add(job)
 
-    def hand_out(self) -> bool:
-        """Takes the parcels from the jobs whose blocks no step in flight still writes. False for none."""
-        if not self._filling:
+    def complete_prefills(self) -> bool:
+        """Readies the transfers whose blocks no step in flight still writes, and says if there were any."""
+        if not self._prefills:
             return False
         unsettled = min(self._queues.unsettled, default=self._queues.next_step + 1)
-        jobs = self._filling.values()
+        jobs = self._prefills.values()
         done = [job for job in jobs if job.held and not job.prompt_left and job.last_step < unsettled]
         for job in done:
             held, job.held = job.held, []
-            del self._filling[job.transfer]
+            del self._prefills[job.transfer]
             self._hold(job.transfer, held)
             self._queues.remove(job.request)
         return bool(done)
 
-    def reserve(self, transfer: KVTransfer) -> None:
+    def reserve(self, transfer: KVTransfer, output_lengths: list[int]) -> None:
         """A preempted request comes first, so while one waits there is no room."""
-        if (first := self._queues.next_in_line) and first.last_step >= 0:
+        if (first := self._queues.first_waiting) and first.last_step >= 0:
             transfer.ready.set()
             return
-        request, others = transfer.request, len(self._queues.running) + len(self._held)
-        sequences = 1 if request.config.beam_search else request.config.num_return_sequences
-        lengths = [len(request.resume.outputs.get(index, ())) + 1 for index in range(sequences)]
-        held = self._cache.reserve(transfer.keys, len(request.prompt), lengths, others)
+        others = len(self._queues.running) + len(self._held)
+        held = self._cache.reserve(transfer.hashes, len(transfer.request.prompt), output_lengths, others)
         transfer.missing = [
             [place for place, block in enumerate(blocks) if not pool.is_published(block)]
             for pool, blocks in held
@@ -90,26 +93,27 @@ class KVTransfers:
         self._hold(transfer, held)
 
     def publish(self, transfer: KVTransfer, job: Job) -> None:
-        """Its blocks are written. They stay held until the job has started."""
+        """Puts the written blocks in the prefix cache. They stay held until the job has started."""
         for pool, blocks in self._held[transfer]:
-            for block, key in zip(reversed(blocks), reversed(transfer.keys), strict=False):
-                pool.publish(block, key)
-        self._awaiting[job.request], job.received = transfer, transfer.keys
+            for block, block_hash in zip(reversed(blocks), reversed(transfer.hashes), strict=False):
+                pool.publish(block, block_hash)
+        self._awaiting[job.request], job.received = transfer, transfer.hashes
 
     def discard(self, transfer: KVTransfer) -> None:
-        if self._filling.pop(transfer, None):
+        if self._prefills.pop(transfer, None):
             self._queues.remove(transfer.request)
         self._release(transfer)
 
-    def started_or_gone(self, request: Request) -> None:
+    def release_for(self, request: Request) -> None:
         if transfer := self._awaiting.pop(request, None):
             self._release(transfer)
 
-    def give_way(self) -> bool:
+    def evict(self) -> bool:
         """With no step in flight, lets go of the newest waiting request's blocks, so that others can run."""
-        if found := bool(self._awaiting and not self._queues.unsettled):
-            self._release(self._awaiting.popitem()[1])
-        return found
+        if self._queues.unsettled or not self._awaiting:
+            return False
+        self._release(self._awaiting.popitem()[1])
+        return True
 
     def _release(self, transfer: KVTransfer) -> None:
         for pool, blocks in self._held.pop(transfer, []):

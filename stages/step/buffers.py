@@ -1,5 +1,6 @@
 """The staging buffers. A step holds its set until it has settled, so two sets allow two steps in flight."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,13 +10,14 @@ from ...models.devices.interface import Buffer, Device
 from ...models.step.batch import batch_words
 from ...models.step.limits import StepLimits
 from ...models.step.records import DRAW_WORDS, SAMPLE_WORDS
+from .output import output_capacity
 
 
 @dataclass(frozen=True)
 class BufferSet:
     batch: Buffer
     draws: Buffer
-    samples: Buffer
+    output: Buffer
 
     @cached_property
     def device_draws(self) -> Tensor:
@@ -23,13 +25,13 @@ class BufferSet:
 
     @cached_property
     def device_samples(self) -> Tensor:
-        return self.samples.device.view(-1, SAMPLE_WORDS)
+        return self.output.device.view(-1, SAMPLE_WORDS)
 
 
 class StagingBuffers:
     def __init__(self, device: Device, *limits: StepLimits) -> None:
-        """For steps within any of these limits."""
-        samples = max(each.draws + each.tokens for each in limits)
+        """Makes room for steps within any of these limits."""
+        samples = math.ceil(max(map(output_capacity, limits)) / SAMPLE_WORDS)
         sizes = max(map(batch_words, limits)), samples * DRAW_WORDS, samples * SAMPLE_WORDS
         self._sets = [BufferSet(*map(device.buffer, sizes)) for _ in range(2)]
 

@@ -6,7 +6,7 @@ import torch
 from headrace.pipeline import Engine, InputEmbedding, LoadError
 from headrace.pipeline.startup.speculation import Speculation
 from headrace.stages.decoding.speculative.budget import DraftBudget
-from headrace.stages.decoding.speculative.drafter import draftable
+from headrace.stages.decoding.speculative.planner import draftable
 from support.checkpoints import MIXED_WINDOWS, VOCAB_SIZE, byte_tokenizer, random_model, random_tokens, save
 from support.sameness import Answer, Call, all_at_once, assert_same_answers, one_by_one, until_idle
 
@@ -28,14 +28,14 @@ class Oracle:
     def __init__(self, expected, wrong):
         self.expected, self.wrong = expected, wrong
 
-    def waits(self, jobs):
+    def waits(self, running, load):
         return True
 
-    def prepare(self, jobs, number):
-        for job, sequence in draftable(jobs):
+    def prepare(self, running, load, number):
+        for planner, sequence in draftable(running):
             tokens, start = self.expected[sequence.index] + [5] * 4, len(sequence.output)
-            positions = range(start, start + min(4, job.room_for_drafts(sequence)))
-            job.drafts[sequence] = [(tokens[at] + (at in self.wrong)) % VOCAB_SIZE for at in positions]
+            positions = range(start, start + min(4, planner.draft_budget(sequence)))
+            planner.drafts[sequence] = [(tokens[at] + (at in self.wrong)) % VOCAB_SIZE for at in positions]
 
 
 @pytest.fixture

@@ -1,33 +1,38 @@
-"""A beam search in the scheduler: its sequences are replaced after each round of draws."""
+"""A beam search's part in the scheduler replaces its sequences after each round."""
 
-from ....models.step.records import candidate_samples
-from ...cache import CacheManager, PendingFrees
-from ...messages import Outcome, Regrouped
-from ...requests.request import Request
-from ...scheduler.job import Job, Sequence
+from ....models.step.records import CANDIDATE, CANDIDATE_WORDS, SAMPLE_WORDS
+from ...cache import PendingFrees
 from ...step.builder import PlanBuilder
-from .beam import ROOT, Beam
+from ...step.heads.sampling import Draw
+from ..interface import Planner
+from ..sequence import Sequence
+from .messages import ROOT, Beam, BeamSlice, NextRound
 
 
-class BeamJob(Job):
-    """A round gives every beam one row. It takes several steps if it is wider than one."""
+class BeamPlanner(Planner[NextRound]):
+    _beams: tuple[Beam, ...] = (ROOT,)
 
-    def __init__(self, request: Request, cache: CacheManager) -> None:
-        super().__init__(request, cache)
-        self.sequences = {0: Sequence(0)}
-        self._beams: tuple[Beam, ...] = (ROOT,)
+    def first_sequences(self) -> list[Sequence]:
+        return [Sequence(self.request, 0)]
 
     @property
     def undecided(self) -> bool:
         return all(sequence.in_flight for sequence in self.sequences.values())
 
-    def plan(self, step: PlanBuilder, rows: int) -> None:
-        if candidate_samples(self._candidates()) < step.draws_left:
-            super().plan(step, rows)
+    def ready(self) -> list[Sequence]:
+        return [sequence for sequence in super().ready() if not sequence.in_flight]
 
-    def settle(self, outcome: Outcome) -> PendingFrees:
+    def fits(self, step: PlanBuilder, draws: int) -> bool:
+        return step.has_room(draws * SAMPLE_WORDS + self._candidates() * CANDIDATE_WORDS)
+
+    def plan_rows(self, step: PlanBuilder, rows: int) -> list[Draw]:
+        return super().plan_rows(step, rows) if self.fits(step, 1) else []
+
+    def sampling(self, step: PlanBuilder, draws: list[Draw]) -> BeamSlice:
+        return BeamSlice(self.request, draws, self._beams, step.add_section(CANDIDATE, self._candidates()))
+
+    def settle(self, outcome: NextRound) -> PendingFrees:
         """Blocks and tokens follow the parents. A child copies a shared block only when it writes to it."""
-        assert isinstance(outcome, Regrouped)
         parents = {beam: self.sequences[index] for index, beam in enumerate(self._beams)}
         self._beams, self.sequences = outcome.beams, {}
         for index, beam in enumerate(self._beams):
@@ -35,19 +40,14 @@ class BeamJob(Job):
             assert beam.token
             parent = parents[beam.parent]
             self.sequences[index] = Sequence(
-                index, [*parent.output, beam.token.id], computed=parent.computed, tables=parent.tables.fork()
+                self.request,
+                index,
+                [*parent.output, beam.token.id],
+                computed=parent.computed,
+                tables=parent.tables and parent.tables.fork(),
+                shares_output=False,  # Most beams are dropped, and would only evict useful blocks.
             )
-        return [each for parent in parents.values() for each in parent.tables.leave()]
-
-    def _behind(self) -> list[Sequence]:
-        return [sequence for sequence in super()._behind() if not sequence.in_flight]
-
-    def _plan_draws(self, step: PlanBuilder, sequences: list[Sequence]) -> None:
-        super()._plan_draws(step, sequences)
-        step.add_selection(self.request, self._beams, self._candidates())
-
-    def _publish_output(self, sequence: Sequence) -> None:
-        """Most beams are dropped, and would only push useful blocks out of the prefix cache."""
+        return [blocks for parent in parents.values() for blocks in parent.free()]
 
     def _candidates(self) -> int:
         """How many a slice has to offer, so that the beams stay full even if the best ones end."""

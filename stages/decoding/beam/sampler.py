@@ -1,61 +1,59 @@
-"""Selects the best continuations of a slice of beams. Used on the compute thread only."""
-
-from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
+"""A beam search's part in the sampler gatherer selects a slice's best continuations on the device."""
 
 import numpy as np
-from torch import Tensor
 
 from ....models.execution.beam_selection import Continuations
-from ....models.step.records import CANDIDATE_WORDS
-from ...processors.processed import ProcessedLogits
+from ....models.step.records import DrawOptions
 from ...processors.tensors import to_device_of
 from ...requests.request import Request
-from ...sampler_gatherer.states import States, advanced, allowed_alone, apply_all
-from ...step.plan import Selection
-from .beam import Beam
+from ...step.device_step import DeviceStep
+from ...step.heads.sampling import Sampler
+from ..logits import States, advanced, allowed_tokens, apply_processors
+from .messages import ROOT, Beam, BeamSlice
 
 
-@dataclass(slots=True)
-class _Round:
-    position: int = 0
-    parents: dict[Beam, States] = field(default_factory=dict)
-    states: dict[Beam, States] = field(default_factory=dict)
+class BeamSampler(Sampler[BeamSlice]):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._position = 0
+        self._parents: dict[Beam, States] = {}  # The processors' states in the round before,
+        self._states = {ROOT: request.processor_states}  # and in this one.
 
+    def records(self, sampling: BeamSlice) -> list[tuple[float, ...]]:
+        """Each beam gets a greedy draw, whose log-probability normalises its row."""
+        greedy = DrawOptions(top_logprobs=self.request.config.top_logprobs)
+        return [(draw.logit_row, -1, *greedy, 0) for draw in sampling.draws]
 
-class BeamSelector:
-    def __init__(self) -> None:
-        self._rounds: WeakKeyDictionary[Request, _Round] = WeakKeyDictionary()
+    def after_draws(self, sampling: BeamSlice, step: DeviceStep) -> None:
+        try:
+            self._select(sampling, step)
+        except BaseException as error:
+            step.faults[sampling.samples.start] = error
 
-    def select(
-        self, selection: Selection, logits: Tensor, processed: ProcessedLogits, samples: Tensor
-    ) -> None:
-        """Follows the sampling kernel, whose greedy draw of each beam normalises its row."""
-        request, rows = selection.request, selection.logit_rows
-        beams = [selection.beams[draw.sequence] for draw in selection.draws]
+    def _select(self, sampling: BeamSlice, step: DeviceStep) -> None:
+        request, logits, out = (
+            self.request,
+            step.logits[sampling.logit_rows],
+            step.section(sampling.candidates),
+        )
+        beams = [sampling.beams[draw.sequence] for draw in sampling.draws]
         totals = to_device_of(logits, np.array([beam.total for beam in beams], np.float32))
-        continuations = Continuations(logits[rows], samples[selection.samples], totals)
-        words = samples[selection.first_candidate :].view(-1)[: selection.candidates * CANDIDATE_WORDS]
-        out = words.view(-1, CANDIDATE_WORDS)
+        continuations = Continuations(logits, step.samples[sampling.samples], totals)
         if not request.processors:
             return continuations.select(out)
-        states = self._states(request, selection.draws[0].position, beams)
-        if allowed := allowed_alone(request, states):
-            return continuations.select_among(
-                to_device_of(logits, allowed[0]), to_device_of(logits, allowed[1]), out
-            )
-        continuations.write_logprobs(logprobs := processed.writable(rows))
-        apply_all(request, states, logprobs)
+        states = self._states_of(beams, sampling.draws[0].position)
+        if allowed := allowed_tokens(request, states):
+            rows, tokens = (to_device_of(logits, each) for each in allowed)
+            return continuations.select_among(rows, tokens, out)
+        logprobs = step.processed.writable(sampling.logit_rows)
+        continuations.write_logprobs(logprobs)
+        apply_processors(request, states, logprobs)
         return continuations.select_processed(logprobs, out)
 
-    def _states(self, request: Request, position: int, beams: list[Beam]) -> list[States]:
-        current = self._rounds.setdefault(request, _Round())
-        if current.position < position:
-            current = self._rounds[request] = _Round(position, current.states)
+    def _states_of(self, beams: list[Beam], position: int) -> list[States]:
+        if position > self._position:
+            self._position, self._parents, self._states = position, self._states, {}
         for beam in beams:
-            current.states[beam] = (
-                advanced(request, current.parents[beam.parent], beam.token.id)
-                if beam.parent and beam.token
-                else request.processor_states
-            )
-        return [current.states[beam] for beam in beams]
+            if beam.parent and beam.token:
+                self._states[beam] = advanced(self.request, self._parents[beam.parent], beam.token.id)
+        return [self._states[beam] for beam in beams]

@@ -1,22 +1,24 @@
-"""A request whose sequences draw in turn, because each draw depends on those before it."""
+"""Draws go by position and then by index, whatever the load, and none is made past a stop."""
 
-from ...scheduler.job import Job, Sequence
 from ...step.builder import PlanBuilder
+from ...step.heads.sampling import Draw
+from ..plain.planner import PlainPlanner
+from ..sequence import Sequence
 
 
-class TurnJob(Job):
-    """Draws go by position and then by index, whatever the load, and none is made past a stop."""
-
+class DistinctPlanner(PlainPlanner):
     @property
     def undecided(self) -> bool:
-        return any(sequence.in_flight for sequence in self.sequences.values()) and not self.rows_wanted()
+        return any(sequence.in_flight for sequence in self.sequences.values()) and not self.ready()
 
-    def _behind(self) -> list[Sequence]:
+    def ready(self) -> list[Sequence]:
         position = min(len(sequence.output) for sequence in self.sequences.values())
-        return [sequence for sequence in super()._behind() if sequence.planned == position]
+        return [sequence for sequence in super().ready() if sequence.planned == position]
 
-    def _plan_outputs(self, step: PlanBuilder, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            self._plan_output(step, sequence)
-            if not sequence.in_flight:
-                break
+    def plan_rows(self, step: PlanBuilder, rows: int) -> list[Draw]:
+        draws = []
+        for sequence in self.ready()[:rows]:
+            if not sequence.plan_row(step):
+                break  # No later sequence may draw before this one.
+            draws.append(sequence.plan_draw(step))
+        return draws

@@ -1,30 +1,25 @@
-"""Sampling for a request whose sequences draw in turn. Used on the compute thread only."""
+"""The step's draws are made again, one at a time. Reading each token synchronises the device."""
 
-from torch import Tensor
-
-from ....models.kernels.interface import Kernels
-from ...messages import Faults
-from ...processors.processed import ProcessedLogits
-from ...sampler_gatherer.states import ProcessorStates
-from ...step.buffers import BufferSet
-from ...step.plan import Sampling
+from ...requests.request import Request
+from ...step.device_step import DeviceStep
+from ...step.heads.sampling import Sampling
+from ..plain.sampler import PlainSampler
 
 
-def sample_in_turn(
-    sampling: Sampling,
-    states: ProcessorStates,
-    kernels: Kernels,
-    logits: Tensor,
-    processed: ProcessedLogits,
-    buffers: BufferSet,
-) -> Faults:
-    """Replaces the step's draws with ones made one at a time. Reading each token synchronises the device."""
-    faults: Faults = {}
-    for sample, draw in enumerate(sampling.draws, sampling.first_sample):
-        turn = Sampling(sampling.request, (draw,), sample, processed=True)
-        faults |= states.apply(turn, logits, processed)
-        if sample not in faults:
-            result = buffers.device_samples[turn.samples]
-            kernels.sample(logits, processed.all, buffers.device_draws[turn.samples], result)
-            states.advance(turn, result[:, 0].tolist())
-    return faults
+class DistinctSampler(PlainSampler):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.needs_tokens = False
+
+    def before_draws(self, sampling: Sampling, step: DeviceStep) -> None:
+        """No row's mask is known yet."""
+
+    def after_draws(self, sampling: Sampling, step: DeviceStep) -> None:
+        for draw in sampling.draws:
+            turn = Sampling(self.request, [draw])
+            super().before_draws(turn, step)
+            if draw.sample not in step.faults:
+                step.draw(turn.samples)
+                # The others have to know of a sequence's last token too.
+                token = int(step.samples[draw.sample, 0])
+                self._states[draw.sequence] = self._after(self._states_of(draw.sequence), token)

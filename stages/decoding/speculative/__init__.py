@@ -1,4 +1,10 @@
-"""Speculative decoding: drafters guess a sequence's next tokens, and one row of the model checks them all.
+"""In speculative decoding a drafter guesses a sequence's next tokens, and one model row checks them all.
 
 A draft is accepted exactly when the model draws the same token, so no drafter can change a result.
 """
+
+from ..interface import Decoding
+from .planner import SpeculativePlanner
+from .verification import SpeculativeOutput, SpeculativeSampler
+
+SPECULATIVE = Decoding(SpeculativePlanner, SpeculativeSampler, SpeculativeOutput)

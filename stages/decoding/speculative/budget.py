@@ -15,7 +15,7 @@ class Acceptance:
 
     def observe(self, accepted: bool) -> None:
         self.weight = min(self.weight + 1, 40)
-        self.rate += (accepted - self.rate) / self.weight
+        self.rate += ((1.0 if accepted else 0.0) - self.rate) / self.weight
 
     def relax(self, towards: float, share: float) -> None:
         """Forgets a little, so that a drafter that has stopped tries again one day."""
@@ -24,7 +24,7 @@ class Acceptance:
 
 @dataclass(frozen=True, slots=True)
 class DraftBudget:
-    most: int  # Drafts of one sequence in one step.
+    most: int  # How many tokens one sequence may draft in one step.
     free_rows: int  # A step of n tokens takes about free_rows + n times as long as each token adds.
     step_rows: int
 

@@ -1,4 +1,4 @@
-"""Drafts from a second model, in steps of its own and with a cache of its own.
+"""A second model drafts, in steps of its own and with a cache of its own.
 
 The draft model computes a sequence's tokens only when it is about to draft, so it costs nothing while it is
 not used. It draws with the model's random numbers, which makes the two agree far more often.
@@ -7,169 +7,186 @@ not used. It draws with the model's random numbers, which makes the two agree fa
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import repeat
+from typing import Any
 
 from ....models.cache.groups import CacheGroup
 from ....models.step.limits import BLOCK_TOKENS, StepLimits, blocks_for
 from ...cache import BlockTables, CacheManager, PendingFrees, release
-from ...messages import Proposed
-from ...scheduler.job import Job, Sequence
 from ...step.builder import PlanBuilder
-from ...step.plan import Draw, Plan
+from ...step.heads.sampling import RequestSampling, Sampler, Sampling
+from ...step.output import StepOutput
+from ...step.plan import Plan
+from ..interface import Planner
+from ..sequence import Sequence
 from .budget import Acceptance, DraftBudget
-from .drafter import draftable, load_of, verdicts
-from .planner import SpeculativeJob
+from .planner import Proposed, SpeculativePlanner, draftable
+from .verification import verdicts
 
-_PRIOR = 0.7
-_MEMORY = 1000  # Tokens in which the engine's acceptance goes back to the prior.
-_OWN_MEMORY = 100  # And in which a sequence's goes back to the engine's.
+_PRIOR = 0.7  # The acceptance rate that is assumed at first.
+_MEMORY = 1000  # In so many tokens the engine's rate goes back to the prior,
+_OWN_MEMORY = 100  # and in so many a sequence's goes back to the engine's.
 _USUAL_OUTPUT = 64  # A sequence is expected to go on for this long, or for as long again.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DraftModel:
+    index: int  # Its place among the engine's models.
     limits: StepLimits
     groups: Collection[CacheGroup]
     vocab_size: int
-    cost: float  # Of a step, beside the model's.
+    cost: float  # What a step of it takes, in steps of the served model.
     # An MTP layer takes the model's hidden state at each position, with the token after it.
     reads_hidden_states: bool
 
 
 @dataclass(slots=True, eq=False)
-class _Shadow:
+class _DraftState:
     """A sequence as the draft model has it."""
 
-    job: SpeculativeJob
+    planner: SpeculativePlanner
     sequence: Sequence
     acceptance: Acceptance
     tables: BlockTables | None = None
-    computed: int = 0  # Positions in its cache, of the prompt, the output and the drafts.
+    computed: int = 0  # How many positions of the prompt, the output and the drafts are in its cache.
     seen: int = 0  # The output's length when the drafts were begun.
     drafts: list[int] = field(default_factory=list)
     wanted: int = 0
 
     @property
     def known(self) -> int:
-        return len(self.job.request.prompt) + len(self.sequence.output)
+        return len(self.sequence.request.prompt) + len(self.sequence.output)
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        """A slice of the prompt, the output and the drafts, as if they were joined."""
+        tokens: list[int] = []
+        for part in (self.sequence.request.prompt, self.sequence.output, self.drafts):
+            tokens += part[max(0, start) : max(0, end)]
+            start, end = start - len(part), end - len(part)
+        return tokens
+
+
+class _ProposalOutput:
+    """Sends the draft model's token back to the scheduler, and tells no caller."""
+
+    def process(self, sampling: Sampling, output: StepOutput) -> Proposed:
+        (draw,) = sampling.draws
+        token = int(output.samples["token"][draw.sample])
+        return Proposed(request=sampling.request, sequence=draw.sequence, token=token)
 
 
 class ModelDrafter:
-    def __init__(self, pace: DraftBudget, model: DraftModel) -> None:
+    def __init__(self, budget: DraftBudget, model: DraftModel) -> None:
         self.cache = CacheManager(list(model.groups), model.limits.tokens)
-        self._pace = pace
+        self._budget = budget
         self._model = model
-        self._shift = int(model.reads_hidden_states)
+        self._shift = 1 if model.reads_hidden_states else 0  # How far its tokens are ahead of its positions.
         self._overall = Acceptance(_PRIOR)
-        self._shadows: dict[Sequence, _Shadow] = {}
-        self._drafting: dict[tuple[object, int], _Shadow] = {}  # In this round, by request and index.
-        self._returned: PendingFrees = []
+        self._states: dict[Sequence, _DraftState] = {}
+        self._round: list[_DraftState] = []  # Those that are drafting.
+        self._frees: PendingFrees = []
 
-    def waits(self, jobs: Collection[Job]) -> bool:
-        return bool(self._drafting or self._choose(jobs))
+    def waits(self, running: Collection[Planner[Any]], load: int) -> bool:
+        return bool(self._round or self._choose(running, load))
 
-    def prepare(self, jobs: Collection[Job], number: int) -> Plan | None:
-        release(self._returned)
-        self._forget_the_ended(jobs)
-        self._drafting = self._drafting or self._choose(jobs)
-        step = PlanBuilder(number, self._model.limits, self.cache.pools)
-        for shadow in self._drafting.values():
-            if len(shadow.drafts) < shadow.wanted and step.room:
-                self._plan(step, shadow)
-        self._returned = step.cache_ops.returned
+    def prepare(self, running: Collection[Planner[Any]], load: int, number: int) -> Plan | None:
+        release(self._frees)
+        self._collect_proposals()
+        self._forget_all_but(running)
+        self._round = self._round or self._choose(running, load)
+        step = PlanBuilder(number, self._model.limits, self.cache.pools, self._model.index)
+        for state in self._round:
+            if len(state.drafts) < state.wanted and step.token_budget:
+                self._plan(step, state)
+        self._frees = step.cache_ops.returned
         if step.rows:
-            return step.finish(drafting=True)
-        for shadow in self._drafting.values():
-            shadow.job.drafts[shadow.sequence] = shadow.drafts.copy()
-        self._drafting = {}
+            return step.finish()
+        for state in self._round:
+            state.planner.drafts[state.sequence] = state.drafts.copy()
+        self._round = []
         return None
 
-    def settle(self, proposed: Proposed) -> None:
-        shadow = self._drafting[proposed.request, proposed.sequence]
-        if proposed.token < self._model.vocab_size:
-            shadow.drafts.append(proposed.token)
-        else:
-            shadow.wanted = 0
+    def _collect_proposals(self) -> None:
+        for state in self._round:
+            token = state.planner.proposals.pop(state.sequence.index, None)
+            if token is not None and token < self._model.vocab_size:
+                state.drafts.append(token)
+            elif token is not None:
+                state.wanted = 0
 
-    def _choose(self, jobs: Collection[Job]) -> dict[tuple[object, int], _Shadow]:
-        """Who drafts, and how far. All share the draft model's steps, so the batch decides first."""
-        load = load_of(jobs)
-        if not self._pace.depth(repeat(1.0), load, self._model.cost)[0]:
-            return {}
-        shadows = [self._follow(job, each) for job, each in draftable(jobs) if not job.request.spans]
-        mean = sum(shadow.acceptance.rate for shadow in shadows) / load
-        depth, saving = self._pace.depth(repeat(mean), load, self._model.cost)
-        chosen: dict[tuple[object, int], _Shadow] = {}
-        for shadow in shadows if depth else ():
-            room = min(shadow.job.room_for_drafts(shadow.sequence), self._model.limits.context - shadow.known)
-            shadow.wanted = min(depth, room, self._pace.depth(repeat(shadow.acceptance.rate), load)[0])
+    def _forget_all_but(self, running: Collection[Planner[Any]]) -> None:
+        """Frees the blocks of sequences that have ended or been preempted."""
+        live = {each for planner in running for each in planner.sequences.values() if each.tables}
+        for sequence in self._states.keys() - live:
+            if tables := self._states.pop(sequence).tables:
+                release(tables.leave())
+        self._round = [state for state in self._round if state.sequence in live]
+
+    def _choose(self, running: Collection[Planner[Any]], load: int) -> list[_DraftState]:
+        """Decides who drafts, and how far. All share the draft model's steps, so the batch decides first."""
+        budget, model = self._budget, self._model
+        if not budget.depth(repeat(1.0), load, model.cost)[0]:
+            return []
+        states = [
+            self._follow(planner, each) for planner, each in draftable(running) if not each.request.spans
+        ]
+        mean = sum(state.acceptance.rate for state in states) / load
+        depth, saving = budget.depth(repeat(mean), load, model.cost)
+        chosen = []
+        for state in states if depth else ():
+            most = min(state.planner.draft_budget(state.sequence), model.limits.context - state.known)
+            state.wanted = min(depth, most, budget.depth(repeat(state.acceptance.rate), load)[0])
             # Catching up has to pay for itself. Both sides are in tokens of a long prompt.
-            ahead = min(room, max(_USUAL_OUTPUT, len(shadow.sequence.output)))
-            gain = saving * ahead * (self._pace.free_rows + load) / load
-            if shadow.wanted > 0 and (shadow.known - shadow.computed - 2) * self._model.cost < gain:
-                chosen[shadow.job.request, shadow.sequence.index] = shadow
+            ahead = min(most, max(_USUAL_OUTPUT, len(state.sequence.output)))
+            gain = saving * ahead * (budget.free_rows + load) / load
+            if state.wanted > 0 and (state.known - state.computed - 2) * model.cost < gain:
+                chosen.append(state)
         return chosen
 
-    def _follow(self, job: SpeculativeJob, sequence: Sequence) -> _Shadow:
+    def _follow(self, planner: SpeculativePlanner, sequence: Sequence) -> _DraftState:
         """Learns from the tokens that have come since, and forgets the drafts that they disprove."""
-        if sequence not in self._shadows:
-            self._shadows[sequence] = _Shadow(job, sequence, Acceptance(self._overall.rate))
-        shadow = self._shadows[sequence]
-        if new := sequence.output[shadow.seen :]:
-            results = list(verdicts(shadow.drafts, new))
+        if sequence not in self._states:
+            self._states[sequence] = _DraftState(planner, sequence, Acceptance(self._overall.rate))
+        state = self._states[sequence]
+        if new := sequence.output[state.seen :]:
+            results = list(verdicts(state.drafts, new))
             for right in results:
-                shadow.acceptance.observe(right)
+                state.acceptance.observe(right)
                 self._overall.observe(right)
             if not results:
                 self._overall.relax(_PRIOR, len(new) / _MEMORY)
-                shadow.acceptance.relax(self._overall.rate, len(new) / _OWN_MEMORY)
-            # An MTP layer computed its drafts from hidden states of its own, and now has the model's.
-            kept = -1 if self._shift else sum(results)
-            shadow.computed = min(shadow.computed, shadow.known - len(new) + kept, shadow.known - 1)
-            shadow.seen, shadow.drafts = len(sequence.output), []
-        return shadow
+                state.acceptance.relax(self._overall.rate, len(new) / _OWN_MEMORY)
+            # An MTP layer computed its drafts from hidden states of its own, and the model's replace them.
+            kept = -1 if self._shift else results.count(True)
+            state.computed = min(state.computed, state.known - len(new) + kept, state.known - 1)
+            state.seen, state.drafts = len(sequence.output), []
+        return state
 
-    def _plan(self, step: PlanBuilder, shadow: _Shadow) -> None:
-        request, sequence = shadow.job.request, shadow.sequence
-        keys = request.hashes.blocks if request.hashes and not self._shift else ()
-        if not shadow.tables:
-            reusable = keys[: (len(request.prompt) - 1) // BLOCK_TOKENS]
-            if not (started := self.cache.start(reusable, shadow.known, [shadow.wanted], 0, step.number)):
+    def _plan(self, step: PlanBuilder, state: _DraftState) -> None:
+        request, sequence, shift = state.sequence.request, state.sequence, self._shift
+        hashes = request.hashes.blocks if request.hashes and not shift else ()
+        if not state.tables:
+            reusable = hashes[: (len(request.prompt) - 1) // BLOCK_TOKENS]
+            started = self.cache.start(reusable, state.known, [state.wanted], 0, step.number)
+            if not started:
                 return
-            shadow.tables, shadow.computed = started
-        start, length = shadow.computed, shadow.known + len(shadow.drafts) - self._shift
-        end = min(length, start + step.room)
-        tokens = _slice(
-            (request.prompt, sequence.output, shadow.drafts), start + self._shift, end + self._shift
-        )
-        if not step.add_row(
-            shadow.tables, start, tuple(min(each, self._model.vocab_size - 1) for each in tokens)
-        ):
+            state.tables, state.computed = started
+        start, length = state.computed, state.known + len(state.drafts) - shift
+        end = min(length, start + step.token_budget)
+        tokens = (min(each, self._model.vocab_size - 1) for each in state.tokens(start + shift, end + shift))
+        if not step.add_row(state.tables, start, tuple(tokens)):
             return
-        if self._shift:
-            step.add_table(
-                (-1,) * blocks_for(end) if shadow.drafts else sequence.tables.blocks()[0][: blocks_for(end)]
-            )
-        shadow.computed = end
-        for index in range(start // BLOCK_TOKENS, min(end // BLOCK_TOKENS, len(keys))):
-            shadow.tables.publish(index, keys[index])
-        shadow.tables.trim(step.cache_ops, min(end, shadow.known - 1))
+        if shift:
+            assert sequence.tables
+            count = blocks_for(end)
+            step.add_table((-1,) * count if state.drafts else sequence.tables.blocks()[0][:count])
+        state.computed = end
+        for index in range(start // BLOCK_TOKENS, min(end // BLOCK_TOKENS, len(hashes))):
+            state.tables.publish(index, hashes[index])
+        state.tables.trim(step.cache_ops, min(end, state.known - 1))
         if end == length:
-            position = len(sequence.output) + len(shadow.drafts)
-            step.add_draw(request, Draw(sequence.index, position, step.add_logit_row()))
-
-    def _forget_the_ended(self, jobs: Collection[Job]) -> None:
-        """And the preempted."""
-        live = {each for job in jobs if not job.prompt_left for each in job.sequences.values()}
-        for sequence in self._shadows.keys() - live:
-            if tables := self._shadows.pop(sequence).tables:
-                release(tables.leave())
-        self._drafting = {key: each for key, each in self._drafting.items() if each.sequence in live}
-
-
-def _slice(parts: tuple[tuple[int, ...] | list[int], ...], start: int, end: int) -> list[int]:
-    """Of the parts as if they were joined."""
-    tokens: list[int] = []
-    for part in parts:
-        tokens += part[max(0, start) : max(0, end)]
-        start, end = start - len(part), end - len(part)
-    return tokens
+            draw = step.add_draw(
+                sequence.index, len(sequence.output) + len(state.drafts), step.add_logit_rows()
+            )
+            step.samplings.append(
+                RequestSampling(Sampling(request, [draw]), Sampler(request), _ProposalOutput())
+            )

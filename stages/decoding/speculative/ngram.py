@@ -1,62 +1,58 @@
-"""Drafts by looking a sequence's last tokens up in its own prompt and output."""
+"""The n-gram drafter looks a sequence's last tokens up in its own prompt and output."""
 
 from collections.abc import Collection
 from itertools import count
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from ...messages import Proposed
-from ...scheduler.job import Job, Sequence
-from ...step.plan import Plan
+from ..interface import Planner
+from ..sequence import Sequence
 from .budget import Acceptance, DraftBudget
-from .drafter import draftable, load_of, verdicts
+from .planner import draftable
+from .verification import verdicts
 
 # How often the token that followed a match of 1, 2, ... tokens follows it again, until a sequence shows.
 _PRIORS = (0.15, 0.3, 0.45, 0.6)
-_MEMORY = 200  # Tokens in which those come back.
+_MEMORY = 200  # In so many tokens a sequence's rates come back to those.
 _STREAK = 8  # For so many tokens after an accepted draft, a new match is likely.
 
 
 class NgramDrafter:
-    def __init__(self, pace: DraftBudget) -> None:
-        self._pace = pace
+    def __init__(self, budget: DraftBudget) -> None:
+        self._budget = budget
         self._lookups: WeakKeyDictionary[Sequence, _Lookup] = WeakKeyDictionary()
 
-    def waits(self, jobs: Collection[Job]) -> bool:
-        if not self._worth_looking(load := load_of(jobs)):
+    def waits(self, running: Collection[Planner[Any]], load: int) -> bool:
+        if not self._worth_looking(load):
             return False
-        lookups = (self._lookup(job, sequence) for job, sequence in draftable(jobs))
-        return any(each.on_a_streak or self._pace.depth(each.chances(), load)[0] for each in lookups)
+        lookups = (self._lookup(sequence) for _, sequence in draftable(running))
+        return any(each.on_a_streak or self._budget.depth(each.chances(), load)[0] for each in lookups)
 
-    def prepare(self, jobs: Collection[Job], number: int) -> Plan | None:
-        load = load_of(jobs)
-        for job, sequence in draftable(jobs) if self._worth_looking(load) else ():
-            lookup = self._lookup(job, sequence)
-            depth, _ = self._pace.depth(lookup.chances()[: job.room_for_drafts(sequence)], load)
-            job.drafts[sequence] = lookup.guess[:depth]
-        return None
-
-    def settle(self, proposed: Proposed) -> None:
-        """It plans no steps."""
+    def prepare(self, running: Collection[Planner[Any]], load: int, number: int) -> None:
+        for planner, sequence in draftable(running) if self._worth_looking(load) else ():
+            lookup = self._lookup(sequence)
+            depth, _ = self._budget.depth(lookup.chances()[: planner.draft_budget(sequence)], load)
+            planner.drafts[sequence] = lookup.guess[:depth]
 
     def _worth_looking(self, load: int) -> bool:
-        return self._pace.depth([0.9], load)[0] > 0
+        return self._budget.depth([0.9], load)[0] > 0
 
-    def _lookup(self, job: Job, sequence: Sequence) -> "_Lookup":
+    def _lookup(self, sequence: Sequence) -> "_Lookup":
         if sequence not in self._lookups:
-            self._lookups[sequence] = _Lookup(job.request.prompt, self._pace.most)
+            self._lookups[sequence] = _Lookup(sequence.request.prompt, self._budget.most)
         lookup = self._lookups[sequence]
         lookup.follow(sequence.output)
         return lookup
 
 
 class _Lookup:
-    """Learns from every guess, drafted or not."""
+    """One sequence's guess, and how good its guesses have been, drafted or not."""
 
     def __init__(self, prompt: tuple[int, ...], most: int) -> None:
         self.guess: list[int] = []
         self._most = most
         self._text = "".join(map(chr, prompt))  # A character for each token, for the sake of `rfind`.
-        self._seen = -1  # Output tokens in the text.
+        self._seen = -1  # How many output tokens the text has.
         self._matched = 0
         self._last_hit = -_STREAK
         self._acceptances = [Acceptance(prior) for prior in _PRIORS]
@@ -82,7 +78,7 @@ class _Lookup:
         self._find()
 
     def _find(self) -> None:
-        """The longest of the text's ends that occurs earlier, at its latest place."""
+        """Finds the longest of the text's ends that occurs earlier, at its latest place."""
         text, end, self._matched, self.guess = self._text, len(self._text) - 1, 0, []
         while self._matched < len(_PRIORS) and (place := text.rfind(text[-self._matched - 1 :], 0, end)) >= 0:
             self._matched += 1

@@ -1,50 +1,83 @@
-"""A request whose rows may carry drafts."""
+"""Speculative decoding's part in the scheduler puts drafts in the rows.
 
-from ...cache import CacheManager, PendingFrees
-from ...messages import Drawn, Outcome
+A drafted position counts as computed only once it is accepted, so nothing is ever rolled back.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ...cache import PendingFrees
 from ...requests.request import Request
-from ...scheduler.job import Job, Sequence
 from ...step.builder import PlanBuilder
-from ...step.plan import Draw
+from ...step.heads.interface import Outcome
+from ...step.heads.sampling import Draw
+from ..interface import Planner
+from ..plain.planner import Drawn, PlainPlanner
+from ..sequence import Sequence
+from .verification import Verification
 
 
-class SpeculativeJob(Job):
-    """A drafted position counts as computed only once it is accepted, so nothing is ever rolled back."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Proposed(Outcome):
+    """A token from a step of the draft model."""
 
-    def __init__(self, request: Request, cache: CacheManager) -> None:
-        super().__init__(request, cache)
-        self.drafts: dict[Sequence, list[int]] = {}  # For the next step only.
-        self._checking: set[Sequence] = set()
+    sequence: int
+    token: int
+
+
+class SpeculativePlanner(PlainPlanner):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.drafts: dict[Sequence, list[int]] = {}  # The drafter sets these, for the next step only.
+        self.proposals: dict[int, int] = {}  # The drafter collects these, by sequence.
+        self._in_flight: dict[int, int] = {}  # The draft that each sample follows, until they settle.
 
     @property
     def undecided(self) -> bool:
-        return bool(self._checking)
+        return bool(self._in_flight)
 
-    def room_for_drafts(self, sequence: Sequence) -> int:
-        if self.prompt_left or sequence.computed + 1 != sequence.planned:
+    def draft_budget(self, sequence: Sequence) -> int:
+        """How many tokens this sequence may draft in the next step."""
+        if not sequence.tables or sequence.computed + 1 != sequence.planned:
             return 0
         return max(0, self.request.max_new_tokens - sequence.planned - 1)
 
-    def plan(self, step: PlanBuilder, rows: int) -> None:
-        super().plan(step, rows)
+    def plan_rows(self, step: PlanBuilder, rows: int) -> list[Draw]:
+        draws = []
+        for sequence in self.ready()[:rows]:
+            most = min(self.draft_budget(sequence), step.token_budget - 1, step.row_budget - 1)
+            drafts = self.drafts.get(sequence, [])[: max(0, most)]
+            if sequence.plan_row(step, drafts):
+                first = sequence.plan_draw(step, step.add_logit_rows(1 + len(drafts)))
+                draws.append(first)
+                for depth, draft in enumerate(drafts, 1):
+                    draws.append(
+                        step.add_draw(sequence.index, first.position + depth, first.logit_row + depth)
+                    )
+                    self._in_flight[draws[-1].sample] = draft
         self.drafts.clear()
+        return draws
 
-    def settle(self, outcome: Outcome) -> PendingFrees:
-        assert isinstance(outcome, Drawn)
-        sequence = self.sequences[outcome.sequence]
-        self._checking.discard(sequence)
-        if outcome.after_draft:  # Its row was planned as one token.
-            sequence.in_flight += 1
-            sequence.computed += not self.prompt_left  # Unless it has been preempted since.
+    def sampling(self, step: PlanBuilder, draws: list[Draw]) -> Verification:
+        return Verification(self.request, draws, [self._in_flight.get(draw.sample) for draw in draws])
+
+    def settle(self, outcome: Drawn | Proposed) -> PendingFrees:
+        if isinstance(outcome, Proposed):
+            self.proposals[outcome.sequence] = outcome.token
+            return []
+        self._in_flight.clear()
         return super().settle(outcome)
 
-    def _plan_output(self, step: PlanBuilder, sequence: Sequence) -> None:
-        drafts = self.drafts.get(sequence, [])[: step.room_for_drafts]
-        if not drafts:
-            super()._plan_output(step, sequence)
-        elif self._add_output_row(step, sequence, sequence.output[-1:], drafts):
-            for depth, draft in enumerate((None, *drafts)):
-                logit_row = step.add_logit_row(before_last=len(drafts) - depth)
-                step.add_draw(self.request, Draw(sequence.index, sequence.planned + depth, logit_row, draft))
+    def _append(self, sequence: Sequence, token: int) -> None:
+        if not sequence.in_flight:  # The token follows an accepted draft, and its row was planned for one.
             sequence.in_flight = 1
-            self._checking.add(sequence)
+            if sequence.tables:  # Unless it has been preempted since.
+                sequence.computed += 1
+        sequence.append(token)
+
+
+def draftable(running: Collection[Planner[Any]]) -> Iterator[tuple[SpeculativePlanner, Sequence]]:
+    for planner in running:
+        if isinstance(planner, SpeculativePlanner):
+            yield from ((planner, each) for each in planner.sequences.values() if planner.draft_budget(each))

@@ -1,23 +1,22 @@
-"""Who runs in the next step: first in, first out, and the newest gives way when blocks run out."""
+"""Requests run first in, first out, and the newest gives way when blocks run out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...models.cache.groups import CacheGroup
 from ...models.step.limits import StepLimits
 from ..cache import CacheManager
-from ..decoding.beam.planner import BeamJob
-from ..decoding.distinct.planner import TurnJob
-from ..decoding.speculative.drafter import Drafter
-from ..decoding.speculative.planner import SpeculativeJob
-from ..messages import Drawn, Outcome, Proposed, Settled
+from ..decoding.interface import Decoding, Drafter, Planner
+from ..messages import Settled
+from ..requests.config import GenerationConfig
 from ..requests.request import Request
 from ..requests.transfer import KVTransfer
 from ..step.builder import PlanBuilder
 from ..step.plan import Plan
 from .job import Job
 from .queues import RequestQueues
-from .transfers import KVTransfers
+from .transfers import KVTransfers, PrefillJob
 
 
 @dataclass(slots=True)
@@ -37,6 +36,7 @@ class Scheduler:
         limits: StepLimits,
         groups: Sequence[CacheGroup],
         steps_in_flight: int,
+        decoding_for: Callable[[GenerationConfig], Decoding],
         drafter: Drafter | None = None,
     ) -> None:
         self.drafter = drafter
@@ -46,16 +46,24 @@ class Scheduler:
         self.totals = Totals()
         self._limits = limits
         self._steps_in_flight = steps_in_flight
+        self._decoding_for = decoding_for
 
     def submit(self, request: Request, transfer: KVTransfer | None = None) -> None:
-        self.queues.add(job := self._kind_of_job(request)(request, self.cache))
+        job = self._new_job(request)
+        self.queues.add(job)
         if transfer:
             self.transfers.publish(transfer, job)
+
+    def prefill(self, transfer: KVTransfer) -> None:
+        self.transfers.prefill(PrefillJob(transfer, self._decoding_for(transfer.request.config), self.cache))
+
+    def reserve(self, transfer: KVTransfer) -> None:
+        self.transfers.reserve(transfer, self._new_job(transfer.request).output_lengths())
 
     def drop(self, request: Request) -> None:
         """Lets go of a request, finished or not. Does nothing if that has happened already."""
         if self.queues.remove(request):
-            self.transfers.started_or_gone(request)
+            self.transfers.release_for(request)
             request.recipient.released()
 
     def plan(self) -> Plan | None:
@@ -63,7 +71,7 @@ class Scheduler:
         queues = self.queues
         if queues.unsettled:
             return None if self._has_to_wait() else self._plan_rows()
-        if self.drafter and (plan := self.drafter.prepare(queues.running.values(), queues.next_step)):
+        if self.drafter and (plan := self.drafter.prepare(*self._running_load(), queues.next_step)):
             queues.launch([])
             return plan
         return self._plan_rows()
@@ -71,27 +79,29 @@ class Scheduler:
     def settle(self, settled: Settled) -> None:
         self.queues.settle(settled.number)
         for outcome in settled.outcomes:
-            if isinstance(outcome, Proposed):
-                assert self.drafter
-                self.drafter.settle(outcome)
-            elif job := self.queues.find(outcome.request):
-                self._settle(job, outcome)
-        self.transfers.hand_out()
+            if job := self.queues.find(outcome.request):
+                self.queues.free(job, job.planner.settle(outcome))
+                self.totals.output_tokens += outcome.output_tokens
+                self.totals.accepted_tokens += outcome.accepted_tokens
+                if not job.planner.sequences:
+                    self.drop(job.request)
+        self.transfers.complete_prefills()
 
-    def _kind_of_job(self, request: Request) -> type[Job]:
-        if request.config.beam_search:
-            return BeamJob
-        if request.config.in_turn:
-            return TurnJob
-        return SpeculativeJob if self.drafter else Job
+    def _new_job(self, request: Request) -> Job:
+        return Job(request, self._decoding_for(request.config), self.cache)
+
+    def _running_load(self) -> tuple[list[Planner[Any]], int]:
+        """The running jobs' planners, and about how many tokens their next step has."""
+        jobs = self.queues.running.values()
+        tokens = sum(job.prompt_left or len(job.planner.sequences) for job in jobs)
+        return [job.planner for job in jobs], max(1, tokens)
 
     def _has_to_wait(self) -> bool:
-        """For a step in flight to settle."""
-        jobs = self.queues.running.values()
+        """Whether a step in flight has to settle before another can be planned."""
         return (
             len(self.queues.unsettled) == self._steps_in_flight
-            or any(job.undecided for job in jobs)
-            or bool(self.drafter and self.drafter.waits(jobs))
+            or any(job.planner.undecided for job in self.queues.running.values())
+            or bool(self.drafter and self.drafter.waits(*self._running_load()))
         )
 
     def _plan_rows(self) -> Plan | None:
@@ -102,10 +112,10 @@ class Scheduler:
             if step.rows:
                 self.queues.launch(step.cache_ops.returned)
                 self.totals.computed_tokens += step.token_count
-                self.totals.drafted_tokens += step.drafted
-                self._make_room(step)
+                self.totals.drafted_tokens += step.lookahead
+                self._preempt_for(step)
                 return step.finish()
-            if not (self.transfers.hand_out() or self.transfers.give_way() or self._make_room(step)):
+            if not (self.transfers.complete_prefills() or self.transfers.evict() or self._preempt_for(step)):
                 return None
 
     def _continue_running(self, step: PlanBuilder) -> None:
@@ -118,38 +128,31 @@ class Scheduler:
 
     def _start_waiting(self, step: PlanBuilder) -> None:
         queues = self.queues
-        while (job := queues.next_in_line) and step.room and not step.starved:
-            new, running = job.cached_tokens is None, len(queues.running)
+        while (job := queues.first_waiting) and step.token_budget and not step.out_of_blocks:
+            is_new, running = job.cached_tokens is None, len(queues.running)
             if running == self._limits.rows or job.last_step in queues.unsettled:
                 return
             if not job.start(running, step.number):
                 return
             queues.run(job)
-            self.transfers.started_or_gone(job.request)
-            if new:
+            self.transfers.release_for(job.request)
+            if is_new:
                 self.totals.prompt_tokens += len(job.request.prompt)
                 self.totals.cached_tokens += job.cached_tokens or 0
             job.plan(step, 1)
 
-    def _make_room(self, step: PlanBuilder) -> bool:
+    def _preempt_for(self, step: PlanBuilder) -> bool:
         """Preempts a request if the step has left a row out for want of blocks."""
         # Blocks that are on their way back may be enough. The oldest request always fits alone.
-        if not step.starved or any(self.queues.unsettled.values()) or len(self.queues.running) <= 1:
+        if not step.out_of_blocks or any(self.queues.unsettled.values()) or len(self.queues.running) <= 1:
             return False
         self.queues.preempt()
         self.totals.preemptions += 1
         return True
 
-    def _settle(self, job: Job, outcome: Outcome) -> None:
-        self.queues.retire(job, job.settle(outcome))
-        self.totals.output_tokens += outcome.output_tokens
-        self.totals.accepted_tokens += isinstance(outcome, Drawn) and outcome.after_draft
-        if not job.sequences:
-            self.drop(job.request)
-
 
 def _fair_shares(wanted: list[int], rows: int) -> list[int]:
-    """Narrow requests get all their rows, and wide ones split the rest."""
+    """Gives narrow requests all their rows, and splits the rest among the wide ones."""
     if sum(wanted) <= rows:
         return wanted
     shares = wanted.copy()

@@ -1,0 +1,69 @@
+"""A sequence as the dispatcher has it: its text, its items, and whether it has ended."""
+
+from dataclasses import dataclass
+
+from ..requests.errors import RequestFailed
+from ..requests.request import Delta, Detokenizer, Finish, Request, Token
+
+# The options that rule tokens out.
+_MASKS = (
+    "response_format",
+    "structured_outputs",
+    "catalog",
+    "no_repeat_ngram_size",
+    "min_new_tokens",
+    "logits_processors",
+)
+
+
+@dataclass(slots=True)
+class SequenceOutput:
+    request: Request
+    detokenizer: Detokenizer | None  # Without one it gives no text, and meets no stop string.
+    constraint_state: object
+    length: int = 0
+
+    @classmethod
+    def start(cls, request: Request, *, text: bool = True) -> "SequenceOutput":
+        return cls(request, request.new_detokenizer() if text else None, request.constraint_state)
+
+    def fork(self) -> "SequenceOutput":
+        detokenizer = self.detokenizer and self.detokenizer.fork()
+        return SequenceOutput(self.request, detokenizer, self.constraint_state, self.length)
+
+    def add(self, token: Token) -> Delta:
+        request, item, finish = self.request, None, None
+        self.length += 1
+        is_end_marker = token.id in request.stop_token_ids
+        if constraint := request.constraint:
+            state = self.constraint_state = constraint.advance(self.constraint_state, token.id)
+            item = constraint.item(state)
+            finish = Finish("stop") if constraint.ended(state) else None
+            is_end_marker = is_end_marker or constraint.closes(state)
+        if is_end_marker:
+            return self.end(Finish("stop", token.id), Delta(token, item=item))
+        text, stop = (
+            self.detokenizer.add(token.id, may_stop=self._may_stop) if self.detokenizer else ("", None)
+        )
+        if stop is not None:
+            return Delta(token, text, item, Finish("stop", stop))
+        if finish or self.length == request.max_new_tokens:
+            return self.end(finish or Finish("length"), Delta(token, text, item))
+        return Delta(token, text, item)
+
+    def end(self, finish: Finish, last: Delta) -> Delta:
+        """Completes the last delta with the text that was held back."""
+        rest, stop = self.detokenizer.flush(may_stop=self._may_stop) if self.detokenizer else ("", None)
+        return last._replace(text=last.text + rest, finish=finish if stop is None else Finish("stop", stop))
+
+    @property
+    def _may_stop(self) -> bool:
+        return self.length >= self.request.config.min_new_tokens
+
+
+def no_token(request: Request) -> RequestFailed:
+    message = "no token can be sampled: all are masked, or the logits are not finite"
+    if masks := [name for name in _MASKS if getattr(request.config, name)]:
+        remedy = "Loosen it." if len(masks) == 1 else "Together they may allow none: leave one out."
+        message += f". This request masks tokens by {' and '.join(masks)}. {remedy}"
+    return RequestFailed(message)

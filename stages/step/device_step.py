@@ -1,0 +1,44 @@
+"""What heads work with on the compute stream."""
+
+import torch
+from torch import Tensor
+
+from ...models.execution.runner import Runner
+from ...models.kernels.interface import ForwardOutputs
+from ...models.step.records import SAMPLE_WORDS
+from ..processors.processed import ProcessedLogits
+from ..processors.tensors import to_device_of
+from .buffers import BufferSet
+from .output import Section, StepOutput
+
+
+class DeviceStep:
+    """A step's results from the model, and the device's side of its output."""
+
+    to_device_of = staticmethod(to_device_of)
+
+    def __init__(
+        self,
+        runner: Runner,
+        results: ForwardOutputs,
+        processed: ProcessedLogits,
+        buffers: BufferSet,
+        out: StepOutput,
+    ) -> None:
+        self.runner = runner
+        self.hidden, self.logits = results
+        self.processed = processed
+        self.samples = buffers.device_samples
+        self.faults = out.faults
+        self._buffers = buffers
+        self._sections_start = len(out.samples) * SAMPLE_WORDS
+
+    def draw(self, samples: slice) -> None:
+        """Launches the sampling kernel for these samples."""
+        draws = self._buffers.device_draws[samples]
+        self.runner.kernels.sample(self.logits, self.processed.all, draws, self.samples[samples])
+
+    def section(self, section: Section) -> Tensor:
+        """The place of a section: float32 [count], or else int32 [count, words of a record]."""
+        words = self._buffers.output.device[self._sections_start :][section.words]
+        return words.view(torch.float32) if section.dtype == "float32" else words.view(section.count, -1)

@@ -1,0 +1,1 @@
+"""Heads turn the last layer's results into a step's output: samples, scores or hidden states."""

@@ -1,0 +1,53 @@
+"""The heads that return something of a prompt: its log-probabilities, or its last hidden state."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ....models.step.records import DRAW_WORDS, scoring_draws
+from ...requests.errors import RequestFailed
+from ...requests.request import Request
+from ..output import Section, StepOutput, read_tokens
+from .interface import Outcome, isolated
+
+if TYPE_CHECKING:
+    from ..device_step import DeviceStep
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScores:
+    request: Request
+    targets: tuple[int, ...]  # The tokens to score.
+    first_token: int  # The batch's token that comes before the first target.
+    section: Section  # A SAMPLE record for each target.
+
+    def compute(self, step: "DeviceStep") -> None:
+        hidden = step.hidden[self.first_token :][: len(self.targets)]
+        draws = scoring_draws(self.targets, self.request.config.top_logprobs)
+        words = step.to_device_of(hidden, draws.view(np.int32).reshape(-1, DRAW_WORDS))
+        step.runner.score(hidden, words, step.section(self.section))
+
+    def deliver(self, output: StepOutput) -> Iterable[Outcome]:
+        isolated(self.request, self._deliver, output.read(self.section))
+        return ()
+
+    def _deliver(self, scores: np.ndarray) -> None:
+        if np.isnan(scores["logprob"]).any():
+            raise RequestFailed("the prompt cannot be scored: its logits are not finite")
+        self.request.recipient.add_prompt_scores(read_tokens(scores, self.request.config.top_logprobs))
+
+
+@dataclass(frozen=True, slots=True)
+class HiddenState:
+    request: Request
+    token: int  # The batch's token whose state it is.
+    section: Section  # float32 [hidden]
+
+    def compute(self, step: "DeviceStep") -> None:
+        step.section(self.section).copy_(step.hidden[self.token])
+
+    def deliver(self, output: StepOutput) -> Iterable[Outcome]:
+        isolated(self.request, self.request.recipient.set_hidden_state, output.read(self.section).copy())
+        return ()

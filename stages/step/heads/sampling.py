@@ -1,0 +1,143 @@
+"""The head that draws all of a step's tokens in one launch, and the parts of a decoding that it calls."""
+
+import hashlib
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....models.step.records import DrawOptions
+from ...requests.request import Request
+from ..output import StepOutput
+from .interface import Outcome, isolated
+
+if TYPE_CHECKING:
+    from ..device_step import DeviceStep
+
+_RANDOM_STREAM = struct.Struct("<QII")
+
+
+class Draw(NamedTuple):
+    """One token to sample."""
+
+    sequence: int  # The sequence's index in its request.
+    position: int  # How many tokens that sequence has generated before this one.
+    logit_row: int  # When a prompt fans out, all its draws share one.
+    sample: int  # Which of the step's samples it becomes.
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """A request's draws in a step. Their logit rows are consecutive, and so are their samples."""
+
+    request: Request
+    draws: Sequence[Draw]
+
+    @property
+    def logit_rows(self) -> slice:
+        return slice(self.draws[0].logit_row, self.draws[-1].logit_row + 1)
+
+    @property
+    def samples(self) -> slice:
+        return slice(self.draws[0].sample, self.draws[-1].sample + 1)
+
+    def valid_draws(self, token_ids: Sequence[int]) -> Iterable[tuple[int, Draw]]:
+        """Given each draw's token, the draws that count, with their indices."""
+        return enumerate(self.draws)
+
+
+S = TypeVar("S", bound=Sampling, contravariant=True)
+
+
+class Sampler(Generic[S]):
+    """A decoding's part in the sampler gatherer. As it is, it draws from the model's own logits."""
+
+    needs_tokens = False  # Whether the next step has to wait, so that `advance` can be called first.
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self._options = self.draw_options()
+
+    def draw_options(self) -> DrawOptions:
+        config = self.request.config
+        return DrawOptions(
+            report_processed=config.logprobs_mode == "processed",
+            top_logprobs=config.top_logprobs,
+            top_k=min(max(config.top_k, 0), 2**31 - 1),
+            temperature=config.temperature,
+            top_p=config.top_p,
+            min_p=config.min_p,
+        )
+
+    def records(self, sampling: S) -> list[tuple[float, ...]]:
+        """The DRAW record of each draw. Unlike the methods below, it runs on the event loop."""
+        options, seed = self._options, self.request.seed
+        return [
+            (draw.logit_row, -1, *options, uniform(seed, draw.sequence, draw.position))
+            for draw in sampling.draws
+        ]
+
+    def before_draws(self, sampling: S, step: "DeviceStep") -> None:
+        """May fill the request's rows of the processed logits."""
+
+    def after_draws(self, sampling: S, step: "DeviceStep") -> None:
+        """May go on from the request's samples, on the device."""
+
+    def advance(self, sampling: S, token_ids: list[int]) -> None:
+        """Takes the tokens of the step before."""
+
+
+class OutputProcessor(Protocol[S]):
+    """A decoding's part in the dispatcher."""
+
+    def process(self, sampling: S, output: StepOutput) -> Outcome | None:
+        """Gives the caller what it is due, and returns what the planner has to know."""
+
+
+class RequestSampling(NamedTuple):
+    sampling: Sampling
+    sampler: Sampler[Any]
+    output_processor: OutputProcessor[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingHead:
+    requests: tuple[RequestSampling, ...]  # In the order of their samples.
+    count: int  # How many samples they have in all.
+
+    @property
+    def needs_tokens(self) -> bool:
+        return any(sampler.needs_tokens for _, sampler, _ in self.requests)
+
+    def write_draws(self, records: NDArray[np.void]) -> None:
+        # One conversion for all requests is far quicker than one for each.
+        records[: self.count] = [
+            each for part in self.requests for each in part.sampler.records(part.sampling)
+        ]
+
+    def compute(self, step: "DeviceStep") -> None:
+        for sampling, sampler, _ in self.requests:
+            sampler.before_draws(sampling, step)
+        step.draw(slice(self.count))
+        for sampling, sampler, _ in self.requests:
+            sampler.after_draws(sampling, step)
+
+    def advance(self, output: StepOutput) -> None:
+        token_ids = output.samples["token"].tolist()
+        for sampling, sampler, _ in self.requests:
+            if sampler.needs_tokens:
+                sampler.advance(sampling, token_ids[sampling.samples])
+
+    def deliver(self, output: StepOutput) -> Iterable[Outcome]:
+        for sampling, _, processor in self.requests:
+            if outcome := isolated(sampling.request, processor.process, sampling, output):
+                yield outcome
+
+
+def uniform(seed: int, sequence: int, position: int) -> float:
+    """A number in [0, 1) that depends on nothing else, with the 24 bits that float32 holds."""
+    digest = hashlib.blake2s(_RANDOM_STREAM.pack(seed % 2**64, sequence, position), digest_size=3).digest()
+    return int.from_bytes(digest) / 2**24
