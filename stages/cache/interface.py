@@ -15,13 +15,13 @@ class CacheOps:
 
     step: int
     copies: dict[BlockPool, list[tuple[int, int]]] = field(default_factory=dict)  # Sources and targets.
-    returned: PendingFrees = field(default_factory=list)  # To be released when the step has settled.
+    frees: PendingFrees = field(default_factory=list)  # To be released when the step has settled.
 
 
 class BlockTable(Protocol):
     """One sequence's blocks in one group."""
 
-    def cut(self, start: int, end: int) -> int:
+    def chunk_end(self, start: int, end: int) -> int:
         """Returns where this chunk of the prompt has to end for the prefix cache to keep it."""
 
     def fits(self, start: int, end: int) -> bool:
@@ -43,7 +43,7 @@ class BlockTable(Protocol):
 
     def fork(self) -> "BlockTable": ...
 
-    def leave(self) -> list[int]:
+    def detach(self) -> list[int]:
         """Returns the blocks that the caller has to release. The table is not used again."""
 
 

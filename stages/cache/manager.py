@@ -21,10 +21,10 @@ class CacheManager:
         ]
         self.pools = [group.pool for group in self._groups]
 
-    def forget(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """Empties the prefix cache."""
         for pool in self.pools:
-            pool.forget()
+            pool.reset_prefix_cache()
 
     def reserve(self, keys: Keys, prompt_len: int, output_lens: Sequence[int], running: int) -> PendingFrees:
         """Holds a cached or new block for each key that `start` needs, or none if the request cannot fit."""
@@ -60,8 +60,8 @@ class BlockTables:
     def __init__(self, tables: dict[BlockPool, BlockTable] | None = None) -> None:
         self._tables = tables or {}
 
-    def cut(self, start: int, end: int) -> int:
-        return min(table.cut(start, end) for table in self._tables.values())
+    def chunk_end(self, start: int, end: int) -> int:
+        return min(table.chunk_end(start, end) for table in self._tables.values())
 
     def extend(self, cache_ops: CacheOps, start: int, end: int) -> tuple[tuple[int, ...], ...] | None:
         """Returns None, and changes nothing, if any pool has too few blocks."""
@@ -91,6 +91,6 @@ class BlockTables:
     def fork(self) -> "BlockTables":
         return BlockTables({pool: table.fork() for pool, table in self._tables.items()})
 
-    def leave(self) -> PendingFrees:
+    def detach(self) -> PendingFrees:
         tables, self._tables = self._tables, {}
-        return [(pool, blocks) for pool, table in tables.items() if (blocks := table.leave())]
+        return [(pool, blocks) for pool, table in tables.items() if (blocks := table.detach())]

@@ -68,7 +68,7 @@ class PagedTable:
         self._blocks = blocks  # These follow the prefix.
         self._length = length
 
-    def cut(self, start: int, end: int) -> int:
+    def chunk_end(self, start: int, end: int) -> int:
         return end
 
     def fits(self, start: int, end: int) -> bool:
@@ -95,7 +95,7 @@ class PagedTable:
         pool, blocks, first = self._group.pool, self._blocks, len(self._prefix.blocks)
         passed = self._group.first_visible_block(position) - first
         if passed > 0:
-            cache_ops.returned.append((pool, blocks[:passed]))
+            cache_ops.frees.append((pool, blocks[:passed]))
             self._prefix = _TablePrefix((0,) * (first + passed), held=False)
             self._blocks = blocks[passed:]
 
@@ -116,7 +116,7 @@ class PagedTable:
         self._group.pool.hold(self._blocks)
         return PagedTable(self._group, self._prefix, self._blocks.copy(), self._length)
 
-    def leave(self) -> list[int]:
+    def detach(self) -> list[int]:
         self._prefix.users -= 1
         if self._prefix.held and not self._prefix.users:
             return [*self._prefix.blocks, *self._blocks]

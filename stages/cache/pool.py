@@ -68,7 +68,7 @@ class BlockPool:
         """Returns the cached blocks of these keys, up to the first miss."""
         return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]
 
-    def forget(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """Empties the prefix cache."""
         self._uncached += self._evictable
         self._evictable.clear()

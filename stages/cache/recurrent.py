@@ -46,7 +46,7 @@ class RecurrentTable:
         self._length = length
         self._shared = shared
 
-    def cut(self, start: int, end: int) -> int:
+    def chunk_end(self, start: int, end: int) -> int:
         # Where two prompts have parted a third is likely to, so that place comes before the chunk's end.
         for limit in (min(self._shared, end), end):
             boundary = limit - limit % SNAPSHOT_TOKENS
@@ -62,7 +62,7 @@ class RecurrentTable:
         if not self._can_overwrite():
             self._blocks = self._group.pool.allocate(1)
             if sources:
-                cache_ops.returned.append((self._group.pool, sources))
+                cache_ops.frees.append((self._group.pool, sources))
         (target,) = self._blocks
         self._length = end
         self._group.written_at[target] = cache_ops.step
@@ -85,7 +85,7 @@ class RecurrentTable:
         self._group.pool.hold(self._blocks)
         return RecurrentTable(self._group, self._blocks, self._length)
 
-    def leave(self) -> list[int]:
+    def detach(self) -> list[int]:
         return self._blocks
 
     def _can_overwrite(self) -> bool:

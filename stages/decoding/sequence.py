@@ -59,7 +59,7 @@ class Sequence:
     def free(self) -> PendingFrees:
         """Gives up its blocks. If it runs again, it computes its whole output."""
         tables, self.tables, self.hashes, self.computed = self.tables, None, [], 0
-        return tables.leave() if tables else []
+        return tables.detach() if tables else []
 
     def _publish(self) -> None:
         """Offers its full blocks to the prefix cache, once their tokens are known."""

@@ -39,7 +39,7 @@ class SequenceOutput:
             state = self.constraint_state = constraint.advance(self.constraint_state, token.id)
             item = constraint.item(state)
             finish = Finish("stop") if constraint.ended(state) else None
-            is_end_marker = is_end_marker or constraint.closes(state)
+            is_end_marker = is_end_marker or constraint.is_end_marker(state)
         if is_end_marker:
             return self.end(Finish("stop", token.id), Delta(token, item=item))
         text, stop = (

@@ -55,7 +55,7 @@ class Constraint(LogitsProcessor[State], Protocol[State]):
     def ended(self, state: State, /) -> bool:
         """Whether the sequence stops here."""
 
-    def closes(self, state: State, /) -> bool:
+    def is_end_marker(self, state: State, /) -> bool:
         """Whether the last token was an end marker, which is no part of the text."""
 
 

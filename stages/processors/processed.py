@@ -15,12 +15,12 @@ class ProcessedLogits:
     """Remembers which few logits of a row are not masked, so that the others need not be masked again."""
 
     def __init__(self, buffer: Tensor) -> None:
-        self.all = buffer  # Callers only read this, and write through `writable`.
+        self.buffer = buffer  # Callers only read this, and write through `writable`.
         self._unmasked: list[NDArray[np.int64] | None] = [None] * len(buffer)  # Flat indices, where known.
 
     def writable(self, rows: slice) -> Tensor:
         self._unmasked[rows] = [None] * (rows.stop - rows.start)
-        return self.all[rows]
+        return self.buffer[rows]
 
     def keep_only(self, rows: slice, allowed: Allowed, logits: Tensor) -> None:
         """Copies the allowed logits into `rows` and masks the rest. Row 0 of `allowed` is `rows.start`."""
@@ -29,7 +29,7 @@ class ProcessedLogits:
             keep_only(allowed_rows, tokens, logits[rows], out=self.writable(rows))
             return
         # A forward empties the CPU's caches, and numpy then has much less code to fetch than torch.
-        target = self.all.numpy()
+        target = self.buffer.numpy()
         for row, unmasked in enumerate(self._unmasked[rows], rows.start):
             if unmasked is None:
                 target[row] = -np.inf

@@ -103,8 +103,8 @@ class ReasoningConstraint(ReasoningProcessor):
     def ended(self, state: ReasoningState) -> bool:
         return self.inner.ended(state.answer)
 
-    def closes(self, state: ReasoningState) -> bool:
-        return self.inner.closes(state.answer)
+    def is_end_marker(self, state: ReasoningState) -> bool:
+        return self.inner.is_end_marker(state.answer)
 
 
 def _force(row: Tensor, token: int) -> None:

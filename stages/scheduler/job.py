@@ -73,14 +73,14 @@ class Job:
 
     def stop(self) -> PendingFrees:
         """Gives up every block. If the job starts again, it computes what is no longer cached."""
-        frees, self._computed = self._tables.leave(), 0
+        frees, self._computed = self._tables.detach(), 0
         for sequence in self.planner.sequences.values():
             frees += sequence.free()
         return frees
 
     def _chunk_end(self, start: int, end: int) -> int:
         """Where a chunk of the prompt ends, if it may reach `end`."""
-        return self._tables.cut(start, end) if self._hashes else end
+        return self._tables.chunk_end(start, end) if self._hashes else end
 
     def _plan_prompt(self, step: PlanBuilder) -> list[Draw]:
         """Adds the prompt's next chunk. The last one gives each new sequence its first draw."""
@@ -92,7 +92,7 @@ class Job:
             return []
         for sequence in self.planner.sequences.values():
             sequence.tables = self._tables.fork()
-        release(self._tables.leave())  # The sequences hold them all, so nothing is freed.
+        release(self._tables.detach())  # The sequences hold them all, so nothing is freed.
         if not new_sequences:
             return []
         if self.request.config.return_hidden_states:

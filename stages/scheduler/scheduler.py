@@ -110,7 +110,7 @@ class Scheduler:
             self._continue_running(step)
             self._start_waiting(step)
             if step.rows:
-                self.queues.launch(step.cache_ops.returned)
+                self.queues.launch(step.cache_ops.frees)
                 self.totals.computed_tokens += step.token_count
                 self.totals.drafted_tokens += step.lookahead
                 self._preempt_for(step)

@@ -36,7 +36,7 @@ async def run_scheduler(
                     case Drain():
                         drain = each
             if drain and scheduler.queues.idle:
-                scheduler.cache.forget()
+                scheduler.cache.reset_prefix_cache()
                 drain.done.set()
                 drain = None
             while True:

@@ -36,7 +36,7 @@ class DeviceStep:
     def draw(self, samples: slice) -> None:
         """Launches the sampling kernel for these samples."""
         draws = self._buffers.device_draws[samples]
-        self.runner.kernels.sample(self.logits, self.processed.all, draws, self.samples[samples])
+        self.runner.kernels.sample(self.logits, self.processed.buffer, draws, self.samples[samples])
 
     def section(self, section: Section) -> Tensor:
         """The place of a section: float32 [count], or else int32 [count, words of a record]."""

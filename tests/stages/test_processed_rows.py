@@ -24,4 +24,4 @@ def test_no_logit_of_an_earlier_use_shows_through(uses):
             kept = logits[rows] > 0.5
             processed.keep_only(rows, kept.numpy().nonzero(), logits.to(use))
             expected[rows] = logits[rows].masked_fill(~kept, -torch.inf)
-        assert torch.equal(processed.all, expected)
+        assert torch.equal(processed.buffer, expected)

@@ -20,19 +20,19 @@ class DistinctItems(Generic[Node]):
 
     def __init__(self, constraint: WholeItems[Node]) -> None:
         self._constraint = constraint
-        self._space = constraint.space
-        self._claims = TakenItems(constraint.space, constraint.unbanned)
+        self._trie = constraint.trie
+        self._claims = TakenItems(constraint.trie, constraint.unbanned)
 
     def start(self, prompt: Sequence[int]) -> Cursor[Node]:
         return self._constraint.start(prompt)
 
     def apply(self, states: Sequence[Cursor[Node]], logits: Tensor) -> None:
         (state,) = states
-        if len(state.trail) == 1 and not self._claims.left(self._space.root):
+        if len(state.path) == 1 and not self._claims.left(self._trie.root):
             raise NothingLeft
-        self._space.mask([self._constraint.choice(state, self._claims)], logits)
+        self._trie.mask([self._constraint.branches(state, self._claims)], logits)
 
     def advance(self, state: Cursor[Node], token: int) -> Cursor[Node]:
-        if (child := self._space.child(state.trail[-1], token)) is not None:
-            self._claims.enter(state.trail[-1], child)
+        if (child := self._trie.child(state.path[-1], token)) is not None:
+            self._claims.enter(state.path[-1], child)
         return self._constraint.advance(state, token)

@@ -97,7 +97,7 @@ class ModelDrafter:
         for state in self._round:
             if len(state.drafts) < state.wanted and step.token_budget:
                 self._plan(step, state)
-        self._frees = step.cache_ops.returned
+        self._frees = step.cache_ops.frees
         if step.rows:
             return step.finish()
         for state in self._round:
@@ -118,7 +118,7 @@ class ModelDrafter:
         live = {each for planner in running for each in planner.sequences.values() if each.tables}
         for sequence in self._states.keys() - live:
             if tables := self._states.pop(sequence).tables:
-                release(tables.leave())
+                release(tables.detach())
         self._round = [state for state in self._round if state.sequence in live]
 
     def _choose(self, running: Collection[Planner[Any]], load: int) -> list[_DraftState]:

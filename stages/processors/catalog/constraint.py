@@ -14,7 +14,7 @@ from .trie import Allowed, Branches, ItemTrie, Node
 class Cursor(NamedTuple, Generic[Node]):
     """A sequence's position in the trie, and what it has generated so far."""
 
-    trail: tuple[Node, ...]  # The path from the root to where the sequence is in its current item.
+    path: tuple[Node, ...]  # The path from the root to where the sequence is in its current item.
     taken: TakenItems[Node]  # The banned items and the sequence's own earlier ones.
     items: int = 0
     completed: tuple[Node, ...] = ()  # The path of the item that its last token completed.
@@ -24,32 +24,32 @@ class Cursor(NamedTuple, Generic[Node]):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class WholeItems(Generic[Node]):
-    space: ItemTrie[Node]
+    trie: ItemTrie[Node]
     unbanned: Availability[Node]
     max_items: int | None
     may_end_after: int | None  # From this many items on, an end token competes with the next one.
 
     def start(self, prompt: Sequence[int]) -> Cursor[Node]:
-        root = self.space.root
-        return Cursor((root,), TakenItems(self.space, self.unbanned), ended=not self.unbanned.left(root))
+        root = self.trie.root
+        return Cursor((root,), TakenItems(self.trie, self.unbanned), ended=not self.unbanned.left(root))
 
     def apply(self, states: Sequence[Cursor[Node]], logits: Tensor) -> None:
-        self.space.mask(self._branches(states), logits)
+        self.trie.mask(self._branches(states), logits)
 
     def allowed(self, states: Sequence[Cursor[Node]]) -> Allowed | None:
-        return self.space.allowed(self._branches(states))
+        return self.trie.allowed(self._branches(states))
 
-    def choice(self, state: Cursor[Node], taken: TakenItems[Node]) -> Branches[Node]:
-        between_items = len(state.trail) == 1
+    def branches(self, state: Cursor[Node], taken: TakenItems[Node]) -> Branches[Node]:
+        between_items = len(state.path) == 1
         may_end = between_items and self.may_end_after is not None and state.items >= self.may_end_after
-        return Branches(state.trail[-1], taken.exhausted(state.trail[-1]), may_end)
+        return Branches(state.path[-1], taken.exhausted(state.path[-1]), may_end)
 
     def advance(self, state: Cursor[Node], token: int) -> Cursor[Node]:
-        trie, taken = self.space, state.taken
-        node = None if state.ended else trie.child(state.trail[-1], token)
+        trie, taken = self.trie, state.taken
+        node = None if state.ended else trie.child(state.path[-1], token)
         if node is None:  # The token ends the sequence, or comes after its end.
-            return Cursor(state.trail, taken, state.items, ended=True, closed=True)
-        path = (*state.trail, node)
+            return Cursor(state.path, taken, state.items, ended=True, closed=True)
+        path = (*state.path, node)
         if not trie.is_leaf(node):
             return Cursor(path, taken, state.items)
         items = state.items + 1
@@ -58,15 +58,15 @@ class WholeItems(Generic[Node]):
         return Cursor((trie.root,), taken.with_item(path), items, completed=path)
 
     def item(self, state: Cursor[Node]) -> Item | None:
-        return self.space.item(state.completed) if state.completed else None
+        return self.trie.item(state.completed) if state.completed else None
 
     def ended(self, state: Cursor[Node]) -> bool:
         return state.ended
 
-    def closes(self, state: Cursor[Node]) -> bool:
+    def is_end_marker(self, state: Cursor[Node]) -> bool:
         return state.closed
 
     def _branches(self, states: Sequence[Cursor[Node]]) -> list[Branches[Node]]:
-        if not self.unbanned.left(self.space.root):
+        if not self.unbanned.left(self.trie.root):
             raise NothingLeft
-        return [self.choice(state, state.taken) for state in states]
+        return [self.branches(state, state.taken) for state in states]
