@@ -1,1 +1,1 @@
-"""Running Headrace: the command line and the HTTP service."""
+"""Everything that runs the engine for others: the commands, the servers, their logs and the benchmark."""

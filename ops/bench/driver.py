@@ -21,13 +21,14 @@ class Reply:
     wanted_tokens: int
     sent: float
     ended: float = 0
-    chunks: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(list))  # By sequence.
+    # For each sequence, these are the times at which its chunks came.
+    chunks: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
 
-    def heard(self, sequence: int) -> None:
+    def record_chunk(self, sequence: int) -> None:
         self.chunks[sequence].append(perf_counter())
 
     @property
@@ -36,20 +37,22 @@ class Reply:
 
     @property
     def outcome(self) -> Outcome:
-        return "failed" if self.error else "short" if self.output_tokens < self.wanted_tokens else "complete"
+        if self.error:
+            return "failed"
+        return "short" if self.output_tokens < self.wanted_tokens else "complete"
 
 
 class Target(Protocol):
     vocabulary: int  # Prompts hold token ids below it.
 
-    async def ask(self, load: Load, request: Request, reply: Reply) -> None:
+    async def send(self, load: Load, request: Request, reply: Reply) -> None:
         """Fills in the reply's chunks and counts, or raises."""
 
 
 @dataclass(frozen=True, slots=True)
 class Round:
     started: float
-    replies: list[Reply]  # In the order of the requests.
+    replies: list[Reply]  # They are in the order of the requests.
 
     @property
     def seconds(self) -> float:
@@ -63,12 +66,13 @@ class Driver:
     answered: Callable[[], None] = lambda: None
 
     async def warm_up(self, load: Load) -> None:
-        """One small request of the load's kind. If that fails, so would all the others."""
+        """Sends one small request of the load's kind. If that fails, so would all the others."""
         few = Lengths(_WARM_UP_TOKENS, _WARM_UP_TOKENS)
         small = replace(load, requests=1, prompt_tokens=few, output_tokens=few, shared_tokens=0)
         (request,) = small.draw(self.target.vocabulary)
-        if error := (await self._ask(small, request, perf_counter())).error:
-            raise BenchError(f"the warm-up request failed: {error}")
+        reply = await self._send(small, request, perf_counter())
+        if reply.error:
+            raise BenchError(f"the warm-up request failed: {reply.error}")
 
     async def run(self, load: Load) -> Round:
         requests = load.draw(self.target.vocabulary)
@@ -77,21 +81,21 @@ class Driver:
 
         async def client(unsent: Iterator[tuple[int, Request]]) -> None:
             for number, request in unsent:
-                # Timed from when it was due, so that a late sender does not flatter the target.
+                # A request is timed from when it was due, so that a late sender does not flatter the target.
                 sent = perf_counter() if request.due is None else started + request.due
                 await asyncio.sleep(sent - perf_counter())
-                replies[number] = await self._ask(load, request, sent)
+                replies[number] = await self._send(load, request, sent)
                 self.answered()
 
         unsent = enumerate(requests)
-        await asyncio.gather(*(client(unsent) for _ in range(load.at_once)))
+        await asyncio.gather(*(client(unsent) for _ in range(load.concurrency)))
         return Round(started, [replies[number] for number in range(len(requests))])
 
-    async def _ask(self, load: Load, request: Request, sent: float) -> Reply:
+    async def _send(self, load: Load, request: Request, sent: float) -> Reply:
         reply = Reply(request.output_tokens * load.sequences, sent)
         try:
             async with asyncio.timeout(self.timeout):
-                await self.target.ask(load, request, reply)
+                await self.target.send(load, request, reply)
         except TimeoutError:
             reply.error = f"no whole reply within {self.timeout:g} s (--timeout)"
         except Exception as error:

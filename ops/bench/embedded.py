@@ -7,12 +7,12 @@ from .driver import Reply
 from .load import Load, Request
 
 
-class Embedded:
+class EngineTarget:
     def __init__(self, engine: Engine, vocabulary: int) -> None:
         self.vocabulary = min(vocabulary, engine.info.vocab_size)
         self._engine = engine
 
-    async def ask(self, load: Load, request: Request, reply: Reply) -> None:
+    async def send(self, load: Load, request: Request, reply: Reply) -> None:
         options: dict[str, Any] = load.sampling | {
             "max_new_tokens": request.output_tokens,
             "num_return_sequences": load.sequences,
@@ -23,7 +23,7 @@ class Embedded:
         async with self._engine.stream(prompt, **options) as updates:
             if load.streamed:
                 async for update in updates:
-                    reply.heard(update.index)
+                    reply.record_chunk(update.index)
             usage = (await updates.result()).usage
         reply.prompt_tokens = usage.prompt_tokens
         reply.cached_tokens = usage.cached_tokens

@@ -41,7 +41,7 @@ def ideal_steps(load: Load, replies: Iterable[Reply], costs: Costs) -> Iterator[
     running: list[_Running] = []
     known = 0  # So many of the shared tokens are computed.
     while running or waiting:
-        while waiting and len(running) < load.at_once:
+        while waiting and len(running) < load.concurrency:
             running.append(waiting.popleft())
         shortest = min(each.prompt + each.made for each in running)
         operations, read = 0, costs.weight_bytes + costs.cache_bytes(0, shared, shortest)

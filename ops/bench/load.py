@@ -27,21 +27,21 @@ class Lengths:
     least: int
     most: int
 
-    def draw(self, chance: random.Random) -> int:
-        return chance.randint(self.least, self.most)
+    def draw(self, rng: random.Random) -> int:
+        return rng.randint(self.least, self.most)
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
     prompt: list[int] | str
-    output_tokens: int  # Of each sequence.
-    due: float | None  # Seconds after the start. Without it, whenever a client is free.
+    output_tokens: int  # Each sequence has so many.
+    due: float | None  # It is sent so many seconds after the start or, with None, when a client is free.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Load:
     requests: int
-    prompt_tokens: Lengths  # After the shared ones.
+    prompt_tokens: Lengths  # These come after the shared ones.
     output_tokens: Lengths
     shared_tokens: int = 0
     form: Form = "tokens"
@@ -76,7 +76,7 @@ class Load:
         return self.stream and self.beams == 1
 
     @property
-    def at_once(self) -> int:
+    def concurrency(self) -> int:
         return self.requests if self.rate else min(self.clients or 1, self.requests)
 
     @property
@@ -86,11 +86,9 @@ class Load:
 
     def draw(self, vocabulary: int) -> list[Request]:
         """Lengths and times follow from the seed. Prompts are new each time, so no cache has seen them."""
-        chance = random.Random(self.seed)
-        lengths = [
-            (self.prompt_tokens.draw(chance), self.output_tokens.draw(chance)) for _ in range(self.requests)
-        ]
-        gaps = (chance.expovariate(self.rate or 1) for _ in lengths[1:])
+        rng = random.Random(self.seed)
+        lengths = [(self.prompt_tokens.draw(rng), self.output_tokens.draw(rng)) for _ in range(self.requests)]
+        gaps = (rng.expovariate(self.rate or 1) for _ in lengths[1:])
         ids = range(vocabulary // 10, vocabulary)  # The lowest tend to be special tokens.
         shared = random.choices(ids, k=self.shared_tokens)
         return [

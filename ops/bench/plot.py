@@ -1,4 +1,4 @@
-"""A benchmark as a picture: when each request ran, and how the latencies are spread."""
+"""Draws a benchmark: when each request ran, and how the latencies are spread."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..openai.wire import Json
+from ..server.wire import Json
 from .report import LATENCIES
 
 _COLOURS = {"waiting": "#c4c9d1", "complete": "#2f6fbd", "short": "#e0a020", "failed": "#cc3333"}
@@ -26,7 +26,8 @@ def draw(report: Json, latencies: Mapping[str, list[float]], path: Path) -> None
 def _timeline(axes: Axes, requests: list[Json]) -> None:
     spans: dict[str, list[tuple[int, float, float]]] = {name: [] for name in _COLOURS}
     for number, each in enumerate(requests):
-        if (first := each["first_token"]) is not None:
+        first = each["first_token"]
+        if first is not None:
             spans["waiting"].append((number, each["sent"], first))
         spans[each["outcome"]].append((number, each["sent"] if first is None else first, each["ended"]))
     thickness = min(max(160 / len(requests), 0.5), 12)

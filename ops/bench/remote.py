@@ -7,14 +7,14 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from ..openai.wire import Json
+from ..server.wire import Json
 from .driver import Reply
 from .load import BenchError, Load, Request
 
-_QUOTED = 300  # Characters of a reply that an error shows.
+_QUOTED = 300  # An error shows this many characters of a reply.
 
 
-class Remote:
+class ServerTarget:
     def __init__(self, session: aiohttp.ClientSession, base: str, model: str, vocabulary: int) -> None:
         self.model = model
         self.vocabulary = vocabulary
@@ -25,7 +25,7 @@ class Remote:
     @asynccontextmanager
     async def open(
         cls, url: str, model: str | None, api_key: str | None, vocabulary: int
-    ) -> AsyncIterator["Remote"]:
+    ) -> AsyncIterator["ServerTarget"]:
         """Without a model, it takes the first that the server lists."""
         base = _base(url)
         async with aiohttp.ClientSession(
@@ -35,7 +35,7 @@ class Remote:
         ) as session:
             yield cls(session, base, model or await _first_model(session, base), vocabulary)
 
-    async def ask(self, load: Load, request: Request, reply: Reply) -> None:
+    async def send(self, load: Load, request: Request, reply: Reply) -> None:
         route = "chat/completions" if load.form == "chat" else "completions"
         body = {"model": self.model} | _body(load, request)
         usage, endings = None, {}
@@ -46,7 +46,7 @@ class Remote:
                 for choice in message.get("choices") or ():
                     index = choice.get("index", 0)
                     if load.streamed and _has_output(choice):
-                        reply.heard(index)
+                        reply.record_chunk(index)
                     if choice.get("finish_reason"):
                         endings[index] = choice["finish_reason"]
         if len(endings) != load.sequences:
@@ -74,9 +74,9 @@ def _base(url: str) -> str:
 
 
 async def _first_model(session: aiohttp.ClientSession, base: str) -> str:
-    patience = aiohttp.ClientTimeout(total=30)
+    timeout = aiohttp.ClientTimeout(total=30)
     try:
-        async with session.get(f"{base}/models", timeout=patience, allow_redirects=False) as response:
+        async with session.get(f"{base}/models", timeout=timeout, allow_redirects=False) as response:
             await _check(response)
             return str(_parsed(await response.read())["data"][0]["id"])
     except (aiohttp.ClientError, BenchError, TimeoutError, LookupError, TypeError, ValueError) as error:
@@ -85,7 +85,7 @@ async def _first_model(session: aiohttp.ClientSession, base: str) -> str:
 
 
 def _body(load: Load, request: Request) -> Json:
-    """Holds nothing that the load leaves at its default, since not every server knows every field."""
+    """The body holds nothing that the load leaves at its default, since some servers lack fields."""
     body: Json = {"max_tokens": request.output_tokens, **load.sampling}
     if load.form == "chat":
         body["messages"] = [{"role": "user", "content": request.prompt}]
@@ -104,7 +104,7 @@ def _body(load: Load, request: Request) -> Json:
 
 async def _check(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
-        raise BenchError(f"HTTP {response.status}: {_complaint(await response.read())}")
+        raise BenchError(f"HTTP {response.status}: {_error_text(await response.read())}")
 
 
 async def _messages(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
@@ -122,11 +122,11 @@ def _parsed(data: bytes) -> Json:
     except ValueError:
         message = None
     if not isinstance(message, dict) or message.get("error"):
-        raise BenchError(f"the server sent: {_complaint(data)}")
+        raise BenchError(f"the server sent: {_error_text(data)}")
     return message
 
 
-def _complaint(data: bytes) -> str:
+def _error_text(data: bytes) -> str:
     try:
         return str(json.loads(data)["error"]["message"])[:_QUOTED]
     except (ValueError, LookupError, TypeError):

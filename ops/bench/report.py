@@ -10,7 +10,7 @@ from typing import get_args
 import numpy as np
 
 from ..logs.render import printable
-from ..openai.wire import Json
+from ..server.wire import Json
 from . import limit
 from .costs import Costs
 from .driver import Outcome, Reply, Round
@@ -57,7 +57,7 @@ def summarise(target: Json, load: Load, rounds: Sequence[Round]) -> Json:
 
 
 def limit_reached(load: Load, rounds: Sequence[Round], costs: Costs, machine: Machine) -> Json:
-    """Of the work that was done: failed requests are left out, and short ones are as short as they were."""
+    """Compares the work that was done with the limit. Failed requests are left out of that work."""
     answered = ([reply for reply in each.replies if not reply.error] for each in rounds)
     ideal = [limit.seconds(limit.ideal_steps(load, replies, costs), machine) for replies in answered]
     share = statistics.median(least / each.seconds for least, each in zip(ideal, rounds, strict=True))
@@ -65,15 +65,17 @@ def limit_reached(load: Load, rounds: Sequence[Round], costs: Costs, machine: Ma
 
 
 def latencies(load: Load, rounds: Sequence[Round]) -> dict[str, list[float]]:
-    """In milliseconds."""
+    """Returns the samples of each latency, in milliseconds."""
     found: dict[str, list[float]] = {name: [] for name in LATENCIES}
     for reply in (reply for each in rounds for reply in each.replies if not reply.error):
         found["whole_request"].append(reply.ended - reply.sent)
-        if (first := reply.first) is None:
+        first = reply.first
+        if first is None:
             continue
         found["first_token"].append(first - reply.sent)
         found["between_tokens"] += [b - a for times in reply.chunks.values() for a, b in pairwise(times)]
-        if (later := reply.output_tokens / load.sequences - 1) > 0:
+        later = reply.output_tokens / load.sequences - 1
+        if later > 0:
             found["mean_per_token"].append((reply.ended - first) / later)
     return {name: [1000 * value for value in values] for name, values in found.items()}
 

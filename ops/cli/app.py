@@ -6,10 +6,10 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-# Each command is the function of its name in this module.
+# Each command is the function of its name in the module beside it.
 _MODULES = {
-    "generate": ".talk",
-    "chat": ".talk",
+    "generate": ".generate",
+    "chat": ".generate",
     "batch": ".batch",
     "serve": ".serve",
     "logs": ".logs",

@@ -1,16 +1,16 @@
-"""`headrace batch`."""
+"""The command `headrace batch`."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 
-from ..batch import Batch
 from ..logs.render import printable
-from ..openai.models import Served
-from .engine import console, flag, open_engine, run, with_engine_flags
-from .talk import DEFAULT_MODEL, Model
+from ..openai.batch import Batch
+from ..openai.models import ServedModel
+from .engine import DEFAULT_MODEL, Model, console, open_engine, progress_bar, run
+from .flags import flag, with_engine_flags
 
 
 @with_engine_flags
@@ -31,22 +31,21 @@ def batch(
     async def command() -> None:
         with Batch.open(source, output) as work:
             async with open_engine(model, settings) as engine:
-                await _run_with_bar(work, Served(engine, served_model_name or ()), concurrency)
-        tally = work.tally
-        earlier = f", {tally.earlier:,} answered by an earlier run" if tally.earlier else ""
-        console.print(f"Requests: {tally.succeeded:,} succeeded, {tally.failed:,} failed{earlier}")
-        if tally.first_failure:
-            console.print(f"The first to fail was {printable(tally.first_failure)}", style="yellow")
+                await _run_with_bar(work, ServedModel(engine, served_model_name or ()), concurrency)
+        counts = work.counts
+        earlier = f", {counts.earlier:,} answered by an earlier run" if counts.earlier else ""
+        console.print(f"Requests: {counts.succeeded:,} succeeded, {counts.failed:,} failed{earlier}")
+        if counts.first_failure:
+            console.print(f"The first to fail was {printable(counts.first_failure)}", style="yellow")
 
     run(command())
 
 
-async def _run_with_bar(work: Batch, served: Served, concurrency: int) -> None:
+async def _run_with_bar(work: Batch, served: ServedModel, concurrency: int) -> None:
     failures = TextColumn("{task.fields[failed]:,} failed")
-    columns = BarColumn(), MofNCompleteColumn(), failures, TimeRemainingColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        tally = work.tally
-        task = bar.add_task("", total=tally.total, failed=0)
+    with progress_bar(BarColumn(), MofNCompleteColumn(), failures, TimeRemainingColumn()) as bar:
+        counts = work.counts
+        task = bar.add_task("", total=counts.total, failed=0)
         await work.run(
-            served, concurrency, lambda: bar.update(task, completed=tally.done, failed=tally.failed)
+            served, concurrency, lambda: bar.update(task, completed=counts.done, failed=counts.failed)
         )

@@ -1,27 +1,27 @@
-"""`headrace bench`."""
+"""The command `headrace bench`."""
 
 import json
 import re
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TimeElapsedColumn
 
 from ...pipeline.settings import Settings
 from ..bench.costs import Costs
 from ..bench.driver import Driver, Round, Target
-from ..bench.embedded import Embedded
+from ..bench.embedded import EngineTarget
 from ..bench.load import BenchError, Form, Lengths, Load
 from ..bench.machine import measure
 from ..bench.report import latencies, limit_reached, lines, summarise
-from ..collector import resume_collector
-from ..openai.wire import Json
-from .engine import console, flag, open_engine, run, with_engine_flags
-from .talk import DEFAULT_MODEL
+from ..server.process import resume_gc
+from ..server.wire import Json
+from .engine import DEFAULT_MODEL, open_engine, progress_bar, run
+from .flags import flag, with_engine_flags
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
@@ -75,8 +75,7 @@ def bench(
 
     async def send(target: Target, load: Load) -> list[Round]:
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-        hidden = not console.is_terminal
-        with Progress(*columns, console=console, transient=True, disable=hidden, refresh_per_second=1) as bar:
+        with progress_bar(*columns, refresh_per_second=1) as bar:
             task = bar.add_task("", total=rounds * requests)
             driver = Driver(target, timeout, lambda: bar.advance(task))
             await driver.warm_up(load)
@@ -84,39 +83,24 @@ def bench(
 
     async def in_process(load: Load) -> tuple[Json, list[Round]]:
         async with open_engine(model or DEFAULT_MODEL, settings) as engine:
-            sent = await send(Embedded(engine, vocabulary), load)
-        costs = Costs.of(info := engine.info)
+            sent = await send(EngineTarget(engine, vocabulary), load)
+        info = engine.info
+        costs = Costs.of(info)
         machine = measure(torch.device(info.device), info.threads, costs.weight_bytes)
-        return summarise(asdict(info), load, sent) | {
-            "limit": limit_reached(load, sent, costs, machine)
-        }, sent
+        limit = limit_reached(load, sent, costs, machine)
+        return summarise(asdict(info), load, sent) | {"limit": limit}, sent
 
     async def over_http(load: Load, url: str) -> tuple[Json, list[Round]]:
-        from ..bench.remote import Remote
+        from ..bench.remote import ServerTarget
 
-        resume_collector()
-        async with Remote.open(url, model, api_key, vocabulary) as server:
+        resume_gc()
+        async with ServerTarget.open(url, model, api_key, vocabulary) as server:
             sent = await send(server, load)
         return summarise({"model": server.model, "url": url}, load, sent), sent
 
     async def command() -> None:
-        load = Load(
-            requests=requests,
-            prompt_tokens=prompt_tokens,
-            output_tokens=output_tokens,
-            shared_tokens=shared_tokens,
-            form=form,
-            n=n,
-            beams=beams,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            ignore_eos=ignore_eos,
-            stream=stream,
-            clients=clients,
-            rate=rate,
-            seed=seed,
-        )
+        # Each of the load's fields is the flag of its name.
+        load = Load(**{field.name: context.params[field.name] for field in fields(Load)})
         _check_target(context, url)
         _check_files(json_file, plot)
         report, sent = await (in_process(load) if url is None else over_http(load, url))
@@ -144,7 +128,7 @@ def _check_target(context: typer.Context, url: str | None) -> None:
 
 
 def _check_files(json_file: Path | None, plot: Path | None) -> None:
-    """Before the run, whose figures would be lost."""
+    """Refuses a file before the run, whose figures would otherwise be lost."""
     for path in filter(None, (json_file, plot)):
         if path.is_dir() or not path.parent.is_dir():
             raise BenchError(f"cannot write {path}: name a file in a folder that exists")

@@ -1,4 +1,4 @@
-"""`headrace logs`."""
+"""The command `headrace logs`."""
 
 import gc
 import re
@@ -48,9 +48,8 @@ def logs(
 
 def _is_about(record: Record, request: str | None) -> bool:
     """Each prompt of a list is logged under the request's id and its own index."""
-    return request is None or bool(
-        re.fullmatch(rf"{re.escape(request)}(-\d+)?", str(record.get("request_id")))
-    )
+    logged = str(record.get("request_id"))
+    return request is None or bool(re.fullmatch(rf"{re.escape(request)}(-\d+)?", logged))
 
 
 def _show(records: Iterable[Record | str]) -> None:

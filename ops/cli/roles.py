@@ -1,39 +1,30 @@
-"""The flags that split prefill from decode."""
+"""Checks the flags that split prefill from decode, and turns them into the server's role."""
 
-import re
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
 import typer
 
 from ...pipeline import Engine
+from ...pipeline.handover import DecodeSide
+from .flags import blaming, check_address
 
 if TYPE_CHECKING:
-    from ..grpc.door import Door
-    from ..grpc.server import Service
-    from ..server.front import Front
+    from ..grpc.server import ServiceFactory
 
 RoleName = Literal["both", "prefill", "decode"]
 
 _PEER_SECONDS = 10
-_ADDRESS = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", re.ASCII)
 
 
-class Role(Protocol):
-    @property
-    def services(self) -> Sequence[Callable[["Door"], "Service"]]:
-        """What it adds to the gRPC port."""
-
-    def open_engine(self, model: str, front: "Front", **settings: Any) -> AbstractAsyncContextManager[Engine]:
-        """Opens the engine that plays this role."""
-
-
-class _Both:
-    services = ()
-
-    def open_engine(self, model: str, front: "Front", **settings: Any) -> AbstractAsyncContextManager[Engine]:
-        return Engine.open(model, **settings)
+@dataclass(frozen=True, slots=True)
+class Role:
+    # It takes the model, the server's metrics and the keywords of `Engine.open`.
+    open_engine: Callable[..., AbstractAsyncContextManager[tuple[Engine, DecodeSide | None]]]
+    grpc_services: Sequence["ServiceFactory"] = ()
 
 
 def role_of(
@@ -45,19 +36,23 @@ def role_of(
         (name != "prefill" and peers, "--decode-peer", "it needs --role prefill"),
         (name == "both" and timeout, "--peer-timeout", "it needs --role prefill or decode"),
         (len(set(peers)) < len(peers), "--decode-peer", "a peer is given twice"),
-        *((not is_address(peer), "--decode-peer", f"{peer!r} is not HOST:PORT") for peer in peers),
     ):
         if wrong:
             raise typer.BadParameter(problem, param_hint=flag)
+    for peer in peers:
+        check_address("--decode-peer", peer, "HOST:PORT")
     if name == "both":
-        return _Both()
-    try:
-        from ..split import DecodeRole, PrefillRole
-    except ModuleNotFoundError as error:
-        raise typer.BadParameter(str(error), param_hint="--role") from None
+        return Role(_open_whole)
+    with blaming("--role", ModuleNotFoundError):
+        from ..split.roles import open_decode, open_prefill
+        from ..split.service import HandoverService
     timeout = timeout or _PEER_SECONDS
-    return DecodeRole(timeout) if name == "decode" else PrefillRole(peers, api_key, timeout)
+    if name == "decode":
+        return Role(open_decode, [partial(HandoverService, timeout=timeout)])
+    return Role(partial(open_prefill, peers, api_key, timeout))
 
 
-def is_address(text: str) -> bool:
-    return bool((match := _ADDRESS.fullmatch(text)) and 0 < int(match[2]) < 65536)
+@asynccontextmanager
+async def _open_whole(model: str, metrics: object, **settings: Any) -> AsyncIterator[tuple[Engine, None]]:
+    async with Engine.open(model, **settings) as engine:
+        yield engine, None

@@ -1,29 +1,26 @@
-"""`headrace serve`."""
+"""The command `headrace serve`. Its options that Ray's builder takes too are in `ServerOptions`."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from ..catalog_files import CatalogFile, named_files
-from ..logs.render import Level
+from ...pipeline import LoadError
 from ..logs.setup import Format, configure_logging
-from ..server.catalogs import catalogs_loaded
+from ..server.catalog_files import CatalogFile, catalogs_loaded, parse_catalog_files
 from ..server.headers import KEY_RULE, is_key
-from ..server.lifecycle import GRACE_SECONDS, STUCK_SECONDS, Lifecycle
-from ..server.process import loading_log, run_service, serve_to_the_end
-from .engine import flag, report, with_engine_flags
-from .replicas import refuse, run_replicas
-from .roles import Role, RoleName, role_of
-
-if TYPE_CHECKING:
-    from ..server.front import Front
+from ..server.lifecycle import EngineBackend, EngineLifecycle
+from ..server.options import ServerOptions
+from ..server.process import progress_logger, run_server, serve_until_exit
+from .engine import report
+from .flags import blaming, check_address, flag, refuse_given, take_flags, with_engine_flags, with_flags
+from .roles import RoleName, role_of
 
 
 @with_engine_flags
+@with_flags(ServerOptions)
 def serve(
     model: Annotated[str, typer.Argument(envvar="HEADRACE_MODEL", help="A hub id or a folder.")],
     host: Annotated[str, flag("host", "The address to listen on.")] = "127.0.0.1",
@@ -41,104 +38,77 @@ def serve(
         int | None,
         flag("peer_timeout", "A peer that is silent for so many seconds is lost. Default: 10.", min=1),
     ] = None,
-    replicas: Annotated[int | None, flag("replicas", "Run this many engines, on Ray Serve.", min=1)] = None,
     ray_address: Annotated[
         str | None, flag("ray_address", "Put the replicas on this cluster.", metavar="HOST:PORT")
     ] = None,
-    replica_requests: Annotated[
-        int | None, flag("replica_requests", "What a replica takes at once. Default: 32; CUDA: 256.", min=1)
-    ] = None,
-    served_model_name: Annotated[
-        list[str] | None, flag("served_model_name", "The model's name in the API. May be repeated.")
-    ] = None,
-    api_key: Annotated[str | None, flag("api_key", "Guards every route but the probes.")] = None,
-    admin_key: Annotated[str | None, flag("admin_key", "Lets its bearer put and delete catalogs.")] = None,
-    catalog: Annotated[
-        list[str] | None, flag("catalog", "A catalog to serve. May be repeated.", metavar="NAME=FILE")
-    ] = None,
-    watch_catalogs: Annotated[bool, flag("watch_catalogs", "Read a catalog's file when it changes.")] = False,
-    grace_seconds: Annotated[
-        int, flag("grace_seconds", "For running requests, after SIGTERM.", min=0)
-    ] = GRACE_SECONDS,
-    stuck_seconds: Annotated[
-        int, flag("stuck_seconds", "A longer step fails /health.", min=1)
-    ] = STUCK_SECONDS,
     log_file: Annotated[Path | None, flag("log_file", "Append the log here, not to standard error.")] = None,
-    log_level: Annotated[Level, flag("log_level", "debug adds each step.", case_sensitive=False)] = "info",
     log_format: Annotated[Format, flag("log_format", "Auto is text on a terminal, else JSON.")] = "auto",
     **settings: Any,
 ) -> None:
     """Serve a model over OpenAI's HTTP API, and over gRPC."""
-    # Here, so that --help does not wait for the web framework.
+    # These imports are here so that --help does not wait for the web framework.
     from ..http.app import create_app
-    from ..server.front import Front
-    from ..server.listener import listening
+    from ..http.listener import listening
+    from ..http.middleware import AccessMiddleware
+    from ..server.access import AccessControl
 
-    files = _catalog_files(catalog or [])
-    if watch_catalogs and not files:
-        raise typer.BadParameter("there is no --catalog to watch", param_hint="--watch-catalogs")
-    if replicas:
+    given = take_flags(ServerOptions, settings)
+    options = ServerOptions.model_construct(**given)  # Typer has checked them.
+    files = _catalog_files(options)
+    if options.replicas:
         split = None if role == "both" else role
-        refuse("does not work with --replicas", role=split, grpc_port=grpc_port, trace=settings["trace"])
+        refuse_given(
+            "does not work with --replicas", role=split, grpc_port=grpc_port, trace=settings["trace"]
+        )
     else:
-        refuse("needs --replicas", ray_address=ray_address, replica_requests=replica_requests)
-    part = role_of(role, decode_peer or [], peer_timeout, grpc_port, api_key)
-    grpc_listening = _grpc_listening(host, grpc_port, part)
-    _check_key("api", api_key)
-    _check_key("admin", admin_key)
-    try:
-        configure_logging(log_level, log_file, log_format)
-    except OSError as error:
-        raise typer.BadParameter(str(error), param_hint="--log-file") from None
-    if replicas:
-        arguments = settings | {
-            "model": model,
-            "replicas": replicas,
-            "replica_requests": replica_requests,
-            "served_model_name": served_model_name,
-            "api_key": api_key,
-            "admin_key": admin_key,
-            "catalog": catalog,
-            "watch_catalogs": watch_catalogs,
-            "grace_seconds": grace_seconds,
-            "stuck_seconds": stuck_seconds,
-            "log_level": log_level,
-        }
-        return _end(run_replicas(arguments, ray_address, host, port), log_file)
-    life = Lifecycle(grace_seconds=grace_seconds, stuck_seconds=stuck_seconds)
-    front = Front(life, api_key=api_key, admin_key=admin_key, log_content=settings["log_content"])
+        refuse_given("needs --replicas", ray_address=ray_address, replica_requests=options.replica_requests)
+    part = role_of(role, decode_peer or [], peer_timeout, grpc_port, options.api_key)
+    if grpc_port is not None:
+        with blaming("--grpc-port", ModuleNotFoundError):
+            from ..grpc import server as grpc
+    _check_key("api", options.api_key)
+    _check_key("admin", options.admin_key)
+    with blaming("--log-file", OSError):
+        configure_logging(options.log_level, log_file, log_format)
 
-    async def service() -> None:
-        # The socket is first and last: probes are answered during the load, and errors are sent at the end.
+    async def serve_engine(lifecycle: EngineLifecycle) -> None:
+        keys = {"api_key": options.api_key, "admin_key": options.admin_key}
+        access = AccessControl(lifecycle, log_content=settings["log_content"], **keys)
+        # The sockets open first and close last: they answer probes during the load, and send the last errors.
         async with (
-            listening(front, host, port),
-            grpc_listening(front),
-            part.open_engine(model, front, progress=loading_log(), **settings) as engine,
-            catalogs_loaded(engine, files, watch_catalogs),
+            listening(AccessMiddleware(access), host, port),
+            nullcontext()
+            if grpc_port is None
+            else grpc.listening(access, host, grpc_port, *part.grpc_services),
+            part.open_engine(model, access.metrics, progress=progress_logger(), **settings) as (engine, side),
+            catalogs_loaded(engine, files, options.watch_catalogs),
         ):
-            front.app = create_app(engine, served_model_names=served_model_name or (), admin_key=admin_key)
-            await serve_to_the_end(life, engine)
+            app = create_app(
+                engine, served_model_names=options.served_model_name, admin_key=options.admin_key
+            )
+            await serve_until_exit(lifecycle, EngineBackend(engine, app, side))
 
-    return _end(run_service(service(), life), log_file)
-
-
-def _end(fault: Exception | None, log_file: Path | None) -> None:
+    if options.replicas:
+        fault = _serve_replicas({"model": model} | given | settings, ray_address, host, port)
+    else:
+        lifecycle = EngineLifecycle(grace_seconds=options.grace_seconds, stuck_seconds=options.stuck_seconds)
+        fault = run_server(serve_engine(lifecycle), lifecycle)
     if fault:
         if log_file:
             report(fault)
         raise typer.Exit(1)
 
 
-def _grpc_listening(
-    host: str, port: int | None, role: Role
-) -> Callable[["Front"], AbstractAsyncContextManager[object]]:
-    if port is None:
-        return nullcontext
-    try:
-        from ..grpc.server import listening
-    except ModuleNotFoundError as error:
-        raise typer.BadParameter(str(error), param_hint="--grpc-port") from None
-    return lambda front: listening(front, host, port, *role.services)
+def _serve_replicas(given: dict[str, Any], address: str | None, host: str, port: int) -> Exception | None:
+    # Ray would take "local" for a new Ray with its own defaults, and cannot stream through "ray://".
+    if address is not None:
+        check_address("--ray-address", address, "the head node's HOST:PORT")
+    with blaming("--replicas", ModuleNotFoundError):
+        from ..ray.arguments import RayArguments
+        from ..ray.command import serve_replicas
+    with blaming(None, LoadError):
+        arguments = RayArguments.read(given)
+    return serve_replicas(arguments, address, host, port)
 
 
 def _check_key(kind: str, key: str | None) -> None:
@@ -148,13 +118,13 @@ def _check_key(kind: str, key: str | None) -> None:
         raise typer.BadParameter(f"it {KEY_RULE}", param_hint=f"--{kind}-key")
 
 
-def _catalog_files(flags: list[str]) -> list[CatalogFile]:
-    """Finds what it can before the model is loaded."""
-    try:
-        files = named_files(flags)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--catalog") from None
+def _catalog_files(options: ServerOptions) -> list[CatalogFile]:
+    """Refuses what it can before the model is loaded."""
+    with blaming("--catalog", ValueError):
+        files = parse_catalog_files(options.catalog)
     for file in files:
         if not file.path.is_file():
             raise typer.BadParameter(f"there is no file {str(file.path)!r}", param_hint="--catalog")
+    if options.watch_catalogs and not files:
+        raise typer.BadParameter("there is no --catalog to watch", param_hint="--watch-catalogs")
     return files

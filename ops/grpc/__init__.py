@@ -7,7 +7,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}. For gRPC, install headrace[grpc].", name=error.name) from None
 
+from ..server.errors import Unauthenticated
 from .client import Client, RemoteStream
-from .errors import Unauthenticated
 
 __all__ = ["Client", "RemoteStream", "Unauthenticated"]

@@ -23,13 +23,13 @@ from ...pipeline.admission.prompts.reader import Prompt
 from ...pipeline.text.content import image_parts
 from ...stages.requests.config import with_keywords
 from ..server.headers import KEY_RULE, is_key, is_request_id
-from .errors import decode_error
-from .options import encode_options
-from .pings import ping_options
-from .prompts import encode_prompt
-from .results import decode_origin, decode_result, decode_scores, decode_update
+from ..server.wire import MAX_BODY_BYTES
+from .codec.errors import decode_error
+from .codec.options import encode_options
+from .codec.prompts import encode_prompt
+from .codec.results import decode_origin, decode_result, decode_scores, decode_update
+from .keepalive import keepalive_options
 from .v1 import generation_pb2 as pb
-from .values import MAX_REQUEST_BYTES
 
 # A call's deadline is this far behind the request's `timeout`: it is for a server that says nothing.
 _SLACK_SECONDS = 1
@@ -37,7 +37,7 @@ _LONGEST_SECONDS = 10**8  # gRPC takes a deadline that overflows its clock for o
 _OPTIONS = {
     "grpc.max_receive_message_length": -1,
     "grpc.max_reconnect_backoff_ms": 2000,
-    **ping_options(every=30, patience=20),
+    **keepalive_options(interval=30, timeout=20),
 }
 
 
@@ -207,6 +207,6 @@ async def _request(
     request.options.CopyFrom(encode_options(config))
     request.wait, request.result_only = bool(wait), result_only
     # gRPC's own refusal has the status of a full engine, which would tell the caller to try again.
-    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
-        raise InvalidRequest(f"the request has {size:,} bytes; the limit is {MAX_REQUEST_BYTES:,}")
+    if (size := request.ByteSize()) > MAX_BODY_BYTES:
+        raise InvalidRequest(f"the request has {size:,} bytes; the limit is {MAX_BODY_BYTES:,}")
     return request

@@ -1,39 +1,38 @@
 """The service `headrace.v1.Generation`."""
 
+from typing import Any
+
 import grpc
 from google.protobuf.message import DecodeError
 
 from ...pipeline import InvalidRequest, Stream
-from .door import Context, Door
-from .options import decode_options
-from .prompts import decode_prompt
-from .results import encode_result, encode_scores, encode_started, encode_update
+from ..server.wire import MAX_BODY_BYTES
+from .codec.options import decode_options
+from .codec.prompts import decode_prompt
+from .codec.results import encode_result, encode_scores, encode_started, encode_update
+from .codec.values import refuse_unknown_fields
+from .interceptor import AccessInterceptor, Context
 from .v1 import generation_pb2 as pb
-from .values import MAX_REQUEST_BYTES, refuse_unknown_fields
 
 
-class Generation:
+class GenerationService:
     name = "headrace.v1.Generation"
 
-    def __init__(self, door: Door) -> None:
-        self._door = door
+    def __init__(self, interceptor: AccessInterceptor) -> None:
+        self._interceptor = interceptor
 
-    def add_to(self, server: grpc.aio.Server) -> None:
+    def methods(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
         # On the wire, one request is a stream of one. Taken as such, it is read only once its key has passed.
-        generate: grpc.RpcMethodHandler[bytes, pb.GenerateResponse] = grpc.stream_stream_rpc_method_handler(
-            self._generate, response_serializer=pb.GenerateResponse.SerializeToString
-        )
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(self.name, {"Generate": generate})]
-        )
+        serialize = pb.GenerateResponse.SerializeToString
+        return {"Generate": grpc.stream_stream_rpc_method_handler(self._generate, None, serialize)}
 
     async def _generate(self, _: object, context: Context) -> None:
-        async with self._door.call(context, f"gRPC /{self.name}/Generate") as request_id:
+        async with self._interceptor.intercept(context, f"{self.name}/Generate") as request_id:
             request = _parse(await context.read())
             prompt, config = decode_prompt(request), decode_options(request.options)
             refuse_unknown_fields(request)
-            running = self._door.engine.stream(prompt, config, request_id=request_id, wait=request.wait)
-            async with running as stream:
+            engine = self._interceptor.lifecycle.backend.engine
+            async with engine.stream(prompt, config, request_id=request_id, wait=request.wait) as stream:
                 if not request.result_only:
                     await _send_updates(stream, context)
                 result = await stream.result()
@@ -42,7 +41,7 @@ class Generation:
 
 def _parse(data: object) -> pb.GenerateRequest:
     if not isinstance(data, bytes):
-        raise InvalidRequest(f"the call has no request, or one of more than {MAX_REQUEST_BYTES:,} bytes")
+        raise InvalidRequest(f"the call has no request, or one of more than {MAX_BODY_BYTES:,} bytes")
     try:
         return pb.GenerateRequest.FromString(data)
     except DecodeError as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from typing import Any
 
 import grpc
 from grpc_health.v1.health_pb2 import (
@@ -10,39 +11,38 @@ from grpc_health.v1.health_pb2 import (
     HealthListRequest,
     HealthListResponse,
 )
-from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from ..server.lifecycle import Lifecycle
-from .door import Context
+from .interceptor import Context
 
 _POLL_SECONDS = 0.2
 
 
-class Health:
+class HealthService:
     """The server and each of its services answer as `/ready` does, and `liveness` as `/health`."""
 
-    def __init__(self, life: Lifecycle, services: Iterable[str]) -> None:
-        self._troubles = dict.fromkeys(("", *services), life.why_unready) | {"liveness": life.why_unhealthy}
-
-    def add_to(self, server: grpc.aio.Server) -> None:
-        add_HealthServicer_to_server(self, server)
+    def __init__(self, lifecycle: Lifecycle[Any], services: Iterable[str]) -> None:
+        self._checks = dict.fromkeys(("", *services), lifecycle.unready_reason)
+        self._checks["liveness"] = lifecycle.unhealthy_reason
 
     async def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
-        if request.service not in self._troubles:
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"the services are {list(self._troubles)}")
-        return self._verdict(request.service)
+        if request.service not in self._checks:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"the services are {list(self._checks)}")
+        return self._status(request.service)
 
     async def List(self, request: HealthListRequest, context: Context) -> HealthListResponse:
-        return HealthListResponse(statuses={service: self._verdict(service) for service in self._troubles})
+        return HealthListResponse(statuses={service: self._status(service) for service in self._checks})
 
     async def Watch(self, request: HealthCheckRequest, context: Context) -> None:
         sent = None
         while True:
-            if (verdict := self._verdict(request.service)) != sent:
-                await context.write(sent := verdict)
+            status = self._status(request.service)
+            if status != sent:
+                await context.write(status)
+                sent = status
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _verdict(self, service: str) -> HealthCheckResponse:
-        if not (trouble := self._troubles.get(service)):
+    def _status(self, service: str) -> HealthCheckResponse:
+        if service not in self._checks:
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
-        return HealthCheckResponse(status="NOT_SERVING" if trouble() else "SERVING")
+        return HealthCheckResponse(status="NOT_SERVING" if self._checks[service]() else "SERVING")

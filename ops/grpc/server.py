@@ -1,56 +1,58 @@
-"""gRPC services on a socket."""
+"""Serves gRPC services on a socket."""
 
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 import grpc
+from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from ...pipeline.telemetry.events import emit
-from ..server.front import Front
-from .door import Door
-from .generation import Generation
-from .health import Health
-from .pings import MOST, ping_options
-from .values import MAX_REQUEST_BYTES
+from ..server.access import AccessControl
+from ..server.lifecycle import EngineBackend
+from ..server.wire import MAX_BODY_BYTES
+from .generation import GenerationService
+from .health import HealthService
+from .interceptor import AccessInterceptor
+from .keepalive import MAX_OPTION, keepalive_options
 
 _LAST_REPLIES_SECONDS = 2
 _OPTIONS = {
-    "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
-    # Or a second server on the same port would start, and take some of the first one's connections.
+    "grpc.max_receive_message_length": MAX_BODY_BYTES,
+    # With it, a second server on the same port would start, and take some of the first one's connections.
     "grpc.so_reuseport": 0,
-    # Or a burst of calls that outruns the event loop would be cancelled, not queued or refused.
-    "grpc.server.max_pending_requests": MOST,
-    "grpc.server.max_pending_requests_hard_limit": MOST,
-    **ping_options(every=10, patience=20),
+    # The defaults cancel a burst of calls that outruns the event loop, which should be queued or refused.
+    "grpc.server.max_pending_requests": MAX_OPTION,
+    "grpc.server.max_pending_requests_hard_limit": MAX_OPTION,
+    **keepalive_options(interval=10, timeout=20),
     "grpc.http2.min_ping_interval_without_data_ms": 500,  # Clients may ping too, during a long prefill.
 }
 
 
 class Service(Protocol):
-    """Each of its methods runs inside `Door.call`."""
+    """Each of its methods runs inside `AccessInterceptor.intercept`."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
 
-    def add_to(self, server: grpc.aio.Server) -> None: ...
+    def methods(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]: ...
+
+
+ServiceFactory = Callable[[AccessInterceptor], Service]
 
 
 @asynccontextmanager
 async def listening(
-    front: Front, host: str, port: int, *more: Callable[[Door], Service]
+    access: AccessControl[EngineBackend], host: str, port: int, *more: ServiceFactory
 ) -> AsyncIterator[str]:
-    """Serves generation, health and `more`, and gives the address.
+    """Serves generation, health and `more`, and yields the address.
 
     Leaving the block gives replies that are being sent a moment, and then cancels their calls.
     """
-    server = grpc.aio.server(options=list(_OPTIONS.items()))
-    door = Door(front)
-    services = [Generation(door), *(make(door) for make in more)]
-    for service in services:
-        service.add_to(server)
-    Health(door.life, [service.name for service in services]).add_to(server)
+    services = [make(AccessInterceptor(access)) for make in (GenerationService, *more)]
+    handlers = [grpc.method_handlers_generic_handler(each.name, each.methods()) for each in services]
+    server = grpc.aio.server(handlers=handlers, options=list(_OPTIONS.items()))
+    add_HealthServicer_to_server(HealthService(access.lifecycle, [each.name for each in services]), server)
     host = f"[{host}]" if ":" in host else host
     try:
         address = f"{host}:{server.add_insecure_port(f'{host}:{port}')}"

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible service."""
+"""The HTTP server: its socket, its middleware and its routes."""

@@ -3,64 +3,75 @@
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from ...pipeline import Engine, HeadraceError
-from ..openai.chat import Chat
-from ..openai.completions import Completion
-from ..openai.models import Served
-from ..openai.tokenize import detokenized, tokenized
-from ..openai.wire import Json
+from ..openai import tokenizing
+from ..openai.chat import ChatHandler
+from ..openai.completions import CompletionHandler
+from ..openai.models import ServedModel
+from ..openai.protocol.replies import (
+    ChatChunk,
+    ChatCompletion,
+    Completion,
+    Error,
+    Listing,
+    Model,
+    Text,
+    Tokens,
+)
+from ..openai.protocol.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from .body import read_json
-from .catalogs import catalog_routes
-from .errors import error_response
-from .openapi import add_bodies, add_replies
-from .reply import Reply
-from .shapes import Error
+from .catalogs import add_catalog_routes
+from .errors import handle_error
+from .openapi import DocumentedApp
+from .response import GenerationResponse
 
-
-class _Described(FastAPI):
-    def openapi(self) -> Json:
-        return self.openapi_schema or add_replies(add_bodies(super().openapi()))
+_CHAT = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 32}
+_PROMPT = {"prompt": "Once upon a time"}
 
 
 def create_app(
     engine: Engine, *, served_model_names: Sequence[str] = (), admin_key: str | None = None
-) -> FastAPI:
-    """An ASGI application that needs no lifespan. It has to run on the engine's event loop."""
-    served = Served(engine, served_model_names)
-    app = _Described(
+) -> DocumentedApp:
+    """Returns an ASGI application that needs no lifespan. It has to run on the engine's event loop."""
+    served = ServedModel(engine, served_model_names)
+    app = DocumentedApp(
         title="Headrace",
         version=version("headrace"),
         redoc_url=None,
         responses={"default": {"model": Error, "description": "An error"}},
-        exception_handlers=dict.fromkeys((HeadraceError, HTTPException, Exception), error_response),
+        exception_handlers=dict.fromkeys((HeadraceError, HTTPException, Exception), handle_error),
     )
 
-    @app.post("/v1/chat/completions")
+    @app.operation(
+        "post", "/v1/chat/completions", ChatCompletion, chunk=ChatChunk, body=ChatRequest, example=_CHAT
+    )
     async def chat(request: Request) -> Response:
-        return Reply(Chat(served, await read_json(request)))
+        return GenerationResponse(ChatHandler(served, await read_json(request)))
 
-    @app.post("/v1/completions")
+    @app.operation(
+        "post", "/v1/completions", Completion, chunk=Completion, body=CompletionRequest, example=_PROMPT
+    )
     async def completions(request: Request) -> Response:
-        return Reply(Completion(served, await read_json(request)))
+        return GenerationResponse(CompletionHandler(served, await read_json(request)))
 
-    @app.get("/v1/models")
-    async def models() -> Json:
+    @app.operation("get", "/v1/models", Listing[Model])
+    async def models() -> Listing[Model]:
         return served.cards()
 
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
+    @app.operation("get", "/v1/models/{name:path}", Model)
+    async def model(name: str) -> Model:
         return served.card(name)
 
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Json:
-        return await tokenized(served, await read_json(request))
+    @app.operation("post", "/tokenize", Tokens, body=TokenizeRequest, example=_PROMPT)
+    async def tokenize(request: Request) -> Tokens:
+        return await tokenizing.tokenize(served, await read_json(request))
 
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Json:
-        return await detokenized(served, await read_json(request))
+    @app.operation("post", "/detokenize", Text, body=DetokenizeRequest, example={"tokens": [72, 105]})
+    async def detokenize(request: Request) -> Text:
+        return await tokenizing.detokenize(served, await read_json(request))
 
-    app.include_router(catalog_routes(engine, admin_key))
+    add_catalog_routes(app, engine, admin_key)
     return app

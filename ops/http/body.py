@@ -1,4 +1,4 @@
-"""What comes from the client: a body, and then its leaving."""
+"""Reads a request's body, and notices when its client disconnects."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from ...pipeline import InvalidRequest
-from ..openai.wire import MAX_BODY_BYTES, Json, decode
+from ..server.wire import MAX_BODY_BYTES, Json, decode
 
 
 async def read_json(request: Request) -> Json:
@@ -37,7 +37,7 @@ async def until_disconnect(receive: Receive) -> AsyncIterator[None]:
         await receive()
         scope.cancel()
 
-    # A plain task, since a task group would wrap the block's errors in a group.
+    # The watcher is a plain task, since a task group would wrap the block's errors in a group.
     with anyio.CancelScope() as scope:
         watcher = asyncio.create_task(watch())
         try:

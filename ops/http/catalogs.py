@@ -1,61 +1,79 @@
-"""`/v1/catalogs`."""
+"""The routes under `/v1/catalogs`."""
 
-import secrets
 from dataclasses import asdict
-from typing import Any
+from typing import Literal, cast
 
-from fastapi import APIRouter, HTTPException, Request
+from fastapi import HTTPException, Request
 from pydantic import SkipValidation
+from typing_extensions import TypedDict
 
 from ...pipeline import CatalogInfo, Engine, InvalidRequest
-from ..openai.fields import Fields
+from ..openai.protocol.replies import Listing
+from ..openai.protocol.requests import RequestBody
+from ..server.errors import Unauthenticated
+from ..server.headers import bears_key
 from .body import read_json
+from .errors import KEY_REMEDY
+from .openapi import DocumentedApp
+
+CATALOGS = "/v1/catalogs"
 
 
-class CatalogFields(Fields):
+class CatalogRequest(RequestBody):
     items: SkipValidation[list[str | list[int]]]
     ids: SkipValidation[list[str | int] | None] = None
 
 
-def catalog_routes(engine: Engine, admin_key: str | None) -> APIRouter:
-    """Without a key, the routes that change a catalog do not exist."""
-    router = APIRouter(prefix="/v1/catalogs")
+class Catalog(TypedDict):
+    object: Literal["catalog"]
+    name: str
+    version: str
+    items: int
+    distinct_items: int
+    longest_item: int
 
-    @router.get("")
-    async def catalogs() -> dict[str, Any]:
+
+class DeletedCatalog(TypedDict):
+    object: Literal["catalog"]
+    name: str
+    deleted: Literal[True]
+
+
+def add_catalog_routes(app: DocumentedApp, engine: Engine, admin_key: str | None) -> None:
+    """Without an admin key, the routes that change a catalog do not exist."""
+
+    @app.operation("get", CATALOGS, Listing[Catalog])
+    async def catalogs() -> Listing[Catalog]:
         return {"object": "list", "data": [_describe(info) for info in engine.catalogs()]}
 
     if not admin_key:
-        return router
+        return
+    path = CATALOGS + "/{name:path}"
 
-    @router.put("/{name:path}")
-    async def put(name: str, request: Request) -> dict[str, Any]:
-        _check_key(request, admin_key)
-        fields = CatalogFields.read(await read_json(request))
+    @app.operation("put", path, Catalog, body=CatalogRequest, example={"items": ["mug", "teapot"]})
+    async def put(name: str, request: Request) -> Catalog:
+        _check_admin(request, admin_key)
+        body = CatalogRequest.read(await read_json(request))
         # The engine would take a string for the path of a file on this server.
-        if not isinstance(fields.items, list):
+        if not isinstance(body.items, list):
             raise InvalidRequest("items has to be a list of strings or of token-id lists", "items")
-        if not isinstance(fields.ids, list | None):
+        if not isinstance(body.ids, list | None):
             raise InvalidRequest("ids has to be a list, with a string or an integer for each item", "ids")
-        return _describe(await engine.set_catalog(name, fields.items, ids=fields.ids))
+        return _describe(await engine.set_catalog(name, body.items, ids=body.ids))
 
-    @router.delete("/{name:path}")
-    async def delete(name: str, request: Request) -> dict[str, Any]:
-        _check_key(request, admin_key)
+    @app.operation("delete", path, DeletedCatalog)
+    async def delete(name: str, request: Request) -> DeletedCatalog:
+        _check_admin(request, admin_key)
         if all(info.name != name for info in engine.catalogs()):
             raise HTTPException(404, f"there is no catalog {name[:100]!r}")
         engine.remove_catalog(name)
         return {"object": "catalog", "name": name, "deleted": True}
 
-    return router
+
+def _describe(info: CatalogInfo) -> Catalog:
+    return cast(Catalog, {"object": "catalog"} | asdict(info))
 
 
-def _describe(info: CatalogInfo) -> dict[str, Any]:
-    return {"object": "catalog"} | asdict(info)
-
-
-def _check_key(request: Request, key: str) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), key.encode()):
-        message = "this route needs the header 'Authorization: Bearer KEY', with the server's --admin-key"
-        raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+def _check_admin(request: Request, key: str) -> None:
+    if not bears_key(request.headers.get("authorization", ""), key):
+        raise Unauthenticated(f"{KEY_REMEDY}, with the server's --admin-key")

@@ -1,19 +1,21 @@
-"""The bodies on the OpenAPI page. Those of requests are made from the classes that check them."""
+"""An app whose OpenAPI document is made from the classes that check requests and the types of replies."""
 
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, create_model
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from fastapi import FastAPI
+from pydantic import BaseModel, TypeAdapter, create_model
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from ...pipeline import GenerationConfig
-from ..openai.fields import ChatFields, CompletionFields, DetokenizeFields, GenerationFields, TokenizeFields
-from ..openai.options import PYTHON_NAMES
-from ..openai.vectors import WireSpan
-from ..openai.wire import Json
-from . import shapes
-from .catalogs import CatalogFields
+from ..openai.protocol.options import PYTHON_NAMES
+from ..openai.protocol.requests import GenerationRequest
+from ..openai.protocol.vectors import WireSpan
+from ..server.wire import Json
 
-# The options that JSON spells otherwise than their annotation does.
+# JSON spells these options otherwise than their annotations do.
 _WIRE_TYPES: dict[str, Any] = {
     "catalog": str | list[str | list[int]],
     "exclude_items": list[str | int],
@@ -21,77 +23,93 @@ _WIRE_TYPES: dict[str, Any] = {
     "logit_bias": dict[str, float],
     "stop": str | list[str],
 }
-_BODIES: dict[tuple[str, str], tuple[str, type[BaseModel], Json]] = {
-    ("post", "/v1/chat/completions"): (
-        "ChatRequest",
-        ChatFields,
-        {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 32},
-    ),
-    ("post", "/v1/completions"): ("CompletionRequest", CompletionFields, {"prompt": "Once upon a time"}),
-    ("post", "/tokenize"): ("TokenizeRequest", TokenizeFields, {"prompt": "Once upon a time"}),
-    ("post", "/detokenize"): ("DetokenizeRequest", DetokenizeFields, {"tokens": [72, 105]}),
-    ("put", "/v1/catalogs/{name}"): ("CatalogRequest", CatalogFields, {"items": ["mug", "teapot"]}),
-}
 _JSON, _EVENTS = "application/json", "text/event-stream"
-REPLIES: dict[tuple[str, str], dict[str, type[BaseModel]]] = {
-    ("post", "/v1/chat/completions"): {_JSON: shapes.ChatCompletion, _EVENTS: shapes.ChatChunk},
-    ("post", "/v1/completions"): {_JSON: shapes.Completion, _EVENTS: shapes.Completion},
-    ("get", "/v1/models"): {_JSON: shapes.Listing[shapes.Model]},
-    ("get", "/v1/models/{name}"): {_JSON: shapes.Model},
-    ("post", "/tokenize"): {_JSON: shapes.Tokens},
-    ("post", "/detokenize"): {_JSON: shapes.Text},
-    ("get", "/v1/catalogs"): {_JSON: shapes.Listing[shapes.Catalog]},
-    ("put", "/v1/catalogs/{name}"): {_JSON: shapes.Catalog},
-    ("delete", "/v1/catalogs/{name}"): {_JSON: shapes.DeletedCatalog},
-}
 _STREAMED = "The reply or, with stream, events that each hold a chunk, and then [DONE] or an error"
-_REFERENCE = "#/components/schemas/{model}"
 
 
-class _NullForAbsent(GenerateJsonSchema):
+@dataclass(frozen=True, slots=True)
+class Operation:
+    replies: dict[str, type]  # The keys are media types.
+    body: type[BaseModel] | None
+    example: Json | None
+
+
+class DocumentedApp(FastAPI):
+    """Its routes read their bodies themselves, to bound them and word their errors, so FastAPI knows none."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.operations: dict[tuple[str, str], Operation] = {}  # The keys are a method and a path.
+
+    def operation(
+        self,
+        method: str,
+        path: str,
+        reply: type,
+        *,
+        chunk: type | None = None,
+        body: type[BaseModel] | None = None,
+        example: Json | None = None,
+    ) -> Callable[[Callable[..., Any]], object]:
+        """Returns a decorator that adds a route. `chunk` is the type of its events, if it can stream."""
+        replies = {_JSON: reply, _EVENTS: chunk} if chunk else {_JSON: reply}
+        self.operations[method, path.replace(":path", "")] = Operation(replies, body, example)
+        return self.api_route(path, methods=[method.upper()], response_model=Json)
+
+    def openapi(self) -> Json:
+        if self.openapi_schema:
+            return self.openapi_schema
+        spec, operations = super().openapi(), self.operations.values()
+        replies = {shape: shape for each in operations for shape in each.replies.values()}
+        bodies = {each.body: _with_engine_options(each.body) for each in operations if each.body}
+        to_reply, reply_schemas = _schemas(replies, _ReplySchema)
+        to_body, body_schemas = _schemas(bodies, _RequestSchema)
+        spec["components"]["schemas"] = reply_schemas | spec["components"]["schemas"] | body_schemas
+        for (method, path), operation in self.operations.items():
+            entry = spec["paths"][path][method]
+            entry["responses"]["200"] = {
+                "description": _STREAMED if _EVENTS in operation.replies else "The reply",
+                "content": {kind: {"schema": to_reply[shape]} for kind, shape in operation.replies.items()},
+            }
+            if operation.body:
+                content = {"schema": to_body[operation.body], "example": operation.example}
+                entry["requestBody"] = {"required": True, "content": {_JSON: content}}
+        return spec
+
+
+class _RequestSchema(GenerateJsonSchema):
     """An optional field may be null. It shows no default, which depends on the checkpoint and the route."""
 
     def default_schema(self, schema: Any) -> JsonSchemaValue:
         return self.get_union_of_schemas([self.generate_inner(schema["schema"]), {"type": "null"}])
 
 
-def add_bodies(spec: Json) -> Json:
-    """The routes read their bodies themselves, to bound them and word their errors, so FastAPI knows none."""
-    bodies = {route: _body(name, fields) for route, (name, fields, _) in _BODIES.items()}
-    references, schemas = models_json_schema(
-        [(body, "validation") for body in bodies.values()],
-        ref_template=_REFERENCE,
-        schema_generator=_NullForAbsent,
+class _ReplySchema(GenerateJsonSchema):
+    """A field that a reply leaves out stands for null, or for an empty list."""
+
+    def typed_dict_field_schema(self, schema: Any) -> JsonSchemaValue:
+        field = super().typed_dict_field_schema(schema)
+        if schema["required"]:
+            return field
+        return field | {"default": [] if field.get("type") == "array" else None}
+
+
+def _schemas(types: dict[Any, Any], generator: type[GenerateJsonSchema]) -> tuple[dict[type, Json], Json]:
+    """Returns a reference to each type's schema, under the type's key, and the schemas themselves."""
+    references, schemas = TypeAdapter.json_schemas(
+        [(key, "validation", TypeAdapter(each)) for key, each in types.items()],
+        ref_template="#/components/schemas/{model}",
+        schema_generator=generator,
     )
-    spec["components"]["schemas"] |= schemas["$defs"]
-    for (method, path), body in bodies.items():
-        if operation := spec["paths"].get(path, {}).get(method):
-            content = {"schema": references[body, "validation"], "example": _BODIES[method, path][2]}
-            operation["requestBody"] = {"required": True, "content": {_JSON: content}}
-    return spec
+    for name, schema in schemas["$defs"].items():  # pydantic leaves a TypedDict's argument out of its title.
+        schema["title"] = re.sub("_(.+)_$", r"[\1]", name)
+    return {key: reference for (key, _), reference in references.items()}, schemas["$defs"]
 
 
-def add_replies(spec: Json) -> Json:
-    references, schemas = models_json_schema(
-        [(shape, "validation") for forms in REPLIES.values() for shape in forms.values()],
-        ref_template=_REFERENCE,
-    )
-    spec["components"]["schemas"] = schemas["$defs"] | spec["components"]["schemas"]
-    for (method, path), forms in REPLIES.items():
-        if operation := spec["paths"].get(path, {}).get(method):
-            operation["responses"]["200"] = {
-                "description": _STREAMED if _EVENTS in forms else "The reply",
-                "content": {
-                    kind: {"schema": references[shape, "validation"]} for kind, shape in forms.items()
-                },
-            }
-    return spec
-
-
-def _body(name: str, fields: type[BaseModel]) -> type[BaseModel]:
+def _with_engine_options(body: type[BaseModel]) -> type[BaseModel]:
     options: dict[str, Any] = {}
-    if issubclass(fields, GenerationFields):
+    if issubclass(body, GenerationRequest):
         for wire, option in PYTHON_NAMES.items():
             field = GenerationConfig.model_fields[option]
             options[wire] = (_WIRE_TYPES[wire], None) if wire in _WIRE_TYPES else (field.annotation, field)
-    return create_model(name, __base__=fields, **options)
+    return create_model(body.__name__, __base__=body, **options)

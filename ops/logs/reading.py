@@ -1,4 +1,4 @@
-"""A log's lines, and the events in them."""
+"""Reads a log's lines, and the events in them."""
 
 import json
 import os
@@ -14,7 +14,7 @@ _POLL_SECONDS = 0.1
 
 
 def parse(line: bytes) -> Record | str:
-    """The line's event, or its text if it is something else."""
+    """Returns the line's event, or its text if it is something else."""
     text = line.decode("utf-8-sig", "backslashreplace").rstrip("\r\n")
     with suppress(ValueError, RecursionError):
         match record := json.loads(text):
@@ -29,7 +29,7 @@ def read(path: Path) -> Iterator[bytes]:
 
 
 def follow(path: Path) -> Iterator[bytes]:
-    """Whole lines without end, from whichever file has this path."""
+    """Yields whole lines for ever, from whichever file has this path."""
     while True:
         with path.open("rb") as file:
             yield from _until_rotated(file, path)
@@ -38,7 +38,7 @@ def follow(path: Path) -> Iterator[bytes]:
 def _until_rotated(file: BinaryIO, path: Path) -> Iterator[bytes]:
     line, rotated = b"", False
     while not rotated:
-        # Asked before the read, which then gets the old file's last lines.
+        # This is asked before the read, which then gets the old file's last lines.
         rotated = _is_rotated(file, path)
         for piece in file:
             line += piece
@@ -53,7 +53,7 @@ def _until_rotated(file: BinaryIO, path: Path) -> Iterator[bytes]:
 def _is_rotated(file: BinaryIO, path: Path) -> bool:
     try:
         status = path.stat()
-    except FileNotFoundError:  # Moved away. The server makes the next one when it has a line for it.
+    except FileNotFoundError:  # It was moved away. The server makes the next one with its next line.
         return False
     truncated = path.is_file() and status.st_size < file.tell()
     return truncated or not os.path.samestat(status, os.fstat(file.fileno()))

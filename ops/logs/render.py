@@ -1,4 +1,4 @@
-"""An event as a person reads it. Whatever was logged stays text: it cannot steer the terminal."""
+"""Renders an event for a person. Whatever was logged stays text: it cannot steer the terminal."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def printable(text: str) -> str:
 
 
 def render(record: Record, colour: bool) -> str:
-    """One line, and a traceback indented below it."""
+    """Returns one line, with any traceback indented below it."""
 
     def paint(text: str, style: str) -> str:
         return f"\x1b[{style}m{printable(text)}\x1b[0m" if colour else printable(text)

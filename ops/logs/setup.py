@@ -23,7 +23,7 @@ class _RotatedFile(WatchedFileHandler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             super().emit(record)
-        except OSError:  # From the reopening. It must not fail the request that is being logged.
+        except OSError:  # Reopening may fail, which must not fail the request that is being logged.
             self.handleError(record)
 
 

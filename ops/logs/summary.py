@@ -1,4 +1,4 @@
-"""Rates and latency percentiles of the requests in a log."""
+"""Computes rates and latency percentiles of the requests in a log."""
 
 import math
 from array import array
@@ -25,7 +25,8 @@ class Summary:
 
     def add(self, record: Record | str) -> None:
         if isinstance(record, str):
-            self._unread += bool(record.strip())
+            if record.strip():
+                self._unread += 1
         elif outcome := _EVENTS.get(record["event"]):
             try:
                 self._add_request(outcome, record)

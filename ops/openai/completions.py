@@ -1,57 +1,61 @@
-"""`/v1/completions`."""
+"""Answers `/v1/completions`."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from ...pipeline import Engine, GenerationConfig, InvalidRequest, Sequence, Stream, Update
 from ...pipeline.admission.prompts.reader import Prompt
-from .exchange import Exchange
-from .fields import CompletionFields
-from .logprobs import Offsets, completion_logprobs
-from .models import Served
-from .options import engine_options
-from .wire import Json
+from ..server.wire import Json
+from .generation import GenerationHandler
+from .logprobs import TextOffsets, completion_logprobs
+from .models import ServedModel
+from .protocol.options import engine_options
+from .protocol.replies import Choice, CompletionChoice
+from .protocol.requests import CompletionRequest
 
 DEFAULT_MAX_TOKENS = 16
 MAX_PROMPTS = 2048
-MAX_CHOICES = 1 << 16  # Of all prompts together.
-MAX_ECHOED = 1 << 22  # Tokens and their listed alternatives, of all choices together.
+MAX_CHOICES = 1 << 16  # This counts the choices of all prompts together.
+MAX_ECHOED = 1 << 22  # This counts the tokens and listed alternatives of all choices together.
 
-# Their output has an end of its own, which the default would cut short.
+# With these options the output has an end of its own, which the default would cut short.
 _ITEM_OPTIONS = {"catalog", "combo_token_size"}
 
 
-class Completion(Exchange):
+class CompletionHandler(GenerationHandler):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    reply_object = chunk_object = "text_completion"
+    prompt_field = "prompt"
 
-    def __init__(self, served: Served, body: Json) -> None:
-        self._fields, rest = CompletionFields.split(body)
-        options = engine_options(rest, self._fields.use_beam_search, served.engine.info)
-        options["top_logprobs"] = self._fields.logprobs
-        if self._fields.echo and self._fields.logprobs is not None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
+        self._request, rest = CompletionRequest.split(body)
+        options = engine_options(rest, self._request.use_beam_search, served.engine.info)
+        options["top_logprobs"] = self._request.logprobs
+        if self._request.echo and self._request.logprobs is not None:
             options["prompt_logprobs"] = True
         if options.keys().isdisjoint(_ITEM_OPTIONS):
             options.setdefault("max_new_tokens", DEFAULT_MAX_TOKENS)
-        prompts, config = _prompts(self._fields.prompt), GenerationConfig(**options)
-        _check(self._fields, len(prompts), config)
-        super().__init__(served, self._fields, prompts, config)
+        prompts, config = _prompts(self._request.prompt), GenerationConfig(**options)
+        _check(self._request, len(prompts), config)
+        super().__init__(served, self._request, prompts, config)
         self._echoes: list[str] = []
 
     @asynccontextmanager
     async def running(self, request_id: str | None = None, *, wait: bool = False) -> AsyncIterator[None]:
         async with super().running(request_id, wait=wait):
-            if self._fields.echo:
+            if self._request.echo:
                 self._check_echo()
                 self._echoes = [await self._echo(number) for number in range(len(self._prompts))]
             yield
 
-    def _writer(self, number: int) -> "_Writer":
+    def _writer(self, number: int) -> "_CompletionWriter":
         echo = (self._echoes[number], self._streams[number]) if self._echoes else None
-        scored = self._fields.logprobs is not None
-        return _Writer(
-            self._engine, echo, Offsets(self._engine, self._config.skip_special_tokens) if scored else None
+        if self._request.logprobs is None:
+            return _CompletionWriter(self._engine, echo, offsets=None)
+        return _CompletionWriter(
+            self._engine, echo, TextOffsets(self._engine, self._config.skip_special_tokens)
         )
 
     def _check_echo(self) -> None:
@@ -62,7 +66,8 @@ class Completion(Exchange):
             raise InvalidRequest(f"{message}. Send fewer prompts, or lower n or logprobs.", "echo")
 
     async def _echo(self, number: int) -> str:
-        if isinstance(prompt := self._prompts[number], str):
+        prompt = self._prompts[number]
+        if isinstance(prompt, str):
             return prompt
         if not self._engine.info.has_tokenizer:  # Its scores are still of use.
             return ""
@@ -70,39 +75,40 @@ class Completion(Exchange):
         return await self._engine.detokenize(tokens, skip_special_tokens=self._config.skip_special_tokens)
 
 
-class _Writer:
-    """Without `offsets` it writes no log-probabilities."""
+@dataclass(slots=True)
+class _CompletionWriter:
+    engine: Engine
+    echo: tuple[str, Stream] | None  # The prompt's text and stream are held until the first chunk.
+    offsets: TextOffsets | None  # Without them, no log-probabilities are written.
 
-    def __init__(self, engine: Engine, echo: tuple[str, Stream] | None, offsets: Offsets | None) -> None:
-        self._engine = engine
-        self._echo = echo  # Until it has been written.
-        self._offsets = offsets
-
-    def opening(self) -> None:
+    def opening(self, index: int) -> None:
         return None
 
-    def chunk(self, output: Sequence | Update) -> Json:
-        echo, self._echo = self._echo, None
-        text = echo[0] + output.text if echo else output.text
-        if not self._offsets:
-            return {"text": text, "logprobs": None}
-        before = self._prompt_logprobs(self._offsets, *echo) if echo else {}
-        offsets = self._offsets.of_output(output.token_ids)
-        own = completion_logprobs(
-            self._engine, output.token_ids, output.logprobs, output.top_logprobs, offsets
-        )
-        return {"text": text, "logprobs": {name: before.get(name, []) + own[name] for name in own}}
+    def chunk(self, choice: Choice, output: Sequence | Update) -> CompletionChoice:
+        echoed, stream = self.echo or ("", None)
+        self.echo = None
+        if not self.offsets:
+            return {**choice, "text": echoed + output.text, "logprobs": None}
+        tokens, offsets = [], []
+        scores: list[float | None] = []
+        tops: list[dict[int, float] | None] = []
+        if stream:
+            tokens = stream.prompt_token_ids
+            scores += stream.prompt_logprobs or ()
+            tops += stream.prompt_top_logprobs or [None] * len(tokens)
+            offsets = self.offsets.of_prompt(echoed, tokens)
+        tokens += output.token_ids
+        scores += output.logprobs
+        tops += output.top_logprobs or [None] * len(output.token_ids)
+        offsets += self.offsets.of_output(output.token_ids)
+        logprobs = completion_logprobs(self.engine, tokens, scores, tops, offsets)
+        return {**choice, "text": echoed + output.text, "logprobs": logprobs}
 
     whole = chunk
 
-    def _prompt_logprobs(self, offsets: Offsets, text: str, stream: Stream) -> dict[str, list[object]]:
-        tokens, logprobs, tops = stream.prompt_token_ids, stream.prompt_logprobs, stream.prompt_top_logprobs
-        assert logprobs is not None
-        return completion_logprobs(self._engine, tokens, logprobs, tops, offsets.of_prompt(text, tokens))
-
 
 def _prompts(prompt: Any) -> list[Prompt]:
-    """The engine checks each one further."""
+    """Splits the field into its prompts, which the engine checks further."""
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     prompts = prompt if several else [prompt]
     if len(prompts) > MAX_PROMPTS:
@@ -112,13 +118,13 @@ def _prompts(prompt: Any) -> list[Prompt]:
     return list(prompts)
 
 
-def _check(fields: CompletionFields, prompts: int, config: GenerationConfig) -> None:
+def _check(request: CompletionRequest, prompts: int, config: GenerationConfig) -> None:
     n = config.num_return_sequences
     if prompts * n > MAX_CHOICES:
         raise InvalidRequest(
             f"n is {n:,} for each of {prompts:,} prompts; the limit is {MAX_CHOICES:,} in all", "n"
         )
-    if fields.best_of not in (None, n):
+    if request.best_of not in (None, n):
         raise InvalidRequest(
             "best_of has to equal n. Rank n choices by cum_logprob, or use beams.", "best_of"
         )

@@ -4,22 +4,22 @@ import codecs
 from collections.abc import Iterator, Mapping, Sequence
 
 from ...pipeline import Engine
-from .wire import Json
+from .protocol.replies import Alternative, CompletionLogprobs, ScoredToken
 
-LEAST = -9999.0  # What OpenAI writes for minus infinity, which JSON lacks.
+MIN_LOGPROB = -9999.0  # OpenAI writes this for minus infinity, which JSON lacks.
 
 Top = Mapping[int, float]
 
 
 def chat_logprobs(
     engine: Engine, tokens: Sequence[int], logprobs: Sequence[float], tops: Sequence[Top] | None
-) -> list[Json]:
-    def entry(token: int, logprob: float) -> Json:
+) -> list[ScoredToken]:
+    def entry(token: int, logprob: float) -> Alternative:
         data = engine.token_bytes(token)
-        return {"token": _label(token, data), "logprob": max(logprob, LEAST), "bytes": list(data)}
+        return {"token": _label(token, data), "logprob": max(logprob, MIN_LOGPROB), "bytes": list(data)}
 
     return [
-        entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in top.items()]}
+        {**entry(token, logprob), "top_logprobs": [entry(*pair) for pair in top.items()]}
         for token, logprob, top in zip(tokens, logprobs, tops or [{}] * len(tokens), strict=True)
     ]
 
@@ -28,30 +28,30 @@ def completion_logprobs(
     engine: Engine,
     tokens: Sequence[int],
     logprobs: Sequence[float | None],
-    tops: Sequence[Top | None] | None,
+    tops: Sequence[Top | None],
     offsets: list[int],
-) -> dict[str, list[object]]:
+) -> CompletionLogprobs:
     def label(token: int) -> str:
         return _label(token, engine.token_bytes(token))
 
     def likeliest(token: int, logprob: float, top: Top) -> dict[str, float]:
         labelled: dict[str, float] = {}
         for each, value in (*top.items(), (token, logprob)):
-            labelled.setdefault(label(each), max(value, LEAST))  # Of two that read alike, the likelier.
+            labelled.setdefault(label(each), max(value, MIN_LOGPROB))  # If two read alike, the first stays.
         return labelled
 
     return {
         "tokens": [label(token) for token in tokens],
-        "token_logprobs": [None if logprob is None else max(logprob, LEAST) for logprob in logprobs],
+        "token_logprobs": [None if logprob is None else max(logprob, MIN_LOGPROB) for logprob in logprobs],
         "top_logprobs": [
             None if logprob is None else likeliest(token, logprob, top or {})
-            for token, logprob, top in zip(tokens, logprobs, tops or [None] * len(tokens), strict=True)
+            for token, logprob, top in zip(tokens, logprobs, tops, strict=True)
         ],
-        "text_offset": list(offsets),
+        "text_offset": offsets,
     }
 
 
-class Offsets:
+class TextOffsets:
     """Counts the characters that come before each token of a choice's text."""
 
     def __init__(self, engine: Engine, skip_special_tokens: bool) -> None:

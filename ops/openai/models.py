@@ -5,18 +5,18 @@ import time
 from collections.abc import Sequence
 
 from ...pipeline import Engine
-from .errors import UnknownModel
-from .wire import Json
+from ..server.errors import UnknownModel
+from .protocol.replies import Listing, Model
 
 
-class Served:
+class ServedModel:
     def __init__(self, engine: Engine, names: Sequence[str] = ()) -> None:
         self.engine = engine
         self._names = list(dict.fromkeys(names)) or [engine.info.model]
         self._created = int(time.time())
 
     def name(self, asked: str | None) -> str:
-        """What the reply to a request for `asked` calls the model."""
+        """Returns the model's name in the reply to a request for `asked`. Raises `UnknownModel`."""
         if asked is None:
             return self._names[0]
         if asked not in self._names:
@@ -24,7 +24,7 @@ class Served:
             raise UnknownModel(f"the model {reprlib.repr(asked)} is not served here. Ask for {served}.")
         return asked
 
-    def card(self, name: str) -> Json:
+    def card(self, name: str) -> Model:
         return {
             "id": self.name(name),
             "object": "model",
@@ -33,5 +33,5 @@ class Served:
             "max_model_len": self.engine.info.max_model_len,
         }
 
-    def cards(self) -> Json:
+    def cards(self) -> Listing[Model]:
         return {"object": "list", "data": [self.card(name) for name in self._names]}

@@ -5,25 +5,24 @@ from typing import Any
 
 from ray import serve
 
-from .arguments import Arguments
-from .ingress import Ingress
-from .ledger import Ledger
-from .replica import Replica
-from .shares import reservation
+from .arguments import RayArguments
+from .gateway.ingress import Ingress
+from .replica.catalog_log import CatalogLog
+from .replica.deployment import Replica
+from .replica.resources import reservation
 
 __all__ = ["build"]
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-_EVERY_REPLICA = 1 << 16
 # Headrace logs each request itself.
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
-# Where a larger batch stops paying, so that a request is better off on another replica.
+# Past these sizes a larger batch stops paying, so that a request is better off on another replica.
 _REQUESTS_ON_CPU, _REQUESTS_ON_GPU = 32, 256
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
-    """Engines behind Ray Serve's HTTP proxy. Raises `LoadError` for a bad argument."""
-    arguments = Arguments.read(args)
+    """Returns engines behind Ray Serve's HTTP proxy. Raises `LoadError` for a bad argument."""
+    arguments = RayArguments.read(args)
     ingress = serve.deployment(
         Ingress,
         ray_actor_options={"num_cpus": 0},
@@ -32,15 +31,16 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         max_constructor_retry_count=3,
         logging_config=_QUIET,
     )
-    return ingress.bind(arguments, replicas(arguments, attempts=3))
+    return ingress.bind(arguments, bind_replicas(arguments, attempts=3))
 
 
-def replicas(arguments: Arguments, attempts: int) -> serve.Application:
-    """The engines and their ledger. The deployment fails if its first replica fails to start so often."""
+def bind_replicas(arguments: RayArguments, attempts: int) -> serve.Application:
+    """Returns the engines and their catalog log. They fail if the first cannot start in `attempts`."""
     reserved = reservation(arguments)
     requests = arguments.replica_requests or (_REQUESTS_ON_GPU if reserved["num_gpus"] else _REQUESTS_ON_CPU)
-    ledger = serve.deployment(
-        Ledger,
+    catalog_log = serve.deployment(
+        CatalogLog,
+        name="Ledger",  # Config files name the deployment so.
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=1024,
         graceful_shutdown_wait_loop_s=0.1,
@@ -52,7 +52,7 @@ def replicas(arguments: Arguments, attempts: int) -> serve.Application:
         ray_actor_options=reserved,
         request_router_config={
             "request_router_class": _ROUTER,
-            "request_router_kwargs": {"num_fallback_replicas": _EVERY_REPLICA},
+            "request_router_kwargs": {"num_fallback_replicas": 1 << 16},  # Any replica may take the overflow.
         },
         max_ongoing_requests=min(requests, arguments.max_requests),
         max_queued_requests=arguments.max_requests,
@@ -63,4 +63,4 @@ def replicas(arguments: Arguments, attempts: int) -> serve.Application:
         max_constructor_retry_count=attempts,
         logging_config=_QUIET,
     )
-    return replica.bind(arguments, ledger.bind())
+    return replica.bind(arguments, catalog_log.bind())

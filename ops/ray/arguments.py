@@ -1,4 +1,4 @@
-"""The application's arguments: the engine's settings, and the flags of `serve` that mean something on Ray."""
+"""The application's arguments: a model, the server's options and the engine's settings."""
 
 import os
 from collections.abc import Mapping
@@ -6,42 +6,28 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, StrictBool, TypeAdapter, ValidationError, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from ...pipeline import LoadError
 from ...pipeline.settings import Positive, Settings
-from ...stages.requests.validated import Integer
-from ..catalog_files import CatalogFile, named_files
-from ..logs.render import Level
+from ..server.catalog_files import CatalogFile, parse_catalog_files
 from ..server.headers import KEY_RULE, is_key
-from ..server.lifecycle import GRACE_SECONDS, STUCK_SECONDS
+from ..server.options import CommandSettings, ServerOptions
 
 _KEYS = ("api_key", "admin_key")
 
 
-class Arguments(Settings):
+class RayArguments(ServerOptions, CommandSettings):
     model: Annotated[str, Field(min_length=1)]
     replicas: Positive = 1
-    replica_requests: Positive | None = None
-    served_model_name: list[str] = []  # noqa: RUF012 (pydantic copies it)
-    api_key: Annotated[str | None, Field(repr=False)] = None
-    admin_key: Annotated[str | None, Field(repr=False)] = None
-    catalog: list[str] = []  # noqa: RUF012
-    watch_catalogs: StrictBool = False
-    grace_seconds: Annotated[Integer, Field(ge=0)] = GRACE_SECONDS
-    stuck_seconds: Positive = STUCK_SECONDS
-    log_level: Level = "info"
-    isolate_grammars: StrictBool = True  # As in the commands, since a server's requests may be anybody's.
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
-        """From a config file's values or the strings of `serve run`. The keys may come from variables."""
+        """Reads a config file's values or the strings of `serve run`. The keys may come from variables."""
         if not given.get("model"):
             raise LoadError("the argument model is missing. Give a hub id or a folder.")
-        values: dict[str, Any] = {
-            name: _typed(name, value) for name, value in given.items() if value is not None
-        }
-        values = {key: os.environ.get(f"HEADRACE_{key.upper()}") for key in _KEYS} | values
+        values: dict[str, Any] = {key: os.environ.get(f"HEADRACE_{key.upper()}") for key in _KEYS}
+        values |= {name: _typed(name, value) for name, value in given.items() if value is not None}
         values["served_model_name"] = values.get("served_model_name") or [str(values["model"])]
         for name in ("model", "speculate"):  # A replica may have another working directory.
             path = values.get(name)
@@ -55,7 +41,7 @@ class Arguments(Settings):
 
     def catalog_files(self) -> list[CatalogFile]:
         try:
-            return named_files(self.catalog)
+            return parse_catalog_files(self.catalog)
         except ValueError as error:
             raise LoadError(f"catalog: {error}") from None
 
@@ -66,7 +52,8 @@ class Arguments(Settings):
         if ":" in self.device:
             raise LoadError(f"device is {self.device!r}, but Ray picks each replica's GPU. Give 'cuda'.")
         for name in _KEYS:
-            if (key := getattr(self, name)) is not None and not is_key(key):
+            key = getattr(self, name)
+            if key is not None and not is_key(key):
                 raise LoadError(f"{name} {KEY_RULE}")
         if not self.catalog_files() and self.watch_catalogs:
             raise LoadError("watch_catalogs needs a catalog to watch")
@@ -74,10 +61,10 @@ class Arguments(Settings):
 
 
 def _typed(name: str, value: object) -> object:
-    """What a string stands for. One that fits nothing is left for the field's own error."""
-    if not isinstance(value, str) or name not in Arguments.model_fields:
+    """Returns what a string stands for. One that fits nothing is left for the field's own error."""
+    if not isinstance(value, str) or name not in RayArguments.model_fields:
         return value
-    annotation: Any = Arguments.model_fields[name].annotation
+    annotation: Any = RayArguments.model_fields[name].annotation
     if annotation == list[str]:
         return value.split()
     with suppress(ValidationError):

@@ -1,4 +1,4 @@
-"""The Ray that the command uses: one of its own on loopback, or a cluster that it joins."""
+"""Connects the command to Ray: to one of its own on loopback, or to a cluster."""
 
 import ipaddress
 import logging
@@ -17,13 +17,13 @@ from ...pipeline.telemetry.events import emit
 from ..logs.reading import parse
 from .loopback import stay_on_loopback, without_api_server
 
-# Only large bodies and catalogs pass through it, and it spills to disk. Ray's default is 30% of the memory.
+# Only large bodies and catalogs pass through the store, which spills to disk. Ray would take 30% of memory.
 _OBJECT_STORE_BYTES = 512 << 20
 _CONNECT_SECONDS = 10
 
 
 def start(cpus: int) -> None:
-    """Its processes end with the calling thread, however that ends."""
+    """Starts a Ray whose processes end with the calling thread, however that ends."""
     stay_on_loopback()
     os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve sets off one of Ray's own.
     with without_api_server():
@@ -38,7 +38,7 @@ def start(cpus: int) -> None:
 def join(address: str) -> None:
     host, _, port = address.rpartition(":")
     try:
-        # Tried here first, since Ray would wait for minutes on a wrong address.
+        # The address is tried here first, since Ray would wait for minutes on a wrong one.
         with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as trial:
             if ipaddress.ip_address(trial.getpeername()[0]).is_loopback:
                 stay_on_loopback()
@@ -56,7 +56,7 @@ def _connect(address: str, **options: Any) -> None:
     # Ray warns that it cannot take SIGTERM from this thread, which is as it should be.
     logging.getLogger("ray._private.worker").addFilter(lambda record: "SIGTERM" not in str(record.msg))
     ray.init(address, configure_logging=False, **options)
-    # In place of Ray's, which prints the lines with a prefix and drops those that look alike.
+    # Ray's own handler prints the lines with a prefix and drops those that look alike.
     global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
     global_worker_stdstream_dispatcher.add_handler("headrace", _log_output)
     # The command is the HTTP server. A Serve that already runs keeps its own options.
@@ -65,8 +65,8 @@ def _connect(address: str, **options: Any) -> None:
 
 
 def _log_output(batch: Mapping[str, Any]) -> None:
-    """What Ray's processes write. A replica's events go on as they are."""
-    if batch["pid"] == "autoscaler":  # Its whole log, with a status table every few seconds.
+    """Logs what Ray's processes write. A replica's events go on as they are."""
+    if batch["pid"] == "autoscaler":  # It sends its whole log, with a status table every few seconds.
         return
     text = []
     for record in map(parse, (line.encode() for line in batch["lines"])):

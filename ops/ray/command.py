@@ -1,4 +1,4 @@
-"""`headrace serve --replicas`. The command's process is the gateway, so Ray's HTTP proxy is not needed."""
+"""Runs `headrace serve --replicas`. The command's process is the gateway, in place of Ray's HTTP proxy."""
 
 import asyncio
 import logging
@@ -16,48 +16,51 @@ from ray.serve.exceptions import RayServeException
 
 from ...pipeline import LoadError
 from ...pipeline.telemetry.events import emit
-from ..collector import resume_collector
-from ..server.catalogs import catalogs_loaded
-from ..server.listener import listening
-from ..server.process import limit_closing, run_service
+from ..http.listener import listening
+from ..server.catalog_files import catalogs_loaded
+from ..server.process import resume_gc, run_server, start_exit_timer
 from . import cluster
-from .app import replicas
-from .arguments import Arguments
-from .fleet import Fleet
-from .gateway import Gateway
-from .shares import reservation
+from .app import bind_replicas
+from .arguments import RayArguments
+from .gateway.app import GatewayApp
+from .gateway.lifecycle import GatewayLifecycle
+from .gateway.relay import Relay
+from .replica.resources import reservation
 
 
-def serve_replicas(arguments: Arguments, address: str | None, host: str, port: int) -> Exception | None:
-    """Gives the error that ended it, if any."""
-    # The same after a restart, which then replaces the replicas that a killed command left on a cluster.
+def serve_replicas(arguments: RayArguments, address: str | None, host: str, port: int) -> Exception | None:
+    """Returns the error that ended the server, if any."""
+    # A restart has the same name, and so replaces the replicas that a killed command left on a cluster.
     name = f"headrace-{socket.gethostname()}-{host}-{port or os.getpid()}"
-    fleet = Fleet(name, grace_seconds=arguments.grace_seconds)
-    gateway = Gateway(arguments, fleet)
+    lifecycle = GatewayLifecycle(name, grace_seconds=arguments.grace_seconds)
 
-    async def service() -> None:
-        resume_collector()
-        async with listening(gateway, host, port), _connected(arguments, address, name):
-            # From here on there are replicas to take down, so a signal no longer exits at once.
+    async def server() -> None:
+        resume_gc()
+        async with (
+            listening(GatewayApp(arguments, lifecycle), host, port),
+            _connected(arguments, address, name),
+        ):
+            # From here on there are replicas to take down, so a signal must not exit at once.
             for number in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, fleet.stop)
-            gateway.replicas = await asyncio.to_thread(_deploy, arguments, name)
-            await fleet.start()
-            if fleet.draining:
+                asyncio.get_running_loop().add_signal_handler(number, lifecycle.stop)
+            relay = Relay(await asyncio.to_thread(_deploy, arguments, name), by_prefix=arguments.prefix_cache)
+            lifecycle.begin(relay)
+            await lifecycle.wait_started()
+            if lifecycle.draining:
                 return
-            async with catalogs_loaded(gateway, arguments.catalog_files(), arguments.watch_catalogs):
-                fleet.opened = True
+            async with catalogs_loaded(relay, arguments.catalog_files(), arguments.watch_catalogs):
+                lifecycle.open()
                 emit(logging.INFO, "server.ready")
                 try:
-                    await fleet.follow()
+                    await lifecycle.wait_drained()
                 finally:
-                    gateway.close()
+                    relay.close()
 
-    return run_service(service(), fleet)
+    return run_server(server(), lifecycle)
 
 
 @asynccontextmanager
-async def _connected(arguments: Arguments, address: str | None, name: str) -> AsyncIterator[None]:
+async def _connected(arguments: RayArguments, address: str | None, name: str) -> AsyncIterator[None]:
     try:
         if address:
             await asyncio.to_thread(cluster.join, address)
@@ -65,14 +68,15 @@ async def _connected(arguments: Arguments, address: str | None, name: str) -> As
             await asyncio.to_thread(_start, arguments)
         yield
     finally:
-        limit_closing()
-        await asyncio.to_thread(_leave, name)
+        start_exit_timer()
+        await asyncio.to_thread(_disconnect, name)
 
 
-def _start(arguments: Arguments) -> None:
+def _start(arguments: RayArguments) -> None:
     each = reservation(arguments)
     # No machine will join this Ray, so replicas that do not fit would wait for ever.
-    if each["num_gpus"] and arguments.replicas > (gpus := torch.cuda.device_count()):
+    gpus = torch.cuda.device_count() if each["num_gpus"] else None
+    if gpus is not None and arguments.replicas > gpus:
         raise LoadError(
             f"--replicas is {arguments.replicas}, and each takes a GPU, of which this machine has {gpus}. "
             "Lower it, or give --device cpu."
@@ -80,12 +84,12 @@ def _start(arguments: Arguments) -> None:
     cluster.start(arguments.replicas * each["num_cpus"])
 
 
-def _deploy(arguments: Arguments, name: str) -> object:
-    target = serve.RunTarget(replicas(arguments, attempts=1), name=name, route_prefix=None)
+def _deploy(arguments: RayArguments, name: str) -> object:
+    target = serve.RunTarget(bind_replicas(arguments, attempts=1), name=name, route_prefix=None)
     return serve.run_many([target], wait_for_applications_running=False)[0]
 
 
-def _leave(name: str) -> None:
+def _disconnect(name: str) -> None:
     if ray.is_initialized():
         with suppress(RayError, RayServeException):
             serve.delete(name)

@@ -29,7 +29,7 @@ def without_api_server() -> Iterator[None]:
 
 
 def listen_on_node_address() -> None:
-    """For a deployment's constructor, after which Serve would open a gRPC port on every interface."""
+    """Call this in a deployment's constructor, or Serve then opens a gRPC port on every interface."""
     host = ray.util.get_node_ip_address()
     address = f"[{host}]:0" if ":" in host else f"{host}:0"
     vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port_to_grpc_server(server, address)

@@ -1,4 +1,4 @@
-"""A call to a deployment that has to get through, and does no harm if it gets through twice."""
+"""Retries a call to a deployment. The call must do no harm if it gets through twice."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -13,7 +13,7 @@ T = TypeVar("T")
 PAUSE_SECONDS = 1
 
 
-async def until_answered(call: Callable[[], Awaitable[T]]) -> T:
+async def call_with_retries(call: Callable[[], Awaitable[T]]) -> T:
     while True:
         with suppress(ActorDiedError, ActorUnavailableError, BackPressureError):
             return await call()

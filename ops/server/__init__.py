@@ -1,1 +1,1 @@
-"""What makes a service of an engine and an app: its life, its front door, its socket and its process."""
+"""What every server has, whatever its transport: options, a lifecycle, access control and metrics."""

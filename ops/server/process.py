@@ -1,6 +1,7 @@
-"""A service as the whole of a process: its signals, and an exit that nothing can hold up."""
+"""A server as the whole of a process: its signals, and an exit that nothing can hold up."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -8,27 +9,26 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
-from ...pipeline import Engine, HeadraceError
+from ...pipeline import HeadraceError
 from ...pipeline.telemetry.events import emit
-from ..collector import resume_collector
-from .lifecycle import Lifecycle
+from .lifecycle import EngineBackend, EngineLifecycle, Lifecycle
 
 _CLOSING_SECONDS = 20
 
 
-def run_service(service: Coroutine[Any, Any, None], life: Lifecycle) -> Exception | None:
-    """Runs it with SIGTERM and Ctrl-C going to the lifecycle. Gives the error that ended it, if any."""
+def run_server(server: Coroutine[Any, Any, None], lifecycle: Lifecycle[Any]) -> Exception | None:
+    """Runs the server with SIGTERM and Ctrl-C going to the lifecycle. Returns the error that ended it."""
 
     def stop() -> None:
-        if life.loading:  # No request is running, and a download or a read cannot be interrupted.
+        if lifecycle.loading:  # No request is running, and a download or a read cannot be interrupted.
             emit(logging.INFO, "server.stopped")
             _exit(0)
-        life.stop()
+        lifecycle.stop()
 
     async def main() -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop)
-        await service
+        await server
 
     try:
         asyncio.run(main())
@@ -39,23 +39,29 @@ def run_service(service: Coroutine[Any, Any, None], life: Lifecycle) -> Exceptio
     return None
 
 
-async def serve_to_the_end(life: Lifecycle, engine: Engine) -> None:
+async def serve_until_exit(lifecycle: EngineLifecycle, backend: EngineBackend) -> None:
     """After this the process has a limited time, since closing the engine waits for a step, stuck or not."""
-    resume_collector()
+    resume_gc()
     try:
-        await life.serve(engine)
+        await lifecycle.serve(backend)
     finally:
-        limit_closing()
+        start_exit_timer()
 
 
-def limit_closing() -> None:
+def resume_gc() -> None:
+    """Turns on the garbage collector, and keeps it from walking what imports and loading made."""
+    gc.freeze()
+    gc.enable()
+
+
+def start_exit_timer() -> None:
     timer = threading.Timer(_CLOSING_SECONDS, _give_up)
     timer.daemon = True
     timer.start()
 
 
-def loading_log() -> Callable[[str, float], None]:
-    """A `progress` for `Engine.open`, which logs each phase once."""
+def progress_logger() -> Callable[[str, float], None]:
+    """Returns a `progress` for `Engine.open`, which logs each phase once."""
     seen = set()
 
     def progress(phase: str, share: float) -> None:

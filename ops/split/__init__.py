@@ -1,6 +1,3 @@
 """Separate prefill and decode servers: hand-overs over gRPC. Needs the extra `grpc`."""
 
-from .. import grpc as _grpc  # noqa: F401  It says what to install.
-from .roles import DecodeRole, PrefillRole
-
-__all__ = ["DecodeRole", "PrefillRole"]
+from .. import grpc as _grpc  # noqa: F401  Its error says what to install.

@@ -1,13 +1,14 @@
 """A prefill server's hand-overs and peers as Prometheus metrics."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from ...pipeline.handover import Peer, PrefillSide
+from ...pipeline.handover import PrefillSide
+from ..server.metrics import field_counters, gauges
 
-# Fields of the side's totals, each under its own name.
+# These keys are fields of the side's totals, and give the metrics their names.
 _COUNTERS = {
     "handovers": "Times that a peer was given a request and its blocks.",
     "handover_seconds": "Time from offering those requests to sending their last blocks.",
@@ -20,17 +21,13 @@ _COUNTERS = {
 
 
 class HandoverMetrics(Collector):
-    def __init__(self, side: PrefillSide, peers: Sequence[Peer]) -> None:
+    def __init__(self, side: PrefillSide) -> None:
         self._totals = side.totals
-        self._peers = peers
+        self._peers = side.peers
 
     def collect(self) -> Iterator[Metric]:
-        for name, meaning in _COUNTERS.items():
-            yield CounterMetricFamily(f"headrace_{name}", meaning, getattr(self._totals, name))
-        up = GaugeMetricFamily("headrace_peer_up", "1 while the peer takes requests.", labels=["peer"])
-        load = GaugeMetricFamily("headrace_peer_requests", "The load of a peer that is up.", labels=["peer"])
-        for peer in self._peers:
-            up.add_metric([peer.name], peer.load is not None)
-            if peer.load is not None:
-                load.add_metric([peer.name], peer.load)
-        yield from (up, load)
+        yield from field_counters(self._totals, _COUNTERS)
+        loads = {peer.name: peer.load for peer in self._peers if peer.load is not None}
+        up = {peer.name: peer.name in loads for peer in self._peers}
+        yield gauges("peer_up", "1 while the peer takes requests.", "peer", up)
+        yield gauges("peer_requests", "The load of a peer that is up.", "peer", loads)

@@ -11,11 +11,11 @@ from google.protobuf.message import DecodeError
 from ...pipeline import InvalidRequest
 from ...pipeline.handover import Answer, Fingerprint, Offer, PeerError, Uplink
 from ...pipeline.telemetry.events import emit
-from ..grpc.errors import with_remedy
-from ..grpc.pings import ping_options
+from ..grpc.codec.errors import with_remedy
+from ..grpc.keepalive import keepalive_options
 from ..server.headers import request_id_from
+from .codec import SERVICE, decode_answer, decode_fingerprint, encode_offer
 from .v1 import handover_pb2 as pb
-from .wire import SERVICE, decode_answer, decode_fingerprint, encode_offer
 
 _RETRY_SECONDS = 1
 _OPTIONS = {
@@ -24,45 +24,42 @@ _OPTIONS = {
     "grpc.dns_min_time_between_resolutions_ms": 1000 * _RETRY_SECONDS,
     "grpc.enable_http_proxy": 0,  # A proxy in the environment is for the hub, and not for the cache.
 }
-# With these a peer has answered, but will not do until somebody changes it.
 _REFUSALS = {
     grpc.StatusCode.UNAUTHENTICATED: "the peers differ in their --api-key",
     grpc.StatusCode.UNIMPLEMENTED: f"it lacks {SERVICE}: another protocol version, or no --role decode",
 }
 
-_Call = grpc.aio.StreamStreamCall[pb.DecodeRequest, bytes]
+_Call = grpc.aio.StreamStreamCall[bytes, bytes]
+_Watch = grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
 
 
 class _Refused(PeerError):
-    pass
+    """The peer has answered, but is of no use until somebody changes it."""
 
 
 class RemotePeer:
     def __init__(self, address: str, own: Fingerprint, api_key: str | None, timeout: float) -> None:
         self.name = address
-        self.tried = asyncio.Event()  # It has answered once, or failed to.
+        self.tried = asyncio.Event()  # It is set once the peer has answered, or failed to.
         self._own = own
         self._timeout = timeout
         self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
         # Without pings, each new watch would go down a lost peer's connection, and none to its successor.
-        options = _OPTIONS | ping_options(every=timeout, patience=timeout)
+        options = _OPTIONS | keepalive_options(interval=timeout, timeout=timeout)
         self._channel = grpc.aio.insecure_channel(address, list(options.items()))
-        self._watch: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(
-            f"/{SERVICE}/Watch"
+        self._calls: set[asyncio.Timeout] = set()  # Expiring one of these ends the request that it is around.
+        self._other_requests: int | None = (
+            None  # These came from elsewhere. It is None while the peer is out.
         )
-        self._decode: grpc.aio.StreamStreamMultiCallable[pb.DecodeRequest, bytes] = (
-            self._channel.stream_stream(f"/{SERVICE}/Decode", pb.DecodeRequest.SerializeToString)
-        )
-        self._calls: set[asyncio.Timeout] = set()  # One around each request that it has. Expiring ends that.
-        self._others: int | None = None  # Its requests from elsewhere. None while it takes no more.
-        self._state: tuple[str, str | None] | None = None  # The last event, and its error.
+        self._state: str | None = None  # This is the last event that was logged of the peer.
+        self._error: str | None = None
 
     @property
     def load(self) -> int | None:
-        return None if self._others is None else self._others + len(self._calls)
+        return None if self._other_requests is None else self._other_requests + len(self._calls)
 
     async def watch(self) -> None:
-        """Runs until it is cancelled."""
+        """Follows the peer's status, and reconnects, until it is cancelled."""
         try:
             while True:
                 try:
@@ -73,7 +70,7 @@ class RemotePeer:
                     self._lose(logging.WARNING, "peer.lost", error)
                 await asyncio.sleep(_RETRY_SECONDS)
         finally:
-            self._others = None
+            self._other_requests = None
             await self._channel.close()
 
     @asynccontextmanager
@@ -82,7 +79,8 @@ class RemotePeer:
             message = pb.DecodeRequest(offer=encode_offer(offer))
         except InvalidRequest as error:
             raise PeerError(f"the request cannot be sent: {error}") from None
-        call = self._decode(metadata=[*self._metadata, ("x-request-id", request_id_from(offer.request_id))])
+        metadata = [*self._metadata, ("x-request-id", request_id_from(offer.request_id))]
+        call: _Call = self._channel.stream_stream(f"/{SERVICE}/Decode")(metadata=metadata)
         link = _Uplink(call, self._timeout)
         try:
             async with asyncio.timeout(None) as scope:
@@ -90,20 +88,21 @@ class RemotePeer:
                 await link.write(message)
                 yield link
         except TimeoutError:
-            raise PeerError(self._state and self._state[1]) from None
+            raise PeerError(self._error) from None
         finally:
             self._calls.discard(scope)
             call.cancel()
 
     async def _follow(self) -> None:
-        call = self._watch(b"", metadata=self._metadata)
+        watch: _Watch = self._channel.unary_stream(f"/{SERVICE}/Watch")
+        call = watch(b"", metadata=self._metadata)
         try:
             while True:
                 async with asyncio.timeout(self._timeout):
                     data = await call.read()
                 if not isinstance(data, bytes):
                     raise PeerError("it has stopped")
-                self._note(pb.Status.FromString(data))
+                self._update(pb.Status.FromString(data))
         except TimeoutError:
             raise PeerError(f"it has been silent for {self._timeout:g} s (--peer-timeout)") from None
         except DecodeError as error:
@@ -115,32 +114,34 @@ class RemotePeer:
         finally:
             call.cancel()
 
-    def _note(self, status: pb.Status) -> None:
+    def _update(self, status: pb.Status) -> None:
         theirs = decode_fingerprint(status.fingerprint)
         if status.unhealthy:
             raise PeerError(status.unhealthy)
         if status.closed:
-            self._others = None
-            self._enter(logging.INFO, "peer.closed", status.closed)
+            self._other_requests = None
+            self._set_state(logging.INFO, "peer.closed", status.closed)
         elif mismatch := self._own.mismatch(theirs):
             raise _Refused(mismatch)
         else:
-            self._others = max(0, status.requests - len(self._calls))
-            if self._enter(logging.INFO, "peer.connected") and (difference := self._own.difference(theirs)):
+            self._other_requests = max(0, status.requests - len(self._calls))
+            difference = self._own.difference(theirs)
+            if self._set_state(logging.INFO, "peer.connected") and difference:
                 warning = f"{difference}, so answers may differ in the last bits from one server's"
                 emit(logging.WARNING, "peer.differs", peer=self.name, error=warning)
 
     def _lose(self, level: int, event: str, error: PeerError) -> None:
-        self._others = None
-        self._enter(level, event, str(error))
+        self._other_requests = None
+        self._set_state(level, event, str(error))
         while self._calls:
             self._calls.pop().reschedule(0)
 
-    def _enter(self, level: int, event: str, error: str | None = None) -> bool:
-        """Logs a change of state. A peer that stays lost is none, whatever the next attempt's error."""
+    def _set_state(self, level: int, event: str, error: str | None = None) -> bool:
+        """Logs a new state, and says whether it was new. A lost peer's next error is no new state."""
         self.tried.set()
-        before, self._state = self._state, (event, error)
-        if changed := before != self._state and not (before and before[0] == event == "peer.lost"):
+        changed = event != self._state or (error != self._error and event != "peer.lost")
+        self._state, self._error = event, error
+        if changed:
             emit(level, event, peer=self.name, **{"error": error} if error else {})
         return changed
 
@@ -158,7 +159,7 @@ class _Uplink:
     async def write(self, message: pb.DecodeRequest) -> None:
         try:
             async with asyncio.timeout(self._timeout):
-                await self._call.write(message)
+                await self._call.write(message.SerializeToString())
         except TimeoutError:
             raise PeerError(f"it has read nothing for {self._timeout:g} s (--peer-timeout)") from None
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
@@ -166,7 +167,8 @@ class _Uplink:
 
     async def receive(self) -> Answer:
         try:
-            if isinstance(data := await self._call.read(), bytes):
+            data = await self._call.read()
+            if isinstance(data, bytes):
                 return decode_answer(pb.DecodeResponse.FromString(data))
         except (DecodeError, ValueError) as error:
             raise PeerError(f"its answer is malformed: {error}") from None

@@ -10,44 +10,47 @@ from google.protobuf.message import DecodeError
 from ...pipeline import InvalidRequest, RequestTimeout
 from ...pipeline.handover import Answer, DecodeSide
 from ...pipeline.runtime.mailbox import Aborted
-from ..grpc.door import Context, Door
+from ..grpc.interceptor import AccessInterceptor, Context
+from .codec import SERVICE, decode_offer, encode_answer, encode_fingerprint
 from .v1 import handover_pb2 as pb
-from .wire import SERVICE, decode_offer, encode_answer, encode_fingerprint
 
 STATUS_SECONDS = 0.25
 
 
-class Handover:
+class HandoverService:
     name = SERVICE
-    side: DecodeSide  # Set before the lifecycle begins to serve.
 
-    def __init__(self, door: Door, timeout: float) -> None:
-        self._door = door
-        self._life = door.life
+    def __init__(self, interceptor: AccessInterceptor, timeout: float) -> None:
+        self._interceptor = interceptor
+        self._lifecycle = interceptor.lifecycle
         self._timeout = timeout
 
-    def add_to(self, server: grpc.aio.Server) -> None:
-        # Without deserializers, so that nothing is parsed before the key is checked.
-        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+    def methods(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
+        # They have no deserializers, so that nothing is parsed before the key is checked.
+        return {
             "Watch": grpc.unary_stream_rpc_method_handler(self._watch, None, pb.Status.SerializeToString),
             "Decode": grpc.stream_stream_rpc_method_handler(
                 self._decode, None, pb.DecodeResponse.SerializeToString
             ),
         }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(self.name, methods)])
+
+    @property
+    def _side(self) -> DecodeSide:
+        assert self._lifecycle.backend.decode_side
+        return self._lifecycle.backend.decode_side
 
     async def _watch(self, request: bytes, context: Context) -> None:
-        while self._life.loading:  # This says no more than the probes, which need no key either.
-            await self._report(context, pb.Status(closed=self._life.why_closed()))
-        async with self._door.call(context, f"gRPC /{self.name}/Watch"):
-            fingerprint = encode_fingerprint(self.side.fingerprint)
-        # Outside the door, or a drain would wait for the watch.
-        while stats := self._life.stats():
+        while self._lifecycle.loading:  # This says no more than the probes, which need no key either.
+            await self._report(context, pb.Status(closed=self._lifecycle.closed_reason()))
+        async with self._interceptor.intercept(context, f"{self.name}/Watch"):
+            fingerprint = encode_fingerprint(self._side.fingerprint)
+        # The loop is outside that block, or a drain would wait for the watch.
+        while stats := self._lifecycle.stats():
             status = pb.Status(
                 fingerprint=fingerprint,
                 requests=stats.requests_running + stats.requests_waiting,
-                closed=self._life.why_closed(),
-                unhealthy=self._life.why_unhealthy(),
+                closed=self._lifecycle.closed_reason(),
+                unhealthy=self._lifecycle.unhealthy_reason(),
             )
             await self._report(context, status)
 
@@ -56,9 +59,9 @@ class Handover:
         await asyncio.sleep(STATUS_SECONDS)
 
     async def _decode(self, requests: AsyncIterator[bytes], context: Context) -> None:
-        async with self._door.call(context, f"gRPC /{self.name}/Decode") as request_id:
+        async with self._interceptor.intercept(context, f"{self.name}/Decode") as request_id:
             link = _Downlink(context, self._timeout)
-            await self.side.serve(decode_offer((await link.read("offer")).offer, request_id), link)
+            await self._side.serve(decode_offer((await link.read("offer")).offer, request_id), link)
 
 
 class _Downlink:

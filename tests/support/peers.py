@@ -1,21 +1,63 @@
 """Prefill and decode servers on loopback."""
 
 import asyncio
+import fcntl
+import sys
+import tempfile
+import uuid
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from headrace.ops.grpc import Client
-from headrace.ops.server.front import Front
-from headrace.ops.server.lifecycle import Lifecycle
-from headrace.ops.split import PrefillRole
-from headrace.pipeline import Engine
+from headrace.ops.server.lifecycle import EngineLifecycle
+from headrace.ops.server.metrics import Metrics
+from headrace.ops.split.roles import open_prefill
 from support.commands import PATIENCE, launched
 from support.handover import SETTINGS
 
 KEY = "sesame"
 _FLAGS = "--port", 0, "--grpc-port", 0, "--kv-cache-tokens", 16384, "--threads", 1, "--api-key", KEY
+_HOLD_FILE = str(Path(tempfile.gettempdir(), "headrace-hold-{}"))
+# This is the command with a dispatcher that `holding` can stop. The event loop goes on meanwhile.
+_HOLDABLE = f"""
+import asyncio, collections, contextlib, fcntl, os
+from headrace.ops.cli import main
+from headrace.stages.dispatcher import Dispatcher
+
+dispatch, steps_by_hold = Dispatcher.__call__, collections.Counter()
+
+async def dispatch_unless_held(self, step):
+    with contextlib.suppress(FileNotFoundError), open({_HOLD_FILE!r}.format(os.getpid())) as file:
+        hold = file.read()
+        steps_by_hold[hold] += 1
+        if steps_by_hold[hold] > 20:
+            await asyncio.to_thread(fcntl.flock, file, fcntl.LOCK_SH)
+    return await dispatch(self, step)
+
+Dispatcher.__call__ = dispatch_unless_held
+main()
+"""
+
+
+@contextmanager
+def holding(decoder):
+    """The decode server settles at most 20 more steps until the block ends, or calls what it is given."""
+    path = Path(_HOLD_FILE.format(decoder.process.pid))
+    with path.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        print(uuid.uuid4(), file=file, flush=True)  # The server counts each hold's steps apart.
+
+        def release():
+            path.unlink(missing_ok=True)
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+        try:
+            yield release
+        finally:
+            release()
 
 
 def address_of(server):
@@ -30,8 +72,10 @@ def client_of(server):
 def split_servers(model, peers=1, *, prefill_flags=(), decode_flags=()):
     """A prefill server and its peers, all connected. They load side by side, and may log no traceback."""
     with ExitStack() as stack:
-        flags = "--role", "decode", *decode_flags
-        decoders = [stack.enter_context(launched(model, *_FLAGS, *flags)) for _ in range(peers)]
+        flags, program = ["--role", "decode", *decode_flags], (sys.executable, "-c", _HOLDABLE)
+        decoders = [
+            stack.enter_context(launched(model, *_FLAGS, *flags, program=program)) for _ in range(peers)
+        ]
         flags = [word for each in decoders for word in ("--decode-peer", address_of(each))]
         prefill = stack.enter_context(launched(model, *_FLAGS, "--role", "prefill", *flags, *prefill_flags))
         prefill.wait_for("server.ready")
@@ -45,11 +89,8 @@ def split_servers(model, peers=1, *, prefill_flags=(), decode_flags=()):
 @asynccontextmanager
 async def embedded_prefill(model, *addresses, key=KEY, seconds=PATIENCE, **settings):
     """The prefill role in this process, which starts much sooner than a server."""
-    role = PrefillRole(addresses, key, seconds)
-    async with (
-        Engine.open(model, **SETTINGS | settings) as engine,
-        role.played_by(engine, Front(Lifecycle())),
-    ):
+    metrics = Metrics(EngineLifecycle())
+    async with open_prefill(addresses, key, seconds, model, metrics, **SETTINGS | settings) as (engine, _):
         yield engine
 
 

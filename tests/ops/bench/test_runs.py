@@ -9,9 +9,9 @@ from aiohttp.test_utils import TestServer as Stub
 
 from headrace.ops.bench import report
 from headrace.ops.bench.driver import Driver, Reply, Round
-from headrace.ops.bench.embedded import Embedded
+from headrace.ops.bench.embedded import EngineTarget
 from headrace.ops.bench.load import BenchError, Lengths, Load
-from headrace.ops.bench.remote import Remote
+from headrace.ops.bench.remote import ServerTarget
 from support.checkpoints import VOCAB_SIZE
 from support.commands import PATIENCE, run
 
@@ -53,8 +53,8 @@ def piece(finish_reason=None, index=0):
 async def test_both_targets_count_what_the_load_asks_for(change, engine, server):
     load = replace(LOAD, **change)
     requests = load.draw(VOCAB_SIZE)
-    async with Remote.open(server.url, None, None, VOCAB_SIZE) as remote:
-        for target in (remote, Embedded(engine, 30000)):
+    async with ServerTarget.open(server.url, None, None, VOCAB_SIZE) as remote:
+        for target in (remote, EngineTarget(engine, 30000)):
             found = await measured(target, load)
             assert found["outcomes"] == {"complete": 5, "short": 0, "failed": 0}
             assert found["totals"] == {
@@ -68,8 +68,8 @@ async def test_both_targets_count_what_the_load_asks_for(change, engine, server)
 
 @pytest.mark.parametrize("form", ["text", "chat"])
 async def test_words_reach_both_targets(form, engine, server):
-    async with Remote.open(f"{server.url}/v1/", None, None, VOCAB_SIZE) as remote:
-        for target in (remote, Embedded(engine, 30000)):
+    async with ServerTarget.open(f"{server.url}/v1/", None, None, VOCAB_SIZE) as remote:
+        for target in (remote, EngineTarget(engine, 30000)):
             assert (await measured(target, replace(ONE, form=form)))["outcomes"]["complete"] == 1
 
 
@@ -89,7 +89,7 @@ async def test_as_many_requests_are_in_progress_as_there_are_clients():
     class Counting:
         vocabulary, now, most = 100, 0, 0
 
-        async def ask(self, load, request, reply):
+        async def send(self, load, request, reply):
             self.now += 1
             self.most = max(self.most, self.now)
             await asyncio.sleep(0)
@@ -132,7 +132,7 @@ async def test_a_bad_reply_is_counted_and_shown(response, n, outcome, error):
     async def answer(request):
         return response()
 
-    async with stub(answer) as url, Remote.open(url, "m", None, 100) as remote:
+    async with stub(answer) as url, ServerTarget.open(url, "m", None, 100) as remote:
         found = await measured(remote, replace(ONE, n=n))
     shown = "\n".join(report.lines(found))
     assert f"1 {outcome}" in shown
@@ -143,7 +143,7 @@ async def test_a_reply_that_never_comes_has_failed():
     class Silent:
         vocabulary = 100
 
-        async def ask(self, load, request, reply):
+        async def send(self, load, request, reply):
             await asyncio.Event().wait()
 
     assert "--timeout" in (await measured(Silent(), ONE, patience=0))["requests"][0]["error"]

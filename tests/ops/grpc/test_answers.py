@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from headrace.ops.grpc.results import decode_result
+from headrace.ops.grpc.codec.results import decode_result
 from headrace.ops.grpc.v1 import generation_pb2 as pb
 from headrace.pipeline import Engine, GenerationConfig, InputEmbedding, InvalidRequest
 from support.checkpoints import random_tokens

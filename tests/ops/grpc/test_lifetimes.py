@@ -12,26 +12,27 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from headrace.ops.grpc import Client, generation
 from headrace.ops.grpc.server import listening
 from headrace.ops.grpc.v1 import generation_pb2 as pb
-from headrace.ops.server.front import Front
-from headrace.ops.server.lifecycle import Lifecycle
+from headrace.ops.http.app import create_app
+from headrace.ops.server.access import AccessControl
+from headrace.ops.server.lifecycle import EngineBackend, EngineLifecycle
 from headrace.pipeline import Engine, EngineClosed, Overloaded, RequestFailed, RequestTimeout
 from support.rpc import refusal
 from support.sameness import until_idle
-from support.steering import Gate
+from support.waiting import held, until
 
 SERVICES = ("", "headrace.v1.Generation", "liveness")
 
 
 @dataclass
 class Service:
-    life: Lifecycle
+    lifecycle: EngineLifecycle
     address: str
     client: Client
     health: HealthStub
 
     @asynccontextmanager
     async def serving(self, engine):
-        task = asyncio.create_task(self.life.serve(engine))
+        task = asyncio.create_task(self.lifecycle.serve(EngineBackend(engine, create_app(engine))))
         await asyncio.sleep(0)
         try:
             yield task
@@ -46,13 +47,13 @@ class Service:
 
 @pytest.fixture
 async def loading():
-    life = Lifecycle(grace_seconds=3600)
+    lifecycle = EngineLifecycle(grace_seconds=3600)
     async with (
-        listening(Front(life, api_key="sesame"), "127.0.0.1", 0) as address,
+        listening(AccessControl(lifecycle, api_key="sesame"), "127.0.0.1", 0) as address,
         Client.open(address, api_key="sesame") as client,
         grpc.aio.insecure_channel(address) as channel,
     ):
-        yield Service(life, address, client, HealthStub(channel))
+        yield Service(lifecycle, address, client, HealthStub(channel))
 
 
 @pytest.fixture
@@ -61,20 +62,8 @@ async def service(loading, engine):
         yield loading
 
 
-@asynccontextmanager
-async def held(engine):
-    """No request moves until the block ends, or calls the function that it is given."""
-    with Gate() as gate:
-        holder = asyncio.create_task(engine.generate("Hold", max_new_tokens=1, logits_processors=[gate]))
-        await gate.reached.wait()
-        yield gate.__exit__
-    await holder
-
-
 async def until_ended(engine, outcome):
-    async with asyncio.timeout(30):
-        while not engine.stats().requests_ended[outcome]:  # noqa: ASYNC110
-            await asyncio.sleep(0)
+    await until(lambda: engine.stats().requests_ended[outcome])
 
 
 async def test_health_and_calls_follow_the_lifecycle(loading, engine):
@@ -91,7 +80,7 @@ async def test_health_and_calls_follow_the_lifecycle(loading, engine):
             held(engine) as release,
             loading.client.stream("Hello", max_new_tokens=9, ignore_eos=True) as running,
         ):
-            loading.life.stop()
+            loading.lifecycle.stop()
             seen.append(await watch.read())
             assert await loading.healthy() == [False, False, True]
             with pytest.raises(EngineClosed, match="shutting down"):
@@ -197,7 +186,7 @@ async def test_a_closed_client_ends_its_streams(service, engine):
 
 
 async def test_a_server_that_has_gone_is_a_closed_engine():
-    async with listening(Front(Lifecycle()), "127.0.0.1", 0) as address:
+    async with listening(AccessControl(EngineLifecycle()), "127.0.0.1", 0) as address:
         pass
     async with Client.open(address) as client:
         with pytest.raises(EngineClosed, match="connect"):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.ops.grpc.options import decode_options, encode_options
+from headrace.ops.grpc.codec.options import decode_options, encode_options
 from headrace.ops.grpc.v1 import generation_pb2 as pb
 from headrace.pipeline import GenerationConfig, InputEmbedding, Item, Result, Sequence, Update, Usage
 

@@ -9,8 +9,9 @@ from typer.testing import CliRunner
 
 from headrace.ops.cli.app import app
 from headrace.ops.grpc import Client, Unauthenticated
+from headrace.ops.grpc.codec.values import MAX_ENTRIES, MAX_TOKEN_IDS
 from headrace.ops.grpc.v1 import generation_pb2 as pb
-from headrace.ops.grpc.values import MAX_ENTRIES, MAX_REQUEST_BYTES, MAX_TOKEN_IDS
+from headrace.ops.server.wire import MAX_BODY_BYTES
 from headrace.pipeline import InvalidRequest
 from support.commands import launched
 from support.processors import raising
@@ -87,10 +88,10 @@ async def test_a_call_needs_the_key(key, grpc_server, address):
 
 async def test_the_size_limit_is_the_same_on_both_sides(grpc_server, address, client):
     with pytest.raises(InvalidRequest, match="characters"):  # It has reached the engine.
-        await client.generate("a" * (MAX_REQUEST_BYTES - 11))
-    with pytest.raises(InvalidRequest, match=f"has {MAX_REQUEST_BYTES + 1:,} bytes"):
-        await client.generate("a" * (MAX_REQUEST_BYTES - 10))
-    error = await refusal(address, bytes(MAX_REQUEST_BYTES + 1), metadata=[("x-request-id", "huge")])
+        await client.generate("a" * (MAX_BODY_BYTES - 11))
+    with pytest.raises(InvalidRequest, match=f"has {MAX_BODY_BYTES + 1:,} bytes"):
+        await client.generate("a" * (MAX_BODY_BYTES - 10))
+    error = await refusal(address, bytes(MAX_BODY_BYTES + 1), metadata=[("x-request-id", "huge")])
     assert error.code() == StatusCode.RESOURCE_EXHAUSTED
     grpc_server.wait_for("request.rejected", request_id="huge")
 

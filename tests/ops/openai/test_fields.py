@@ -7,8 +7,8 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionParams
 
 from headrace.ops.openai.completions import MAX_PROMPTS
-from headrace.ops.openai.fields import ChatFields
-from headrace.ops.openai.options import HTTP_NAMES
+from headrace.ops.openai.protocol.options import HTTP_NAMES
+from headrace.ops.openai.protocol.requests import ChatRequest
 from headrace.pipeline import GenerationConfig
 from support.checkpoints import CONTEXT
 from support.replies import events, strict
@@ -34,7 +34,7 @@ async def test_each_field_of_openais_and_of_the_engines_is_described_and_may_be_
     described = schemas[body["schema"]["$ref"].rpartition("/")[2]]["properties"]
     options = {HTTP_NAMES.get(name, name) for name in GenerationConfig.model_fields}
     names = options | params.__annotations__.keys()
-    assert names - described.keys() <= {"logits_processors", "tools", "top_logprobs", *ChatFields.refused}
+    assert names - described.keys() <= {"logits_processors", "tools", "top_logprobs", *ChatRequest.refused}
 
     nulls = dict.fromkeys([*described, *params.__annotations__])
     plain, padded = [await client.post(route, json=each | LEAST[route]) for each in ({}, nulls)]
@@ -56,7 +56,7 @@ async def test_fields_that_cannot_change_the_result_do_not(client):
 
 
 REFUSED = [
-    *((CHAT, {name: "x"}, name) for name in ChatFields.refused),
+    *((CHAT, {name: "x"}, name) for name in ChatRequest.refused),
     (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
     (CHAT, {"verbosity": "low"}, "verbosity"),
     (CHAT, {"messages": None}, "messages"),

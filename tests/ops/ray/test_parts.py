@@ -1,4 +1,4 @@
-"""What needs no running Ray: arguments, shares of a machine, affinity and the ledger."""
+"""What needs no running Ray: arguments, shares of a machine, affinity and the catalog log."""
 
 import json
 import socket
@@ -11,12 +11,13 @@ from ray.exceptions import ActorDiedError
 from typer.testing import CliRunner
 
 from headrace.ops.cli.app import app
-from headrace.ops.ray import cluster, retry, shares
-from headrace.ops.ray.affinity import session_id
+from headrace.ops.ray import cluster, retry
 from headrace.ops.ray.app import build
-from headrace.ops.ray.arguments import Arguments
-from headrace.ops.ray.catalogs import Catalogs
-from headrace.ops.ray.ledger import Change, Changes
+from headrace.ops.ray.arguments import RayArguments
+from headrace.ops.ray.gateway.affinity import session_id
+from headrace.ops.ray.replica import catalog_log, resources
+from headrace.ops.ray.replica.catalog_log import CatalogChange, CatalogLog
+from headrace.ops.ray.replica.catalog_sync import CatalogSync
 from headrace.pipeline import Engine, InvalidRequest, LoadError
 from headrace.pipeline.startup import sizing
 
@@ -32,7 +33,7 @@ def test_strings_mean_what_a_config_files_values_do():
         "catalog": ["a=b", "c=d"],
     }
     strings = {name: str(value) for name, value in typed.items()} | {"catalog": "a=b c=d"}
-    assert Arguments.read({"model": "7"} | strings) == Arguments.read({"model": "7"} | typed)
+    assert RayArguments.read({"model": "7"} | strings) == RayArguments.read({"model": "7"} | typed)
 
 
 @pytest.mark.parametrize(
@@ -103,16 +104,16 @@ def test_a_replica_takes_its_share_of_a_machine(monkeypatch, given, reserved, re
     context = SimpleNamespace(get_assigned_resources=lambda: reserved, get_node_id=lambda: "here")
     nodes = [{"NodeID": "here", "Resources": {"CPU": 16, "GPU": 2}}]
     monkeypatch.setattr(
-        shares, "ray", SimpleNamespace(get_runtime_context=lambda: context, nodes=lambda: nodes)
+        resources, "ray", SimpleNamespace(get_runtime_context=lambda: context, nodes=lambda: nodes)
     )
-    monkeypatch.setattr(shares, "usable_cores", lambda: 16)
-    settings = shares.own_settings(Arguments.read({"model": "any"} | given), replicas)
+    monkeypatch.setattr(resources, "usable_cores", lambda: 16)
+    settings = resources.replica_settings(RayArguments.read({"model": "any"} | given), replicas)
     assert {name: settings.get(name) for name in expected} == expected
 
 
 def test_the_builder_isolates_grammars_as_the_command_does():
-    assert Arguments.read({"model": "any"}).engine_settings() == {"isolate_grammars": True}
-    assert Arguments.read({"model": "any", "isolate_grammars": "false"}).engine_settings() == {}
+    assert RayArguments.read({"model": "any"}).engine_settings() == {"isolate_grammars": True}
+    assert RayArguments.read({"model": "any", "isolate_grammars": "false"}).engine_settings() == {}
 
 
 async def test_a_share_of_the_memory_is_as_a_smaller_machine(tiny, monkeypatch):
@@ -151,40 +152,45 @@ def test_a_request_with_no_block_to_reuse_has_no_session():
     assert {*odd, *short} == {""}
 
 
+@pytest.fixture(autouse=True)
+def outside_serve(monkeypatch):
+    monkeypatch.setattr(catalog_log, "listen_on_node_address", lambda: None)
+
+
 class Handle:
-    """Calls a ledger as Serve's handle does."""
+    """Calls a log as Serve's handle does."""
 
     def __init__(self):
-        self.ledger = Changes()
+        self.log = CatalogLog()
 
     def __getattr__(self, method):
-        return SimpleNamespace(remote=getattr(self.ledger, method))
+        return SimpleNamespace(remote=getattr(self.log, method))
 
 
-async def test_a_change_outlasts_a_ledger_that_dies_as_it_is_told(engine, monkeypatch):
+async def test_a_change_outlasts_a_log_that_dies_as_it_is_told(engine, monkeypatch):
     async def die(change):
-        handle.ledger = Changes()
+        handle.log = CatalogLog()
         raise ActorDiedError
 
     monkeypatch.setattr(retry, "PAUSE_SECONDS", 0)
     handle = Handle()
-    handle.ledger.record = die
-    await Catalogs(engine, handle).load(Change(name="a", content=b"mug", file="a.txt"))
-    news, _ = await handle.ledger.compare({})
+    handle.log.record = die
+    await CatalogSync(engine, handle).load(CatalogChange(name="a", content=b"mug", file="a.txt"))
+    news, _ = await handle.log.compare({})
     assert [change.content for change in news] == [b"mug"]
 
 
-async def test_a_lost_ledger_is_refilled_for_later_replicas(tiny, engine):
+async def test_a_lost_log_is_refilled_for_later_replicas(tiny, engine):
     handle = Handle()
-    first = Catalogs(engine, handle)
-    await first.load(Change(name="a", content=b"mug\ncup", file="a.txt"))
-    await first.load(Change(name="b", content=b'{"items": ["old"]}'))
-    handle.ledger = Changes()
-    await first.load(Change(name="b", content=b'{"items": ["new"], "ids": [4]}'))
+    first = CatalogSync(engine, handle)
+    await first.load(CatalogChange(name="a", content=b"mug\ncup", file="a.txt"))
+    await first.load(CatalogChange(name="b", content=b'{"items": ["old"]}'))
+    handle.log = CatalogLog()
+    await first.load(CatalogChange(name="b", content=b'{"items": ["new"], "ids": [4]}'))
     with pytest.raises(InvalidRequest, match=r"^/shop/a\.txt"):
-        await first.load(Change(name="a", content=b"", file="/shop/a.txt"))
+        await first.load(CatalogChange(name="a", content=b"", file="/shop/a.txt"))
     revision = await first.catch_up()
     async with Engine.open(tiny, kv_cache_tokens=64) as later:
-        assert await Catalogs(later, handle).catch_up() == revision
+        assert await CatalogSync(later, handle).catch_up() == revision
         assert later.catalogs() == engine.catalogs()
         assert [info.items for info in later.catalogs()] == [2, 1]

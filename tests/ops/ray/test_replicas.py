@@ -71,7 +71,7 @@ def proxy_port():
 
 
 @pytest.fixture(scope="module")
-def fleet(model, watched, env, proxy_port):
+def gateway(model, watched, env, proxy_port):
     program = sys.executable, "-c", ROOMY.format(port=proxy_port)
     flags = "--replicas 2 --replica-requests 2 --max-requests 2 --served-model-name tiny --watch-catalogs"
     flags += f" --port 0 --api-key sesame --admin-key admin --kv-cache-tokens {CONTEXT} --grace-seconds 3600"
@@ -81,17 +81,17 @@ def fleet(model, watched, env, proxy_port):
 
 
 @pytest.fixture
-def client(fleet):
+def client(gateway):
     http = httpx.Client(trust_env=False)
     options = {"api_key": "sesame", "max_retries": 0, "timeout": PATIENCE, "http_client": http}
-    with openai.OpenAI(base_url=f"{fleet.url}/v1", **options) as client:
+    with openai.OpenAI(base_url=f"{gateway.url}/v1", **options) as client:
         yield client
 
 
 @pytest.fixture
-def http(fleet):
+def http(gateway):
     key = {"Authorization": "Bearer sesame"}
-    with httpx.Client(base_url=fleet.url, headers=key, timeout=PATIENCE, trust_env=False) as http:
+    with httpx.Client(base_url=gateway.url, headers=key, timeout=PATIENCE, trust_env=False) as http:
         yield http
 
 
@@ -132,12 +132,15 @@ def catalogs(http, routes):
     return [{each["name"]: each["version"] for each in page} for page in pages]
 
 
-def processes(fleet):
-    return [psutil.Process(fleet.process.pid), *psutil.Process(fleet.process.pid).children(recursive=True)]
+def processes(gateway):
+    return [
+        psutil.Process(gateway.process.pid),
+        *psutil.Process(gateway.process.pid).children(recursive=True),
+    ]
 
 
-def listening(fleet):
-    for process in processes(fleet):
+def listening(gateway):
+    for process in processes(gateway):
         with suppress(psutil.NoSuchProcess):
             yield from (each.laddr.ip for each in process.net_connections() if each.status == "LISTEN")
 
@@ -159,13 +162,13 @@ async def test_each_replica_answers_as_one_embedded_engine(model, client, http):
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == chat.text
 
 
-def test_replicas_share_the_cores_and_ray_stays_on_loopback(fleet):
-    assert fleet.wait_for("engine.ready")["threads"] == max(1, usable_cores() // 2)
-    assert {is_loopback(address) for address in listening(fleet)} == {True}
-    assert not any("dashboard.py" in " ".join(each.cmdline()) for each in processes(fleet))
+def test_replicas_share_the_cores_and_ray_stays_on_loopback(gateway):
+    assert gateway.wait_for("engine.ready")["threads"] == max(1, usable_cores() // 2)
+    assert {is_loopback(address) for address in listening(gateway)} == {True}
+    assert not any("dashboard.py" in " ".join(each.cmdline()) for each in processes(gateway))
 
 
-def test_keys_refusals_and_probes_are_the_plain_servers(fleet, http):
+def test_keys_refusals_and_probes_are_the_plain_servers(gateway, http):
     nobody = {"Authorization": ""}
     statuses = [http.get(route, headers=nobody).status_code for route in ("/health", "/ready", "/v1/models")]
     assert statuses == [200, 200, 401]
@@ -175,7 +178,7 @@ def test_keys_refusals_and_probes_are_the_plain_servers(fleet, http):
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "top_p")
     assert refused.headers.get_list("x-request-id") == ["mine"]
     replica = refused.headers["x-replica-id"]
-    fleet.wait_for("request.rejected", request_id="mine", replica=replica)
+    gateway.wait_for("request.rejected", request_id="mine", replica=replica)
     families = {each.name: each.samples for each in text_string_to_metric_families(http.get("/metrics").text)}
     assert {each.labels["replica"] for each in families["headrace_ready"]} == {"gateway", *sessions(http)}
     counted = [
@@ -195,7 +198,7 @@ def test_a_common_prefix_finds_the_replica_that_has_it(client):
     assert [ask(f"{prefix} second") for prefix in prefixes] == [(home, 64) for home in homes]
 
 
-def test_full_replicas_spill_queue_and_refuse_until_clients_leave(fleet, client, http):
+def test_full_replicas_spill_queue_and_refuse_until_clients_leave(gateway, client, http):
     same = {"x-session-id": "same"}
     streams = [client.completions.create(**ENDLESS, stream=True, extra_headers=same) for _ in range(4)]
     homes = [stream.response.headers["x-replica-id"] for stream in streams]
@@ -205,57 +208,57 @@ def test_full_replicas_spill_queue_and_refuse_until_clients_leave(fleet, client,
         next(as_completed(more))
         for stream in streams:
             stream.close()
-            fleet.wait_for("request.aborted", request_id=stream.response.headers["x-request-id"])
+            gateway.wait_for("request.aborted", request_id=stream.response.headers["x-request-id"])
     assert sorted(each.result().status_code for each in more) == [200, 200, 429]
 
 
-def test_a_catalog_swap_reaches_every_replica(fleet, http, watched):
+def test_a_catalog_swap_reaches_every_replica(gateway, http, watched):
     routes = sessions(http)
     first, second = routes.values()
-    before = fleet.wait_for("catalog.loaded")["version"]
+    before = gateway.wait_for("catalog.loaded")["version"]
     put = http.put("/v1/catalogs/put", json={"items": ["tea"]}, headers=ADMIN | first).json()["version"]
     assert http.put("/v1/catalogs/put", json={"items": []}, headers=ADMIN | second).status_code == 400
     assert catalogs(http, routes) == [{"put": put, "watched": before}] * 2
     http.put("/v1/catalogs/gone", json={"items": ["x"]}, headers=ADMIN | first).raise_for_status()
     http.delete("/v1/catalogs/gone", headers=ADMIN | second).raise_for_status()
     watched.write_text("id,text\n8,cup\n9,pot\n")
-    after = fleet.wait_for("catalog.loaded", items=2)["version"]
+    after = gateway.wait_for("catalog.loaded", items=2)["version"]
     watched.write_text("id,text\n")  # Replicas that start from now on must not read this.
-    assert str(watched) in fleet.wait_for("catalog.refused")["error"]
+    assert str(watched) in gateway.wait_for("catalog.refused")["error"]
     assert catalogs(http, routes) == [{"put": put, "watched": after}] * 2
 
 
-def test_a_killed_replica_is_replaced_by_one_with_the_catalogs(fleet, client, http):
+def test_a_killed_replica_is_replaced_by_one_with_the_catalogs(gateway, client, http):
     routes = sessions(http)
     http.put("/v1/catalogs/kept", json={"items": ["jug"]}, headers=ADMIN).raise_for_status()
     before = catalogs(http, routes)
     victim = next(iter(routes))
     with client.completions.create(**ENDLESS, stream=True, extra_headers=routes[victim]) as stream:
         next(stream)
-        os.kill(fleet.wait_for("replica.ready", replica=victim)["pid"], signal.SIGKILL)
+        os.kill(gateway.wait_for("replica.ready", replica=victim)["pid"], signal.SIGKILL)
         with pytest.raises(openai.APIError, match="replica that had this request has stopped"):
             list(stream)
     for headers in [*routes.values()] * 4:
         options = {"extra_body": {"catalog": "kept"}, "extra_headers": headers}
         assert client.completions.create(model="tiny", prompt="A", **options).choices[0].text == "jug"
     assert [http.get(route).status_code for route in ("/health", "/ready")] == [200, 200]
-    fleet.wait_for("replica.ready", after=2)
+    gateway.wait_for("replica.ready", after=2)
     assert catalogs(http, sessions(http, without=[victim])) == before
 
 
-def test_a_replica_whose_engine_died_is_replaced(fleet, client, http, env):
+def test_a_replica_whose_engine_died_is_replaced(gateway, client, http, env):
     victim, headers = sessions(http).popitem()
-    started = len(fleet.events("replica.ready"))
-    ray_program(env, sys.executable, "-c", BREAK_ENGINE, fleet.wait_for("ray.connected")["address"], victim)
+    started = len(gateway.events("replica.ready"))
+    ray_program(env, sys.executable, "-c", BREAK_ENGINE, gateway.wait_for("ray.connected")["address"], victim)
     assert http.post("/v1/completions", json={"prompt": "A"}, headers=headers).status_code == 503
-    fleet.wait_for("engine.failed", replica=victim)
-    fleet.wait_for("replica.ready", after=started)
+    gateway.wait_for("engine.failed", replica=victim)
+    gateway.wait_for("replica.ready", after=started)
     for each in (headers, *sessions(http, without=[victim]).values()):
         assert client.completions.create(model="tiny", prompt="A", extra_headers=each).usage.completion_tokens
 
 
-def test_a_command_joins_a_cluster_and_leaves_it_as_it_was(fleet, model, env):
-    address = fleet.wait_for("ray.connected")["address"]
+def test_a_command_joins_a_cluster_and_leaves_it_as_it_was(gateway, model, env):
+    address = gateway.wait_for("ray.connected")["address"]
     with launched(model, "--port", 0, "--replicas", 1, "--ray-address", address, env=env) as guest:
         guest.wait_for("server.ready")
         reply = httpx.post(
@@ -263,19 +266,19 @@ def test_a_command_joins_a_cluster_and_leaves_it_as_it_was(fleet, model, env):
         )
         assert reply.json()["model"] == str(model)
         replica = psutil.Process(
-            fleet.wait_for("replica.ready", replica=reply.headers["x-replica-id"])["pid"]
+            gateway.wait_for("replica.ready", replica=reply.headers["x-replica-id"])["pid"]
         )
         guest.process.terminate()
         assert guest.wait() == 0
     replica.wait(PATIENCE)
 
 
-def test_serve_run_builds_the_application(fleet, model, env, proxy_port, tmp_path):
+def test_serve_run_builds_the_application(gateway, model, env, proxy_port, tmp_path):
     (file := tmp_path / "items.txt").write_text("mug")
     ray_program(
         env | {"HEADRACE_API_KEY": "other"},
         *(Path(sys.executable).with_name("serve"), "run", "--non-blocking", "--route-prefix", "/llm"),
-        *("--address", fleet.wait_for("ray.connected")["address"], "headrace.ops.ray.app:build"),
+        *("--address", gateway.wait_for("ray.connected")["address"], "headrace.ops.ray.app:build"),
         *(f"model={model}", f"kv_cache_tokens={CONTEXT}", "served_model_name=tiny", f"catalog=items={file}"),
     )
     url, http = f"http://127.0.0.1:{proxy_port}/llm/v1", httpx.Client(trust_env=False)
@@ -285,11 +288,11 @@ def test_serve_run_builds_the_application(fleet, model, env, proxy_port, tmp_pat
         assert reply.choices[0].text == "mug"
         with client.completions.create(**ENDLESS, stream=True) as stream:
             next(stream)
-    fleet.wait_for("request.aborted", request_id=stream.response.headers["x-request-id"])
-    assert {is_loopback(address) for address in listening(fleet)} == {True}
+    gateway.wait_for("request.aborted", request_id=stream.response.headers["x-request-id"])
+    assert {is_loopback(address) for address in listening(gateway)} == {True}
 
 
-def test_sigterm_drains_and_takes_ray_down(fleet, http):
+def test_sigterm_drains_and_takes_ray_down(gateway, http):
     def stream(tokens):
         body = {"prompt": "Hello", "ignore_eos": True, "stream": True, "max_tokens": tokens}
         return http.stream("POST", "/v1/completions", json=body)
@@ -297,16 +300,16 @@ def test_sigterm_drains_and_takes_ray_down(fleet, http):
     def last(response):
         return [line for line in response.iter_lines() if line][-1].removeprefix("data: ")
 
-    started = processes(fleet)[1:]
+    started = processes(gateway)[1:]
     with stream(400_000) as long, stream(500) as short:
-        fleet.process.terminate()
-        fleet.wait_for("server.draining")
+        gateway.process.terminate()
+        gateway.wait_for("server.draining")
         assert [http.get(route).status_code for route in ("/health", "/ready")] == [200, 503]
         assert last(short) == "[DONE]"
-        fleet.process.terminate()
+        gateway.process.terminate()
         assert "shutting down" in json.loads(last(long))["error"]["message"]
-    assert fleet.wait() == 0
-    assert fleet.events()[-1]["event"] == "server.stopped"
+    assert gateway.wait() == 0
+    assert gateway.events()[-1]["event"] == "server.stopped"
     for process in started:
         until(lambda process=process: has_ended(process))
 

@@ -12,13 +12,13 @@ import typer
 
 from headrace.ops.cli.roles import role_of
 from headrace.ops.grpc import Client
+from headrace.ops.split.codec import SERVICE, decode_fingerprint, encode_fingerprint
 from headrace.ops.split.v1 import handover_pb2 as pb
-from headrace.ops.split.wire import SERVICE, decode_fingerprint, encode_fingerprint
 from headrace.pipeline import EngineClosed
 from headrace.pipeline.handover import fingerprint
 from support.checkpoints import random_tokens
 from support.handover import calls_of_each_kind
-from support.peers import KEY, address_of, embedded_prefill, logged, until_free
+from support.peers import KEY, address_of, embedded_prefill, holding, logged, until_free
 from support.sameness import Answer, until_idle
 
 GREEDY = calls_of_each_kind()["greedy"]
@@ -91,10 +91,11 @@ async def test_the_http_port_is_named_as_the_mistake(model, pair, errors):
 
 
 async def test_a_request_that_outlasts_the_role_fails_and_is_not_cut_short(model, pair):
-    async with asyncio.timeout(60), embedded_prefill(model, address_of(pair[1])) as engine:
-        running = engine.stream("Go on", max_new_tokens=1000, ignore_eos=True, num_return_sequences=4)
-        stream = await running.__aenter__()
-        await anext(stream)
+    with holding(pair[1]):
+        async with asyncio.timeout(60), embedded_prefill(model, address_of(pair[1])) as engine:
+            running = engine.stream("Go on", max_new_tokens=1000, ignore_eos=True, num_return_sequences=4)
+            stream = await running.__aenter__()
+            await anext(stream)
     with pytest.raises(EngineClosed):
         await stream.result()
     await running.__aexit__(None, None, None)

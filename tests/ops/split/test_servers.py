@@ -16,6 +16,7 @@ from support.peers import (
     address_of,
     client_of,
     embedded_prefill,
+    holding,
     logged,
     metrics_of,
     split_servers,
@@ -27,7 +28,7 @@ from support.sameness import Answer, Call, all_at_once, until_idle
 CALLS = calls_of_each_kind()
 PLAIN_CALLS = [CALLS[kind] for kind in ("no keys", "scores", "vectors", "samples", "beams", "one token more")]
 PROMPT = random_tokens(100)
-# It takes seconds, so that a signal comes in mid-stream.
+# A peer that is held stops far short of this request's end.
 LONG = {
     "max_new_tokens": 900,
     "ignore_eos": True,
@@ -92,22 +93,24 @@ async def test_the_grammar_of_an_enforced_tool_call_travels(model, pair):
 
 async def test_leaving_a_stream_reaches_the_peer(pair):
     prefill, decode = pair
-    async with client_of(prefill) as client, client.stream(PROMPT, request_id="left", **LONG) as stream:
-        await anext(stream)
-    await logged(decode, "request.aborted", request_id="left")
+    with holding(decode):
+        async with client_of(prefill) as client, client.stream(PROMPT, request_id="left", **LONG) as stream:
+            await anext(stream)
+        await logged(decode, "request.aborted", request_id="left")
     await until_free(prefill, decode)
 
 
 async def test_a_stalled_peer_meets_the_timeout_and_is_taken_back(model, pair, caplog):
     _, decode = pair
     async with embedded_prefill(model, address_of(decode), seconds=2) as engine:
-        async with engine.stream(PROMPT, request_id="stalled", **LONG) as stream:
-            updates = [await anext(stream)]
-            decode.process.send_signal(signal.SIGSTOP)
-            try:
-                await assert_undisturbed(model, stream, updates)
-            finally:
-                decode.process.send_signal(signal.SIGCONT)
+        with holding(decode):
+            async with engine.stream(PROMPT, request_id="stalled", **LONG) as stream:
+                updates = [await anext(stream)]
+                decode.process.send_signal(signal.SIGSTOP)
+                try:
+                    await assert_undisturbed(model, stream, updates)
+                finally:
+                    decode.process.send_signal(signal.SIGCONT)
         (failover,) = (each for each in caplog.records if getattr(each, "event", None) == "request.failover")
         assert "silent for 2 s" in failover.error
         await until_free(decode)
@@ -158,16 +161,22 @@ async def test_a_recurrent_model_whose_peers_are_killed_one_after_the_other(tmp_
     model = save(random_model("qwen3_5_text"), tmp_path)
     with split_servers(model, peers=2) as (prefill, first, second):
         await assert_split_alike(model, PLAIN_CALLS, prefill, first, second)
-        async with client_of(prefill) as client, client.stream(PROMPT, request_id="long", **LONG) as stream:
-            updates = [await anext(stream)]
-            if (await logged(prefill, "request.handed_over", request_id="long"))["peer"] != address_of(first):
-                first, second = second, first
-            first.process.kill()
-            lost = await logged(prefill, "request.failover", peer=address_of(first))
-            while sum(len(update.token_ids) for update in updates) <= lost["output_tokens"]:
-                updates.append(await anext(stream))
-            second.process.kill()
-            await assert_undisturbed(model, stream, updates)
+        with holding(first), holding(second):
+            async with (
+                asyncio.timeout(PATIENCE),
+                client_of(prefill) as client,
+                client.stream(PROMPT, request_id="long", **LONG) as stream,
+            ):
+                updates = [await anext(stream)]
+                handed_over = await logged(prefill, "request.handed_over", request_id="long")
+                if handed_over["peer"] != address_of(first):
+                    first, second = second, first
+                first.process.kill()
+                lost = await logged(prefill, "request.failover", peer=address_of(first))
+                while sum(len(update.token_ids) for update in updates) <= lost["output_tokens"]:
+                    updates.append(await anext(stream))
+                second.process.kill()
+                await assert_undisturbed(model, stream, updates)
         later = await logged(prefill, "request.failover", peer=address_of(second))
         assert 0 < lost["output_tokens"] < later["output_tokens"]
         await until_free(prefill)
@@ -183,17 +192,24 @@ async def test_a_windowed_model_whose_prefill_server_is_killed(tmp_path):
     model = save(random_model(**MIXED_WINDOWS), tmp_path)
     with split_servers(model) as (prefill, decode):
         await assert_split_alike(model, PLAIN_CALLS, prefill, decode)
-        async with client_of(prefill) as client, client.stream(PROMPT, request_id="long", **LONG) as stream:
-            await anext(stream)
-            prefill.process.kill()
-            await logged(decode, "request.aborted", request_id="long")
+        with holding(decode):
+            async with (
+                client_of(prefill) as client,
+                client.stream(PROMPT, request_id="long", **LONG) as stream,
+            ):
+                await anext(stream)
+                prefill.process.kill()
+                await logged(decode, "request.aborted", request_id="long")
         await until_free(decode)
 
         # A peer that is told to stop finishes what it has, and is not held up by those who watch it.
         async with embedded_prefill(model, address_of(decode)) as engine:
-            async with engine.stream(PROMPT, **LONG) as stream:
-                updates = [await anext(stream)]
-                decode.process.terminate()
-                await assert_undisturbed(model, stream, updates)
+            with holding(decode) as release:
+                async with engine.stream(PROMPT, **LONG) as stream:
+                    updates = [await anext(stream)]
+                    decode.process.terminate()
+                    assert (await logged(decode, "server.draining"))["requests"] == 1
+                    release()
+                    await assert_undisturbed(model, stream, updates)
             assert engine.stats().output_tokens == 0
             assert await asyncio.to_thread(decode.wait) == 0

@@ -1,0 +1,50 @@
+"""The engine's errors as gRPC statuses, and back."""
+
+from typing import Any
+
+import grpc
+
+from ....pipeline import (
+    EngineClosed,
+    HeadraceError,
+    InvalidRequest,
+    Overloaded,
+    RequestFailed,
+    RequestTimeout,
+)
+from ...server.errors import ErrorInfo, Unauthenticated
+
+_CODES: dict[type[HeadraceError], grpc.StatusCode] = {
+    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    RequestTimeout: grpc.StatusCode.DEADLINE_EXCEEDED,
+    EngineClosed: grpc.StatusCode.UNAVAILABLE,
+}
+_FIELD = "headrace-field"
+# A status is a header, in which a byte may take three, and clients drop headers above 8 KiB.
+_MAX_DETAIL_BYTES = 2000
+
+
+def set_status(context: grpc.aio.ServicerContext[Any, Any], error: Exception, request_id: str) -> None:
+    info = ErrorInfo.of(error)
+    codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
+    context.set_code(next(codes, grpc.StatusCode.INTERNAL))
+    context.set_details(info.message.encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore"))
+    field = [(_FIELD, info.field)] if info.field else []
+    context.set_trailing_metadata((*field, ("x-request-id", request_id)))
+
+
+def with_remedy(details: str) -> str:
+    """Adds a remedy to gRPC's own words for the likeliest mistake, which is to call the HTTP port."""
+    return f"{details}. Give the server's --grpc-port." if "connect an http1.x server" in details else details
+
+
+def decode_error(error: grpc.aio.AioRpcError) -> HeadraceError:
+    """A server that cannot be reached is `EngineClosed`, like one that is shutting down."""
+    kind = next((kind for kind, code in _CODES.items() if code == error.code()), RequestFailed)
+    message = with_remedy(error.details() or error.code().name)
+    if kind is not InvalidRequest:
+        return kind(message)
+    field = error.trailing_metadata().get(_FIELD)
+    return InvalidRequest(message, field if isinstance(field, str) else None)

@@ -1,0 +1,51 @@
+"""Applies access control to gRPC calls, and turns their errors into statuses."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+
+from ...pipeline import HeadraceError
+from ..server.access import AccessControl
+from ..server.errors import ErrorInfo
+from ..server.headers import request_id_from
+from ..server.lifecycle import EngineBackend
+from .codec.errors import set_status
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_KEY_REMEDY = "this call needs the metadata 'authorization: Bearer KEY'"
+
+
+class AccessInterceptor:
+    """Each method enters it for itself, since a drain must not wait for a peer's endless `Watch`."""
+
+    def __init__(self, access: AccessControl[EngineBackend]) -> None:
+        self.lifecycle = access.lifecycle
+        self._access = access
+
+    @asynccontextmanager
+    async def intercept(self, context: Context, method: str) -> AsyncIterator[str]:
+        """Admits a call for the time of the block, and yields its request id. An error becomes its status."""
+        metadata = {
+            key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)
+        }
+        request_id = request_id_from(metadata.get("x-request-id", ""))
+
+        def fail(error: Exception) -> None:
+            self._access.log_error(request_id, f"gRPC /{method}", error, ErrorInfo.of(error))
+            set_status(context, error, request_id)
+
+        try:
+            self._access.check(metadata.get("authorization", ""), _KEY_REMEDY)
+        except HeadraceError as refusal:
+            fail(refusal)
+            await context.abort(context.code(), context.details())
+        try:
+            with self.lifecycle.request():
+                yield request_id
+        except Exception as error:
+            # `abort` would keep the exception, and through it the request, in a cycle with the call.
+            if not context.done():  # It is done if a write has found the client gone.
+                fail(error)

@@ -1,0 +1,80 @@
+"""The ASGI middleware that answers the probes, and applies access control to every other request."""
+
+from collections.abc import Awaitable
+from http import HTTPStatus
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+from starlette.types import Message, Receive, Scope, Send
+
+from ..server.access import AccessControl
+from ..server.headers import request_id_from
+from ..server.metrics import CONTENT_TYPE
+from .errors import KEY_REMEDY, describe, error_response
+
+
+def route_of(scope: Scope) -> str:
+    """Returns the request's path within the application."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
+
+
+class AccessMiddleware:
+    """The requests that it lets in go to the app of the lifecycle's backend."""
+
+    def __init__(self, access: AccessControl[Any]) -> None:
+        self._access = access
+        self._lifecycle = access.lifecycle
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        headers = Headers(scope=scope)
+        request_id = request_id_from(headers.get("x-request-id", ""))
+        reply = _SendWithRequestId(send, request_id)
+        path = route_of(scope)
+        if path in ("/health", "/ready", "/metrics") and scope["method"] in ("GET", "HEAD"):
+            response = await self._probe(path)
+            await response(scope, receive, reply)
+            return
+        state = scope.setdefault("state", {})
+        state["request_id"] = request_id
+        try:
+            self._access.check(headers.get("authorization", ""), KEY_REMEDY)
+            with self._lifecycle.request():
+                await self._lifecycle.backend.app(scope, receive, reply)
+        except Exception as error:
+            state["error"] = error
+            if reply.status is None:
+                await error_response(error)(scope, receive, reply)
+        # The error is taken out, or its traceback would keep the body in a cycle with the scope.
+        fault = state.pop("error", None)
+        if fault is None and reply.status and reply.status >= 400:
+            fault = HTTPException(reply.status, HTTPStatus(reply.status).phrase)
+        if fault is not None and not state.get("logged_by_replica"):
+            self._access.log_error(request_id, f"{scope['method']} {path}", fault, describe(fault))
+
+    async def scrape(self) -> bytes:
+        return self._access.metrics.scrape()
+
+    async def _probe(self, path: str) -> Response:
+        if path == "/metrics":
+            return Response(await self.scrape(), media_type=CONTENT_TYPE)
+        reason = self._lifecycle.unhealthy_reason() if path == "/health" else self._lifecycle.unready_reason()
+        return error_response(HTTPException(503, reason)) if reason else JSONResponse({"status": "ok"})
+
+
+class _SendWithRequestId:
+    """This `Send` is no coroutine, which saves time on each streamed token that passes through it."""
+
+    def __init__(self, send: Send, request_id: str) -> None:
+        self.status: int | None = None
+        self._header = (b"x-request-id", request_id.encode())
+        self._send = send
+
+    def __call__(self, message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message = {**message, "headers": [*message.get("headers", ()), self._header]}
+        return self._send(message)

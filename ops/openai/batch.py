@@ -1,0 +1,201 @@
+"""Answers a file of requests in OpenAI's batch format. The output file is also the record of what is done."""
+
+import asyncio
+import codecs
+import fcntl
+import os
+import sqlite3
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from pydantic import Field
+
+from ...pipeline import EngineClosed, HeadraceError, InvalidRequest
+from ..server.errors import ErrorInfo
+from ..server.wire import MAX_BODY_BYTES, Json, decode, encode
+from .chat import ChatHandler
+from .completions import CompletionHandler
+from .generation import run_together
+from .models import ServedModel
+from .protocol.errors import describe, error_body
+from .protocol.replies import Error, Generation
+from .protocol.requests import RequestBody
+
+_HANDLERS: dict[str, type[ChatHandler | CompletionHandler]] = {
+    "/v1/chat/completions": ChatHandler,
+    "/v1/completions": CompletionHandler,
+}
+_OPENING = b'{"id":"batch_req_'  # Every output line begins with this.
+
+
+class BatchError(HeadraceError):
+    """The files cannot be used."""
+
+
+class RequestLine(RequestBody):
+    custom_id: str = Field(min_length=1)
+    method: Literal["POST"] = "POST"
+    url: Literal["/v1/chat/completions", "/v1/completions"]
+    body: Json
+
+
+@dataclass(slots=True)
+class BatchCounts:
+    total: int
+    succeeded: int = 0
+    failed: int = 0
+    earlier: int = 0  # An earlier run answered these.
+    first_failure: str | None = None
+
+    @property
+    def done(self) -> int:
+        return self.succeeded + self.failed + self.earlier
+
+
+class _DiskSet:
+    """A set that spills to a temporary file, so that memory does not grow with the batch."""
+
+    def __init__(self) -> None:
+        self._store = sqlite3.connect("")
+        self._store.execute("CREATE TABLE names (name BLOB PRIMARY KEY) WITHOUT ROWID")
+
+    def add(self, name: str) -> bool:
+        """Adds the name, and says whether it is new."""
+        return self._store.execute("INSERT OR IGNORE INTO names VALUES (?)", [name.encode()]).rowcount == 1
+
+    def close(self) -> None:
+        self._store.close()
+
+
+class Batch:
+    """Get one from `Batch.open`, which finds what is wrong with the files before a model is loaded."""
+
+    def __init__(self, source: BinaryIO, output: BinaryIO, answered: _DiskSet, seen: _DiskSet) -> None:
+        self._source = source
+        self._output = output
+        self._answered = answered
+        self._seen = seen
+        self.counts = BatchCounts(total=sum(1 for _ in _lines(source)))
+
+    @classmethod
+    @contextmanager
+    def open(cls, source: Path, output: Path) -> Iterator["Batch"]:
+        if not source.is_file():
+            raise BatchError(f"there is no file {str(source)!r}")
+        if output.exists() and (not output.is_file() or output.samefile(source)):
+            raise BatchError(f"the output {str(output)!r} has to be a regular file, and not the input")
+        with ExitStack() as stack:
+            reader, writer = stack.enter_context(source.open("rb")), stack.enter_context(output.open("a+b"))
+            try:
+                fcntl.flock(writer, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise BatchError(f"another batch is writing {str(output)!r}") from None
+            answered, seen = (stack.enter_context(closing(_DiskSet())) for _ in range(2))
+            _recover(writer, answered)
+            yield cls(reader, writer, answered, seen)
+            os.fsync(writer.fileno())
+
+    async def run(
+        self, served: ServedModel, concurrency: int, progress: Callable[[], None] = lambda: None
+    ) -> None:
+        """Answers each line that has no answer yet, in the order in which they finish."""
+        lines = _lines(self._source)
+
+        async def work() -> None:
+            for number, line in lines:
+                await self._answer(served, number, line)
+                progress()
+                await asyncio.sleep(0)  # A run of skipped or bad lines would hold up the engine.
+
+        await run_together(work() for _ in range(min(concurrency, self.counts.total)))
+
+    async def _answer(self, served: ServedModel, number: int, line: bytes) -> None:
+        custom_id, refusal = None, None
+        try:
+            fields = _fields(line)
+            custom_id = self._claim(fields.get("custom_id"))
+        except InvalidRequest as error:
+            refusal = describe(error)
+        if not self._answered.add(_key(custom_id, number)):
+            self.counts.earlier += 1
+            return
+        request_id = f"batch_req_{uuid.uuid4().hex}"
+        outcome = refusal or await _reply(served, fields, request_id)
+        body: Generation | Error
+        if isinstance(outcome, ErrorInfo):
+            status, body = outcome.status, error_body(outcome)
+            problem = {"code": outcome.code or body["error"]["type"], "message": outcome.message}
+        else:
+            status, body, problem = 200, outcome, None
+        response = {"status_code": status, "request_id": request_id, "body": body}
+        answer = {"id": request_id, "custom_id": custom_id, "line": number, "response": response}
+        self._output.write(encode(answer | {"error": problem}) + b"\n")
+        self._output.flush()
+        if problem:
+            self.counts.failed += 1
+            self.counts.first_failure = self.counts.first_failure or f"line {number:,}: {problem['message']}"
+        else:
+            self.counts.succeeded += 1
+
+    def _claim(self, custom_id: object) -> str:
+        if not (isinstance(custom_id, str) and custom_id):
+            raise InvalidRequest("the line needs a custom_id, which is a string", "custom_id")
+        if not self._seen.add(custom_id):
+            raise InvalidRequest(f"an earlier line has the custom_id {custom_id[:200]!r}", "custom_id")
+        return custom_id
+
+
+async def _reply(served: ServedModel, fields: Json, request_id: str) -> Generation | ErrorInfo:
+    try:
+        line = RequestLine.read(fields)
+        handler = _HANDLERS[line.url](served, line.body)
+        if handler.streamed:
+            raise InvalidRequest("a batch cannot stream. Leave stream out.", "stream")
+        async with handler.running(request_id, wait=True):
+            return await handler.reply()
+    except EngineClosed:
+        raise  # The line is not at fault, so the next run has to answer it.
+    except HeadraceError as error:
+        return describe(error)
+
+
+def _fields(line: bytes) -> Json:
+    if len(line) > MAX_BODY_BYTES:
+        raise InvalidRequest(f"the line is over the limit of {MAX_BODY_BYTES:,} bytes")
+    return decode(line.removeprefix(codecs.BOM_UTF8), "the line")  # Windows begins files so.
+
+
+def _key(custom_id: str | None, number: int) -> str:
+    return f"line {number}" if custom_id is None else f"id {custom_id}"
+
+
+def _lines(source: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """Yields the lines that are not blank, with their numbers. A long one is cut just past the limit."""
+    source.seek(0)
+    for number, line in enumerate(iter(lambda: source.readline(MAX_BODY_BYTES + 1), b""), 1):
+        rest = line
+        while rest and not rest.endswith(b"\n"):
+            rest = source.readline(MAX_BODY_BYTES)
+        if len(line) > MAX_BODY_BYTES or not line.isspace():
+            yield number, line
+
+
+def _recover(output: BinaryIO, answered: _DiskSet) -> None:
+    """Notes the answers of earlier runs, and drops a last line that a killed one left unfinished."""
+    output.seek(0)
+    whole = 0
+    for number, line in enumerate(output, 1):
+        if not line.endswith(b"\n") and line[: len(_OPENING)] == _OPENING[: len(line)]:
+            output.truncate(whole)
+            return
+        try:
+            answer = decode(line) if line.endswith(b"\n") else {}
+            answered.add(_key(answer["custom_id"], answer["line"]))
+        except (InvalidRequest, KeyError):
+            message = f"line {number:,} of {output.name!r} is not a batch's answer. Name another output."
+            raise BatchError(message) from None
+        whole += len(line)

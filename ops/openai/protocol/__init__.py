@@ -1,0 +1,1 @@
+"""The JSON of requests, replies and errors."""

@@ -1,0 +1,47 @@
+"""Errors in OpenAI's shape."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ....pipeline import InvalidRequest
+from ....stages.requests.errors import ContextExceeded
+from ...server.errors import ErrorInfo, Unauthenticated, UnknownModel
+from .options import HTTP_NAMES
+from .replies import Error
+
+_TOO_LONG = "context_length_exceeded"
+_PYTHON_NAMES = re.compile("|".join(HTTP_NAMES))
+
+
+def describe(error: Exception) -> ErrorInfo:
+    """Describes the error with OpenAI's codes, and with the options' HTTP names."""
+    info = ErrorInfo.of(error)
+    message, field, code = info.message, info.field, None
+    if field in HTTP_NAMES:
+        field, message = HTTP_NAMES[field], _PYTHON_NAMES.sub(lambda name: HTTP_NAMES[name[0]], message)
+    if isinstance(error, UnknownModel):
+        field, code = "model", "model_not_found"
+    elif isinstance(error, Unauthenticated):
+        code = "invalid_api_key"
+    elif isinstance(error, ContextExceeded):  # LangChain looks for the code in the message.
+        message, code = f"{message} ({_TOO_LONG})", _TOO_LONG
+    return ErrorInfo(info.status, message, field, code)
+
+
+def error_body(info: ErrorInfo) -> Error:
+    kind = "invalid_request_error" if info.status < 500 else "server_error"
+    if info.status == 429:
+        kind = "rate_limit_error"
+    return {"error": {"message": info.message, "type": kind, "param": info.field, "code": info.code}}
+
+
+@contextmanager
+def renaming(field: str, name: str) -> Iterator[None]:
+    """Makes a refusal of the engine's `field` point at the request's field `name`."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if error.field != field:
+            raise
+        raise type(error)(str(error).replace(f"{field}[", f"{name}["), name) from None

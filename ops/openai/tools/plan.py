@@ -1,0 +1,67 @@
+"""Turns a chat request's tools into options for the engine, and a parser for each choice."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ....pipeline import Engine, InvalidRequest
+from ....pipeline.engine import markup_of
+from ....pipeline.text.markup import CALL_CLOSES, CALL_OPENS, Markup
+from ....stages.requests.output_options import OutputFormat, output_format
+from .choice import ToolChoice
+from .grammar import call_grammar, is_tagged
+from .parser import ReplyParser
+
+
+@dataclass(frozen=True, slots=True)
+class ToolPlan:
+    options: Mapping[str, Any]  # These override the request's own engine options.
+    _markup: Markup
+    _choice: ToolChoice
+
+    @classmethod
+    def of(
+        cls,
+        engine: Engine,
+        tools: object,
+        tool_choice: object,
+        parallel_tool_calls: object,
+        options: Mapping[str, Any],
+    ) -> "ToolPlan":
+        """Takes the three fields as the client sent them, and the request's own engine options."""
+        markup, choice = markup_of(engine), ToolChoice.of(tools, tool_choice, parallel_tool_calls)
+        if choice.tools and not (choice.required or markup.call_form):
+            message = (
+                'tool_choice is "auto", but the form in which this model calls tools is unknown. '
+                'Name a function, or give "required" or "none".'
+            )
+            raise InvalidRequest(message, "tool_choice")
+        extra = _grammar_options(choice, markup, options) if choice.tools else {}
+        tags = [
+            *(markup.thinking_tags or ()),
+            *((CALL_OPENS, CALL_CLOSES) if choice.tools and is_tagged(markup) else ()),
+        ]
+        if any(markup.added.get(tag) in markup.special for tag in tags):
+            extra["skip_special_tokens"] = False  # The parser has to see the tags.
+        return cls(extra, markup, choice)
+
+    def parser(self, prompt_token_ids: Sequence[int]) -> ReplyParser:
+        """The prompt tells whether the template has already opened the thinking tag."""
+        thinking = self._markup.thinking_after(prompt_token_ids) == "open"
+        return ReplyParser(self._markup, self._choice, thinking=thinking)
+
+
+def _grammar_options(choice: ToolChoice, markup: Markup, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A reply is either calls, or an answer in the request's own format."""
+    own = output_format(options.get("response_format"), options.get("structured_outputs"))
+    if own and own.kind != "json":
+        message = f"structured_outputs.{own.kind} does not go with tools. Give a JSON schema, or no tools."
+        raise InvalidRequest(message, own.field)
+    if not (own or choice.needs_grammar):
+        return {}
+    grammar = call_grammar(choice, markup, json.loads(own.text) if own else None)
+    return {
+        "response_format": None,
+        "structured_outputs": {"grammar": OutputFormat("tools", "grammar", grammar)},
+    }

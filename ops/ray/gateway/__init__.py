@@ -1,0 +1,1 @@
+"""The gateway, which takes every HTTP request and relays it to a replica."""

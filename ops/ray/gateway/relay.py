@@ -1,0 +1,140 @@
+"""Sends each request to a replica through Ray's router, and passes its reply on."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from ray.exceptions import ActorDiedError, ActorUnavailableError, TaskCancelledError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from starlette.requests import Request
+from starlette.types import Message, Receive, Scope, Send
+
+from ....pipeline import CatalogInfo, InvalidRequest, Overloaded
+from ....pipeline.catalogs.sources.read import checked_file
+from ...http.body import read_body, until_disconnect
+from ...http.errors import encode_error
+from ...http.response import event_message
+from ...server.errors import NotServing
+from ..replica.catalog_log import CatalogChange
+from ..replica.request import ForwardedRequest
+from ..retry import call_with_retries
+from .affinity import session_id
+
+_GENERATING = ("/v1/completions", "/v1/chat/completions")
+_SCRAPE_SECONDS = 5
+
+
+class Relay:
+    def __init__(self, replicas: Any, *, by_prefix: bool) -> None:
+        """`replicas` is their `DeploymentHandle`. With `by_prefix`, like prompts go to the same replica."""
+        self._replicas = replicas
+        self._by_prefix = by_prefix
+        self._revision = 0
+        self._in_flight: set[asyncio.Timeout] = set()
+
+    async def replica_metrics(self) -> dict[str, bytes]:
+        return dict(await self._broadcast("metrics", _SCRAPE_SECONDS))
+
+    async def set_catalog(self, name: str, items: Path) -> CatalogInfo:
+        """The file's bytes travel, so every replica gets the same ones, and none needs the path."""
+        change = CatalogChange(name=name, content=await asyncio.to_thread(_read, items), file=str(items))
+        outcome: CatalogInfo | str = await call_with_retries(
+            lambda: self._replicas.load_catalog.remote(change)
+        )
+        if isinstance(outcome, str):
+            raise InvalidRequest(outcome)
+        await self._sync_catalogs()
+        return outcome
+
+    def close(self) -> None:
+        """Fails the requests that are under way."""
+        for deadline in self._in_flight:
+            deadline.reschedule(0)
+
+    async def app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        incoming = Request(scope, receive)
+        request = ForwardedRequest.of(scope, bytes(await read_body(incoming)), self._revision)
+        session = incoming.headers.get("x-session-id", "")
+        if not session and self._by_prefix and request.route in _GENERATING:
+            session = session_id(request.body)
+        reply = _RelayedSend(scope, send)
+        try:
+            async with until_disconnect(receive), self._answer(request, session) as answer:
+                async for messages in answer:
+                    if request.changed_catalog is not None and messages[0]["status"] == 200:
+                        await self._sync_catalogs()
+                    for message in messages:
+                        await reply(message)
+        except BackPressureError:
+            raise Overloaded("every replica is busy, and their queue is full") from None
+        except TimeoutError:
+            await reply.fail("the server is shutting down")
+        except (ActorDiedError, ActorUnavailableError, DeploymentUnavailableError, TaskCancelledError):
+            await reply.fail("the replica that had this request has stopped. Send it again.")
+
+    @asynccontextmanager
+    async def _answer(
+        self, request: ForwardedRequest, session: str
+    ) -> AsyncIterator[AsyncIterator[list[Message]]]:
+        """Leaving the block aborts the request."""
+        answer = self._replicas.options(stream=True, session_id=session).answer.remote(request)
+        async with asyncio.timeout(None) as deadline:
+            self._in_flight.add(deadline)
+            try:
+                yield answer
+            except BaseException:
+                answer.cancel()
+                raise
+            finally:
+                self._in_flight.remove(deadline)
+
+    async def _sync_catalogs(self) -> None:
+        """Waits until the running replicas have made the catalog log's changes."""
+        self._revision = max([self._revision, *await self._broadcast("catch_up")])
+
+    async def _broadcast(self, method: str, seconds: float | None = None) -> list[Any]:
+        """Calls the method on every replica, and returns the results of those that give one."""
+        try:
+            response = self._replicas.broadcast(method)
+            results = await response.results_async(timeout_s=seconds, return_exceptions=True)
+        except (DeploymentUnavailableError, TimeoutError):
+            return []
+        return [each for each in results if not isinstance(each, BaseException)]
+
+
+class _RelayedSend:
+    """This `Send` takes a replica's reply, which may break off."""
+
+    def __init__(self, scope: Scope, send: Send) -> None:
+        self._state = scope["state"]
+        self._send = send
+        self._begun = self._ended = False
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._begun = self._state["logged_by_replica"] = True
+            drop_request_id(message)
+        else:
+            self._ended = not message.get("more_body")
+        await self._send(message)
+
+    async def fail(self, reason: str) -> None:
+        if self._ended:
+            return
+        self._state["logged_by_replica"] = False
+        error = NotServing(reason)
+        if self._begun:  # Then it is a stream of events, since other replies come in one piece.
+            await self._send(event_message(encode_error(error), last=True))
+        raise error
+
+
+def drop_request_id(start: Message) -> None:
+    """The next hop, which is the gateway's middleware or Ray's proxy, adds the same header itself."""
+    start["headers"] = [header for header in start["headers"] if header[0] != b"x-request-id"]
+
+
+def _read(file: Path) -> bytes:
+    with checked_file(str(file)) as path:
+        return path.read_bytes()

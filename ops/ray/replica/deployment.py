@@ -1,0 +1,101 @@
+"""One engine with the plain server's routes, as a deployment."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, suppress
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.types import Message
+
+from ....pipeline import CatalogInfo, Engine, EngineClosed, InvalidRequest
+from ....pipeline.telemetry.events import emit
+from ...http.app import create_app
+from ...http.middleware import AccessMiddleware
+from ...logs.setup import configure_logging
+from ...server.access import AccessControl
+from ...server.lifecycle import EngineBackend, EngineLifecycle
+from ...server.process import progress_logger, resume_gc
+from ..arguments import RayArguments
+from ..loopback import listen_on_node_address
+from .catalog_log import CatalogChange
+from .catalog_sync import CatalogSync
+from .request import ForwardedRequest
+from .resources import replica_settings
+
+_CATCH_UP_SECONDS = 1
+
+
+class Replica:
+    async def __init__(self, arguments: RayArguments, catalog_log: DeploymentHandle[object]) -> None:  # type: ignore[misc]
+        self._stack = AsyncExitStack()
+        listen_on_node_address()
+        context = serve.get_replica_context()
+        self._id = context.replica_id.unique_id
+        configure_logging(arguments.log_level, form="json", replica=self._id)
+        settings = await asyncio.to_thread(replica_settings, arguments, context.world_size)
+        engine = await self._stack.enter_async_context(
+            Engine.open(arguments.model, progress=progress_logger(), **settings)
+        )
+        self._catalogs = CatalogSync(engine, catalog_log)
+        await self._catalogs.catch_up()
+        app = create_app(
+            engine, served_model_names=arguments.served_model_name, admin_key=arguments.admin_key
+        )
+        self._lifecycle = EngineLifecycle(stuck_seconds=arguments.stuck_seconds)
+        self._lifecycle.begin(EngineBackend(engine, app))
+        # It has no API key, since the gateway checks that.
+        self._app = AccessMiddleware(AccessControl(self._lifecycle, log_content=arguments.log_content))
+        self._stack.callback(asyncio.create_task(self._poll_catalog_log()).cancel)
+        resume_gc()
+        emit(logging.INFO, "replica.ready", pid=os.getpid())
+
+    async def answer(self, request: ForwardedRequest) -> AsyncIterator[list[Message]]:
+        if request.revision > self._catalogs.revision:  # This replica was starting during the broadcast.
+            await self._catalogs.catch_up()
+        if request.changed_catalog is not None:
+            # The change is shielded, or a client that left could leave it on this replica alone.
+            yield await asyncio.shield(self._change(request.changed_catalog, request))
+            return
+        async with aclosing(request.reply(self._app, self._id)) as reply:
+            async for messages in reply:
+                yield messages
+
+    async def load_catalog(self, change: CatalogChange) -> CatalogInfo | str:
+        """A refusal is given as its message, since Ray would log an exception as a fault."""
+        try:
+            return await asyncio.shield(self._catalogs.load(change))
+        except InvalidRequest as error:
+            return str(error)
+
+    async def catch_up(self) -> int:
+        return await self._catalogs.catch_up()
+
+    async def metrics(self) -> tuple[str, bytes]:
+        return self._id, await self._app.scrape()
+
+    async def check_health(self) -> None:
+        if problem := self._lifecycle.unhealthy_reason():
+            raise EngineClosed(problem)
+
+    async def __del__(self) -> None:
+        await self._stack.aclose()
+
+    async def _change(self, name: str, request: ForwardedRequest) -> list[Message]:
+        async with self._catalogs.lock:
+            reply = [message async for messages in request.reply(self._app, self._id) for message in messages]
+            if reply[0]["status"] == 200:
+                content = request.body if request.scope["method"] == "PUT" else None
+                await self._catalogs.publish(CatalogChange(name=name, content=content))
+        return reply
+
+    async def _poll_catalog_log(self) -> None:
+        """Finds the changes that no gateway brought here, and refills a catalog log that was replaced."""
+        while True:
+            await asyncio.sleep(_CATCH_UP_SECONDS)
+            with suppress(RayError, RayServeException, EngineClosed):
+                await self._catalogs.catch_up()

@@ -1,0 +1,93 @@
+"""Catalogs that are read from files, and read again when those change."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ...pipeline import CatalogInfo, EngineClosed, InvalidRequest
+from ...pipeline.telemetry.events import emit
+
+POLL_SECONDS = 0.5
+
+Stamp = tuple[int, ...] | None  # It changes whenever the file does, and is None for a missing file.
+
+
+class CatalogStore(Protocol):
+    """An engine is one, and so is the gateway to several."""
+
+    async def set_catalog(self, name: str, items: Path) -> CatalogInfo: ...
+
+
+@dataclass(slots=True)
+class CatalogFile:
+    """The file is polled by its path, which shows a write, a rename or a swapped link on any file system."""
+
+    name: str
+    path: Path
+    _at_last_read: Stamp = None  # A read counts whether or not the engine refused the items.
+    _at_last_poll: Stamp = None
+
+    async def load(self, store: CatalogStore) -> None:
+        # The stamp comes first, so that a change during the read counts as a new one.
+        self._at_last_read = self._at_last_poll = await asyncio.to_thread(self._stamp)
+        try:
+            info = await store.set_catalog(self.name, self.path)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"catalog {self.name!r} is refused: {error}", error.field) from None
+        emit(logging.INFO, "catalog.loaded", catalog=info.name, items=info.items, version=info.version)
+
+    async def poll(self, store: CatalogStore) -> None:
+        """Reads a file that has changed and has since stood still, so not one that is being written."""
+        before, self._at_last_poll = self._at_last_poll, await asyncio.to_thread(self._stamp)
+        if self._at_last_poll == before != self._at_last_read:
+            try:
+                await self.load(store)
+            except InvalidRequest as error:
+                emit(logging.ERROR, "catalog.refused", error=str(error))
+
+    def _stamp(self) -> Stamp:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def parse_catalog_files(pairs: Iterable[str]) -> list[CatalogFile]:
+    """Each pair is `NAME=FILE`. Raises `ValueError` for one that is not."""
+    files: dict[str, CatalogFile] = {}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not (name and path):
+            raise ValueError(f"{pair!r} is not NAME=FILE")
+        if name in files:
+            raise ValueError(f"the name {name!r} is given twice")
+        files[name] = CatalogFile(name, Path(path).expanduser())
+    return list(files.values())
+
+
+@asynccontextmanager
+async def catalogs_loaded(
+    store: CatalogStore, files: Sequence[CatalogFile], watched: bool
+) -> AsyncIterator[None]:
+    """Loads the files before the block and, if they are `watched`, polls them during it."""
+
+    async def watch() -> None:
+        while watched:
+            await asyncio.sleep(POLL_SECONDS)
+            for file in files:
+                await file.poll(store)
+
+    for file in files:
+        await file.load(store)
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        with suppress(asyncio.CancelledError, EngineClosed):
+            await watcher

@@ -1,0 +1,39 @@
+"""The options that `headrace serve` takes as flags, and Ray's application builder as arguments."""
+
+from typing import Any
+
+from pydantic import Field, StrictBool
+
+from ...pipeline.settings import Settings
+from ...stages.requests.validated import Integer, Validated
+from ..logs.render import Level
+from .lifecycle import GRACE_SECONDS, STUCK_SECONDS
+
+
+def _option(default: object, meaning: str, *, secret: bool = False, **flag: Any) -> Any:
+    """Returns a field that carries `flag`, the keywords of its `typer.Option`."""
+    return Field(default, description=meaning, ge=flag.get("min"), repr=not secret, json_schema_extra=flag)
+
+
+class ServerOptions(Validated):
+    log_level: Level = _option("info", "debug adds each step.", case_sensitive=False)
+    replicas: Integer | None = _option(None, "Run this many engines, on Ray Serve.", min=1)
+    replica_requests: Integer | None = _option(
+        None, "What a replica takes at once. Default: 32; CUDA: 256.", min=1
+    )
+    served_model_name: list[str] = _option([], "The model's name in the API. May be repeated.")
+    api_key: str | None = _option(None, "Guards every route but the probes.", secret=True)
+    admin_key: str | None = _option(None, "Lets its bearer put and delete catalogs.", secret=True)
+    catalog: list[str] = _option([], "A catalog to serve. May be repeated.", metavar="NAME=FILE")
+    watch_catalogs: StrictBool = _option(False, "Read a catalog's file when it changes.")
+    grace_seconds: Integer = _option(GRACE_SECONDS, "For running requests, after SIGTERM.", min=0)
+    stuck_seconds: Integer = _option(STUCK_SECONDS, "A longer step fails /health.", min=1)
+
+
+class CommandSettings(Settings):
+    """The engine's settings, with the defaults of the commands and of Ray's builder."""
+
+    # They have no host application that forbids child processes, and their requests may be anybody's.
+    isolate_grammars: StrictBool = Field(
+        default=True, description=Settings.model_fields["isolate_grammars"].description
+    )
