@@ -26,7 +26,7 @@ def test_the_stubs_are_what_make_proto_writes(tmp_path):
 
     command = [
         "make",
-        "--old-file=install",
+        "--old-file=dev",
         "proto",
         f"STUBS={tmp_path}",
         f"BIN={Path(sys.executable).parent}",
