@@ -57,7 +57,8 @@ lint: triton
 	rm -rf build/lint/headrace && mkdir -p build/lint/headrace
 	for folder in $(PACKAGES); do ln -sfn $(CURDIR)/$$folder build/lint/headrace/$$folder; done
 	cd build/lint && $(BIN)/mypy --strict --config-file $(CURDIR)/pyproject.toml -p headrace
-	cd build/lint && $(BIN)/lint-imports $(CURDIR)/pyproject.toml
+	cd build/lint && $(BIN)/lint-imports --no-logo $(CURDIR)/pyproject.toml
+	cd build/lint && $(BIN)/lint-imports --no-logo $(CURDIR)/.ci/runtime-imports.toml
 
 format: dev
 	$(BIN)/ruff check --fix-only .

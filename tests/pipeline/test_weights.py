@@ -8,6 +8,7 @@ from headrace.models.loading.weights import Weights
 from headrace.pipeline import Engine, EngineClosed, LoadError, RequestFailed
 from support.checkpoints import random_model, random_tokens, save
 from support.steering import Gate
+from support.waiting import until
 
 PROMPT = random_tokens(70)  # Several blocks, so that a stale prefix cache would show.
 
@@ -23,8 +24,7 @@ async def fresh_answer(folder, **settings):
 
 
 async def until_draining(engine):
-    while not engine._core._weights._lock.locked():  # noqa: ASYNC110
-        await asyncio.sleep(0)
+    await until(engine._core._weights._lock.locked)
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,10 @@
-"""Submits, cancels and preempts wherever the steps in flight happen to be, on the real stages and model."""
+"""Submits, hands over, cancels and preempts wherever the steps in flight are, on the real stages."""
 
 import asyncio
 from collections import Counter
 from contextlib import AsyncExitStack
-from itertools import dropwhile
+from dataclasses import replace
+from itertools import dropwhile, islice
 
 import pytest
 from hypothesis import HealthCheck, seed, settings
@@ -21,12 +22,14 @@ from headrace.pipeline.settings import Settings
 from headrace.pipeline.startup import sizing
 from headrace.pipeline.startup.loading import load
 from headrace.stages.cache import recurrent
+from headrace.stages.decoding.speculative.budget import DraftBudget
 from support.checkpoints import MIXED_WINDOWS, random_model, random_tokens, save
 from support.processors import AtPosition, raising
 from support.sameness import Call
 from support.stepping import Stepper
 
 SHARED = random_tokens(48)
+ITEMS = {"catalog": [[1, 2], [1, 3], [4, 2], [4, 5], [6, 2]], "combo_token_size": 2, "max_items": 2}
 CALLS = [
     Call(SHARED[:1], temperature=0, max_new_tokens=3),
     Call(SHARED[:15], seed=1, max_new_tokens=20, num_return_sequences=3, frequency_penalty=1.0),
@@ -37,7 +40,12 @@ CALLS = [
     Call(SHARED[:20], max_new_tokens=0, prompt_logprobs=True, seed=5),
     Call(random_tokens(62, 1), seed=6, max_new_tokens=6, reuse_cache=False),
     Call(SHARED[:17], seed=7, max_new_tokens=5, logits_processors=[AtPosition(2, raising(KeyError()))]),
+    Call(SHARED[:33], seed=8, num_return_sequences=3, distinct_items=True, **ITEMS),
+    Call(SHARED[:18], seed=9, max_new_tokens=16, logit_bias={7: 100, 8: 100}),  # Its n-grams repeat.
 ]
+ANY_CALL = st.integers(0, len(CALLS) - 1)
+# A decode side is never asked to score a prompt.
+UNSCORED_CALL = ANY_CALL.filter(lambda index: "prompt_logprobs" not in CALLS[index].options)
 
 
 class Cancelled(Exception):
@@ -45,11 +53,13 @@ class Cancelled(Exception):
 
 
 class Traffic(RuleBasedStateMachine):
-    def __init__(self, run, stepper, alone, seen):
+    def __init__(self, run, stepper, alone, sent, caches, seen):
         super().__init__()
         self.run, self.stepper, self.alone, self.seen = run, stepper, alone, seen
         self.scheduler = stepper.scheduler
+        self.sent, self.caches = sent, caches
         self.callers = {}
+        self.transfers = {}  # For each caller whose request has yet to be submitted, its call and transfer.
 
     def listening(self):
         return [caller for caller in self.callers if caller.listening]
@@ -67,11 +77,48 @@ class Traffic(RuleBasedStateMachine):
     def note(self, event):
         self.seen.update((event, name) for name, inbox in self.stepper.inboxes.items() if inbox)
 
-    @rule(indices=st.lists(st.integers(0, len(CALLS) - 1), min_size=1, max_size=3))
+    @rule(indices=st.lists(ANY_CALL, min_size=1, max_size=3))
     def submit(self, indices):
         self.note("submit")
         for index in indices:
             self.callers[self.stepper.submit(CALLS[index])] = self.alone[index]
+
+    @rule(index=ANY_CALL)
+    def prefill(self, index):
+        self.begin_transfer(index, self.scheduler.prefill)
+
+    @rule(index=UNSCORED_CALL)
+    def reserve(self, index):
+        self.begin_transfer(index, self.scheduler.reserve)
+
+    def begin_transfer(self, index, command):
+        self.note("hand over")
+        caller, transfer = self.stepper.begin_transfer(CALLS[index], command)
+        self.callers[caller], self.transfers[caller] = self.alone[index], (index, transfer)
+
+    def ready_transfers(self):
+        ready = [caller for caller, (_, transfer) in self.transfers.items() if transfer.ready.is_set()]
+        return [caller for caller in ready if caller.listening]
+
+    @precondition(ready_transfers)
+    @rule(data=st.data())
+    def resume(self, data):
+        self.end_transfer(data.draw(st.sampled_from(self.ready_transfers())))
+
+    def end_transfer(self, caller):
+        """Writes the blocks that are missing, and lets the request go on here."""
+        index, transfer = self.transfers.pop(caller)
+        if not transfer.blocks:  # There was no room.
+            return caller.fail(Cancelled())
+        for group, places in enumerate(transfer.missing):
+            for place in places:
+                self.caches[group][:, transfer.blocks[group][place]] = self.sent[index][group][:, place]
+                self.seen["written"] += 1
+        config = caller.request.config.model_copy(update={"prompt_logprobs": False})
+        caller.request, caller.abort = replace(caller.request, config=config), self.scheduler.drop
+        self.scheduler.submit(caller.request, transfer)
+        self.seen["resumed"] += 1
+        return None
 
     @precondition(listening)
     @rule(data=st.data())
@@ -103,14 +150,22 @@ class Traffic(RuleBasedStateMachine):
     def steps_in_flight_use_only_held_blocks(self):
         for name, inbox in self.stepper.inboxes.items():
             for message in inbox if name != "scheduler" else ():
-                for row in getattr(message, "plan", message).rows:
-                    for pool, table in zip(self.scheduler.cache.pools, row.tables, strict=True):
+                plan = getattr(message, "plan", message)
+                cache = self.scheduler.drafter.cache if plan.model else self.scheduler.cache
+                for row in plan.rows:
+                    for pool, table in zip(cache.pools, row.tables, strict=True):
                         # A window's table has zeros where its blocks were.
                         assert all(map(pool.ref_count, dropwhile(lambda block: block == 0, table)))
 
     def teardown(self):
         self.run(self.stepper.drain())
-        for pool in self.scheduler.cache.pools:
+        while ready := self.ready_transfers():
+            self.end_transfer(ready[0])
+            self.run(self.stepper.drain())
+        self.seen["drafted"] += self.scheduler.totals.drafted_tokens
+        self.seen["accepted"] += self.scheduler.totals.accepted_tokens
+        draft_cache = getattr(self.scheduler.drafter, "cache", None)
+        for pool in (*self.scheduler.cache.pools, *(draft_cache.pools if draft_cache else ())):
             assert pool.free == pool.total
             assert not any(map(pool.ref_count, range(pool.total)))
             assert sorted(pool.allocate(pool.total)) == list(range(pool.total))
@@ -127,19 +182,39 @@ class Traffic(RuleBasedStateMachine):
                 assert (caller.tokens, caller.endings) == (alone.tokens, alone.endings)
 
 
+def blocks_sent(run, stepper, call, caches):
+    """The contents of the blocks that a prefill side would send for the call."""
+    _, transfer = stepper.begin_transfer(call, stepper.scheduler.prefill)
+    run(stepper.drain())
+    return [cache[:, blocks] for cache, blocks in zip(caches, transfer.blocks, strict=True)]
+
+
 @pytest.mark.parametrize(
-    ("steps_in_flight", "examples", "model"),
-    [(1, 30, {}), (2, 80, {}), (2, 80, MIXED_WINDOWS), (2, 50, {"model_type": "qwen3_5_text"})],
+    ("steps_in_flight", "examples", "model", "drafter"),
+    [
+        (1, 30, {}, None),
+        (2, 80, {}, None),
+        (2, 80, MIXED_WINDOWS, None),
+        (2, 50, {"model_type": "qwen3_5_text"}, None),
+        (2, 40, {}, "ngram"),
+        (2, 40, MIXED_WINDOWS, "model"),
+    ],
 )
 def test_every_block_ends_free_and_every_caller_answered(
-    tmp_path, monkeypatch, steps_in_flight, examples, model
+    tmp_path, monkeypatch, steps_in_flight, examples, model, drafter
 ):
     # So that these short calls leave snapshots, and run out of states.
     monkeypatch.setattr(recurrent, "SNAPSHOT_TOKENS", 16)
     monkeypatch.setattr(sizing, "_STATES", range(7, 7))
+    monkeypatch.setattr(DraftBudget, "depth", lambda _, chances, *more: (len([*islice(chances, 2)]), 1e9))
     tiny = save(random_model(**model), tmp_path)
     tight = Settings(
-        kv_cache_tokens=160, max_step_tokens=24, max_step_rows=4, steps_in_flight=steps_in_flight, threads=1
+        kv_cache_tokens=160,
+        max_step_tokens=24,
+        max_step_rows=4,
+        steps_in_flight=steps_in_flight,
+        threads=1,
+        speculate=tiny if drafter == "model" else drafter,
     )
     seen = Counter()
     with asyncio.Runner() as runner:
@@ -149,13 +224,15 @@ def test_every_block_ends_free_and_every_caller_answered(
         try:
             alone = []
             for call in CALLS:
-                stepper = Stepper(loaded, tight)
+                stepper = Stepper(replace(loaded, speculation=None), tight)
                 alone.append(stepper.submit(call))
                 run(stepper.drain())
             assert [type(caller.error) for caller in alone if caller.error] == [RequestFailed]
+            caches = loaded.runner.caches
+            sent = [blocks_sent(run, Stepper(loaded, tight), call, caches) for call in CALLS]
 
             run_state_machine_as_test(
-                seed(0)(lambda: Traffic(run, Stepper(loaded, tight), alone, seen)),
+                seed(0)(lambda: Traffic(run, Stepper(loaded, tight), alone, sent, caches, seen)),
                 settings=settings(
                     max_examples=examples,
                     stateful_step_count=40,
@@ -166,6 +243,8 @@ def test_every_block_ends_free_and_every_caller_answered(
             )
         finally:
             run(stack.aclose())
+    assert seen["written"] > 0 < seen["resumed"]
+    assert (seen["drafted"] > 0) == (seen["accepted"] > 0) == bool(drafter)
     if steps_in_flight == 2:
-        events = ("submit", "cancel", "preempt")
-        assert set(seen) == {(event, boundary) for event in events for boundary in stepper.inboxes}
+        events = ("submit", "hand over", "cancel", "preempt")
+        assert set(seen) >= {(event, boundary) for event in events for boundary in stepper.inboxes}

@@ -12,6 +12,7 @@ from headrace.stages.messages import Submit
 from support.checkpoints import random_tokens
 from support.sameness import Call, until_idle
 from support.stepping import Caller, Stepper
+from support.waiting import until
 
 ENDLESS = Call(random_tokens(20), temperature=0, max_new_tokens=900, ignore_eos=True)
 
@@ -55,8 +56,7 @@ async def test_a_held_step_lets_only_the_next_one_be_staged(tiny, steps_in_fligh
         try:
             pipeline.send(Submit(caller.request))
             await device.holding.wait()
-            while pipeline.stats().stages["dispatcher"].steps < held:
-                await anyio.lowlevel.checkpoint()
+            await until(lambda: pipeline.stats().stages["dispatcher"].steps >= held)
             await anyio.wait_all_tasks_blocked()
             steps = {name: stage.steps for name, stage in pipeline.stats().stages.items()}
             uploads, delivered = len(device.uploads), len(caller.tokens[0])

@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 
 from headrace.pipeline.runtime.wiring import new_stages
+from headrace.stages.requests.transfer import KVTransfer
 
 
 class Caller:
@@ -17,7 +18,7 @@ class Caller:
         self.endings = {}
         self.error = None
         self.is_released = False
-        self._abort = abort
+        self.abort = abort
 
     @property
     def listening(self):
@@ -43,7 +44,7 @@ class Caller:
     def fail(self, error):
         if self.listening:
             self.error = error
-            self._abort(self.request)
+            self.abort(self.request)
 
     def released(self):
         assert not self.is_released
@@ -60,6 +61,18 @@ class Stepper:
         caller = Caller(self._loaded, call, self.scheduler.drop)
         self.scheduler.submit(caller.request)
         return caller
+
+    def begin_transfer(self, call, command):
+        """Has the scheduler `prefill` or `reserve` the call's prompt, as the sides of a hand-over do."""
+
+        def abort(request):
+            self.scheduler.transfers.discard(transfer)
+            caller.released()
+
+        caller = Caller(self._loaded, call, abort)
+        transfer = KVTransfer.of(caller.request)
+        command(transfer)
+        return caller, transfer
 
     def plan(self):
         if plan := self.scheduler.plan():

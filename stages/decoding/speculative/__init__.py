@@ -4,7 +4,8 @@ A draft is accepted exactly when the model draws the same token, so no drafter c
 """
 
 from ..interface import Decoding
+from .output import SpeculativeOutput
 from .planner import SpeculativePlanner
-from .verification import SpeculativeOutput, SpeculativeSampler
+from .sampler import SpeculativeSampler
 
 SPECULATIVE = Decoding(SpeculativePlanner, SpeculativeSampler, SpeculativeOutput)

@@ -1,6 +1,6 @@
 """How many tokens are worth drafting."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 _LEAST_GAIN = 1.05  # Drafting gives up the overlap of steps.
@@ -41,3 +41,11 @@ class DraftBudget:
             if (gain := tokens / (1 + depth * cost)) > best_gain:
                 best, best_gain = depth, gain
         return best, 1 - 1 / best_gain if best else 0.0
+
+
+def verdicts(drafts: list[int], drawn: list[int]) -> Iterator[bool]:
+    """Whether each draft was right, up to the first that was not."""
+    for draft, token in zip(drafts, drawn, strict=False):
+        yield draft == token
+        if draft != token:
+            return

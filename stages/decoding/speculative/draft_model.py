@@ -18,9 +18,9 @@ from ...step.output import StepOutput
 from ...step.plan import Plan
 from ..interface import Planner
 from ..sequence import Sequence
-from .budget import Acceptance, DraftBudget
-from .planner import Proposed, SpeculativePlanner, draftable
-from .verification import verdicts
+from .budget import Acceptance, DraftBudget, verdicts
+from .messages import Proposed
+from .planner import SpeculativePlanner, draftable
 
 _PRIOR = 0.7  # The acceptance rate that is assumed at first.
 _MEMORY = 1000  # In so many tokens the engine's rate goes back to the prior,

@@ -7,9 +7,8 @@ from weakref import WeakKeyDictionary
 
 from ..interface import Planner
 from ..sequence import Sequence
-from .budget import Acceptance, DraftBudget
+from .budget import Acceptance, DraftBudget, verdicts
 from .planner import draftable
-from .verification import verdicts
 
 # How often the token that followed a match of 1, 2, ... tokens follows it again, until a sequence shows.
 _PRIORS = (0.15, 0.3, 0.45, 0.6)

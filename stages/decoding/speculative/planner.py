@@ -4,26 +4,16 @@ A drafted position counts as computed only once it is accepted, so nothing is ev
 """
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from ...cache import PendingFrees
 from ...requests.request import Request
 from ...step.builder import PlanBuilder
-from ...step.heads.interface import Outcome
 from ...step.heads.sampling import Draw
 from ..interface import Planner
 from ..plain.planner import Drawn, PlainPlanner
 from ..sequence import Sequence
-from .verification import Verification
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Proposed(Outcome):
-    """A token from a step of the draft model."""
-
-    sequence: int
-    token: int
+from .messages import Proposed, Verification
 
 
 class SpeculativePlanner(PlainPlanner):

@@ -21,6 +21,7 @@ from headrace.pipeline.handover import (
 from support.checkpoints import VOCAB_SIZE, random_model, random_tokens, save
 from support.handover import SETTINGS, calls_of_each_kind, split
 from support.sameness import Answer, Call, all_at_once, until_idle
+from support.waiting import until
 
 CALLS = calls_of_each_kind()
 ENDLESS = {"max_new_tokens": 900, "ignore_eos": True}
@@ -139,8 +140,7 @@ async def test_a_caller_may_leave_during_the_prefill(tiny):
         for steps in (0, 0, 3, 9):
             goal = both.engine.stats().computed_tokens + 4 * steps
             async with both.engine.stream(random_tokens(900, steps), max_new_tokens=2):
-                while both.engine.stats().computed_tokens < goal:  # noqa: ASYNC110
-                    await asyncio.sleep(0)
+                await until(lambda goal=goal: both.engine.stats().computed_tokens >= goal)
         assert both.totals.handovers == 0
 
 

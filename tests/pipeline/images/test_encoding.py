@@ -1,6 +1,7 @@
 """Encoding beside other requests: what is shared, what keeps moving, and how it ends early."""
 
 import asyncio
+import time
 
 import pytest
 import torch
@@ -23,7 +24,9 @@ class Endless(list):
 
     def __iter__(self):
         self.begun.set()
+        deadline = time.monotonic() + 60
         while self.held:
+            assert time.monotonic() < deadline, "the encoder was never let go"
             yield lambda value: value
         yield from super().__iter__()
 

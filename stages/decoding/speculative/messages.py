@@ -1,0 +1,28 @@
+"""What the parts of speculative decoding tell each other."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ...step.heads.interface import Outcome
+from ...step.heads.sampling import Draw, Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Verification(Sampling):
+    drafts: Sequence[int | None]  # For each draw, the draft that it follows, if any.
+
+    def valid_draws(self, token_ids: Sequence[int]) -> Iterator[tuple[int, Draw]]:
+        """A draw after a draft counts if the draw before it counted, and gave that draft."""
+        valid = True
+        for index, draft in enumerate(self.drafts):
+            valid = draft is None or (valid and draft == token_ids[index - 1])
+            if valid:
+                yield index, self.draws[index]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Proposed(Outcome):
+    """A token from a step of the draft model."""
+
+    sequence: int
+    token: int
