@@ -43,6 +43,7 @@ CALLS = [
     Call(SHARED[:33], seed=8, num_return_sequences=3, distinct_items=True, **ITEMS),
     Call(SHARED[:18], seed=9, max_new_tokens=16, logit_bias={7: 100, 8: 100}),  # Its n-grams repeat.
 ]
+BOUNDARY = st.sampled_from(["model_input_gatherer", "forward", "sampler_gatherer", "dispatcher", "scheduler"])
 ANY_CALL = st.integers(0, len(CALLS) - 1)
 # A decode side is never asked to score a prompt.
 UNSCORED_CALL = ANY_CALL.filter(lambda index: "prompt_logprobs" not in CALLS[index].options)
@@ -64,11 +65,7 @@ class Traffic(RuleBasedStateMachine):
     def listening(self):
         return [caller for caller in self.callers if caller.listening]
 
-    @rule(
-        boundary=st.sampled_from(
-            ["model_input_gatherer", "forward", "sampler_gatherer", "dispatcher", "scheduler"]
-        )
-    )
+    @rule(boundary=BOUNDARY)
     def reach(self, boundary):
         self.stepper.plan()
         while not self.stepper.inboxes[boundary] and (ready := self.stepper.ready()):
@@ -131,6 +128,16 @@ class Traffic(RuleBasedStateMachine):
     def preempt(self):
         self.note("preempt")
         self.scheduler.queues.preempt()
+
+    @precondition(listening)
+    @rule(boundary=BOUNDARY, data=st.data(), cancel=st.booleans())
+    def interrupt_at(self, boundary, data, cancel):
+        """The rules above meet the late boundaries only rarely."""
+        self.reach(boundary)
+        if cancel and self.listening():
+            self.cancel(data)
+        elif self.scheduler.queues.running:
+            self.preempt()
 
     @rule(choices=st.lists(st.integers(0, 5), min_size=1, max_size=12))
     def move_stages(self, choices):
@@ -205,7 +212,7 @@ def test_every_block_ends_free_and_every_caller_answered(
 ):
     # So that these short calls leave snapshots, and run out of states.
     monkeypatch.setattr(recurrent, "SNAPSHOT_TOKENS", 16)
-    monkeypatch.setattr(sizing, "_STATES", range(7, 7))
+    monkeypatch.setattr(sizing, "_MAX_RECURRENT_BLOCKS", 7)
     monkeypatch.setattr(DraftBudget, "depth", lambda _, chances, *more: (len([*islice(chances, 2)]), 1e9))
     tiny = save(random_model(**model), tmp_path)
     tight = Settings(
