@@ -22,8 +22,14 @@ function(add_level level)
   target_compile_options(_${level} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
   target_include_directories(_${level} PRIVATE .)
   if(SANITIZE)
-    # Tiles stay calls: flattened, each of their many copies would be instrumented.
-    target_compile_options(_${level} PRIVATE -Og -g1 -Dflatten=unused -fsanitize=${SANITIZE} -fno-sanitize-recover=all)
+    target_compile_options(_${level} PRIVATE -g1 -fsanitize=${SANITIZE} -fno-sanitize-recover=all)
+    if(SANITIZE STREQUAL thread)
+      # Its checks are so slow that a tile has to stay in registers.
+      target_compile_options(_${level} PRIVATE -O1)
+    else()
+      # Tiles stay calls: flattened, each of their many copies would be instrumented, which takes minutes.
+      target_compile_options(_${level} PRIVATE -Og -Dflatten=unused)
+    endif()
     target_link_options(_${level} PRIVATE -fsanitize=${SANITIZE})
   endif()
   target_link_libraries(_${level} PRIVATE Threads::Threads)
