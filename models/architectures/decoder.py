@@ -76,7 +76,7 @@ class Decoder(ABC):
         residual, x = self.embed(batch)
         by_layer = [iter(cache) for cache in caches]
         for layer in self.layers:
-            x = layer.forward(k, residual, x, next(by_layer[layer.group]), batch)
+            x = layer.forward(k, residual, x, next(by_layer[layer.mixer.core.group]), batch)
         return k.add_norm(residual, x, self.final_norm)
 
 

@@ -19,9 +19,8 @@ class MultiTokenPredictor(Glm4Moe):
     def __init__(self, config: Any, model: Llama, context: int, step_tokens: int) -> None:
         self._model = model
         # The caller fills this with the hidden states of a step's tokens.
-        self.states = torch.zeros(
-            step_tokens, config.hidden_size, dtype=torch.float32, device=model.kernels.device
-        )
+        shape = step_tokens, config.hidden_size
+        self.states = torch.zeros(shape, dtype=torch.float32, device=model.kernels.device)
         super().__init__(config, model.kernels, context, model.choose_format)
 
     def declare(self, config: Any, context: int) -> None:

@@ -71,10 +71,6 @@ class Layer:
             return AttentionSpec(core.heads, core.window)
         return RecurrentSpec(core.state_floats)
 
-    @property
-    def group(self) -> int:
-        return self.mixer.core.group
-
     def in_group(self, group: int) -> Self:
         """Returns the same layer, set to read that cache group's tables."""
         mixer = replace(self.mixer, core=replace(self.mixer.core, group=group))  # type: ignore[arg-type]

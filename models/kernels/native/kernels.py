@@ -109,22 +109,11 @@ class NativeKernels:
 
     def experts(self, x: Tensor, layer: Experts, shared: Tensor | None) -> Tensor:
         out, router = self._new(*x.shape), layer.router
-        op = self._native.experts(
-            self._native.Router(
-                _address(router.weight),
-                _address(router.bias),
-                *router.weight.shape,
-                router.chosen,
-                router.groups,
-                router.kept_groups,
-                router.sigmoid,
-                router.normalised,
-                router.scale,
-            ),
-            list(map(self._matrix, layer.up)),
-            list(map(self._matrix, layer.down)),
-            *map(_address, (x, shared, out)),
-        )
+        tensors = _address(router.weight), _address(router.bias)
+        sizes = *router.weight.shape, router.chosen, router.groups, router.kept_groups
+        routing = self._native.Router(*tensors, *sizes, router.sigmoid, router.normalised, router.scale)
+        up, down = list(map(self._matrix, layer.up)), list(map(self._matrix, layer.down))
+        op = self._native.experts(routing, up, down, _address(x), _address(shared), _address(out))
         self._launch(op, len(x))
         return out
 
