@@ -33,11 +33,13 @@ Route = Callable[[Request, Mailbox], None]
 class Engine:
     """A model behind the five stages. Get one from `Engine.open`, and use it on that event loop."""
 
+    info: EngineInfo  # What the model and the settings have come to.
+
     def __init__(
         self, core: EngineCore, route: Route | None = None, fixed_weights: str | None = None
     ) -> None:
         """`route` sends admitted requests elsewhere. `fixed_weights` says what no update may replace."""
-        self.info: EngineInfo = core.loaded.info
+        self.info = core.loaded.info
         self._core = core
         self._route = route or core.submit
         self._fixed_weights = fixed_weights or ("a model with an image encoder" if core.loaded.images else "")
@@ -115,6 +117,7 @@ class Engine:
         )
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """Returns the text of token ids."""
         config = GenerationConfig(skip_special_tokens=skip_special_tokens)
         return await self._core.admitter.run(lambda admission: admission.prompts.text(token_ids, config))
 
@@ -135,10 +138,11 @@ class Engine:
         return await self._admission().catalogs.set(name, items, ids)
 
     def catalogs(self) -> list[CatalogInfo]:
+        """Lists the catalogs, by name."""
         return self._admission().catalogs.infos()
 
     def remove_catalog(self, name: str) -> None:
-        """Running requests keep it. Raises `InvalidRequest` if there is none of this name."""
+        """Removes a catalog, which running requests keep. An unknown name raises `InvalidRequest`."""
         self._admission().catalogs.remove(name)
 
     async def update_weights(self, weights: NewWeights, *, version: str | int | None = None) -> str | int:
@@ -151,7 +155,7 @@ class Engine:
         return await self._core.update_weights(weights, version)
 
     def stats(self) -> Stats:
-        """Raises `EngineClosed` once the engine has stopped, so it also serves as a health check."""
+        """Reports the load and the totals. A stopped engine raises `EngineClosed`, as a health check."""
         return self._core.stats()
 
     def _admission(self) -> Admission:

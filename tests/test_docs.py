@@ -100,3 +100,10 @@ def test_every_link_has_its_target():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
+
+
+def test_every_file_that_the_manual_names_exists():
+    path = re.compile(r"`((?:ops|pipeline|stages|models|tests|benchmarks|examples)/[\w./]*)`")
+    named = {name for page in ROOT.glob("docs/**/*.md") for name in path.findall(page.read_text())}
+    assert "stages/dispatcher.py" in named
+    assert [name for name in named if not (ROOT / name).exists()] == []

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import typer
 
 from ...pipeline import Engine
-from ...pipeline.handover import DecodeSide
+from ...pipeline.handover.decode import DecodeSide
 from .flags import blaming, check_address
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import Generic, Protocol, TypeVar
 from starlette.types import ASGIApp
 
 from ...pipeline import Engine, EngineClosed, Stats
-from ...pipeline.handover import DecodeSide
+from ...pipeline.handover.decode import DecodeSide
 from ...pipeline.telemetry.events import emit
 
 GRACE_SECONDS = 25

@@ -2,7 +2,8 @@
 
 from dataclasses import asdict
 
-from ...pipeline.handover import Answer, BlocksWanted, CatalogWanted, Fingerprint, Offer, Progress
+from ...pipeline.handover.fingerprint import Fingerprint
+from ...pipeline.handover.messages import Answer, BlocksWanted, CatalogWanted, Offer, Progress
 from ..grpc.codec.options import decode_options, encode_options
 from ..grpc.codec.results import decode_update, encode_update
 from ..grpc.codec.values import (

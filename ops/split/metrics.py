@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from ...pipeline.handover import PrefillSide
+from ...pipeline.handover.prefill import PrefillSide
 from ..server.metrics import field_counters, gauges
 
 # These keys are fields of the side's totals, and give the metrics their names.

@@ -9,7 +9,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from ...pipeline import InvalidRequest
-from ...pipeline.handover import Answer, Fingerprint, Offer, PeerError, Uplink
+from ...pipeline.handover.fingerprint import Fingerprint
+from ...pipeline.handover.messages import Answer, Offer, PeerError, Uplink
 from ...pipeline.telemetry.events import emit
 from ..grpc.codec.errors import with_remedy
 from ..grpc.keepalive import keepalive_options

@@ -6,7 +6,9 @@ from contextlib import asynccontextmanager
 from typing import Any, cast
 
 from ...pipeline import Engine
-from ...pipeline.handover import DecodeSide, Fingerprint, PrefillSide
+from ...pipeline.handover.decode import DecodeSide
+from ...pipeline.handover.fingerprint import Fingerprint
+from ...pipeline.handover.prefill import PrefillSide
 from ..server.metrics import Metrics
 from .metrics import HandoverMetrics
 from .peer import RemotePeer

@@ -8,7 +8,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from ...pipeline import InvalidRequest, RequestTimeout
-from ...pipeline.handover import Answer, DecodeSide
+from ...pipeline.handover.decode import DecodeSide
+from ...pipeline.handover.messages import Answer
 from ...pipeline.runtime.mailbox import Aborted
 from ..grpc.interceptor import AccessInterceptor, Context
 from .codec import SERVICE, decode_offer, encode_answer, encode_fingerprint

@@ -1,7 +1,7 @@
-"""Turns a caller's prompt and options into a request, or refuses them. Nothing later has to check."""
+"""Admission checks all that can be checked, so that nothing later has to."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -15,11 +15,11 @@ from ...stages.requests.block_hashes import BlockHashes
 from ...stages.requests.config import GenerationConfig, with_keywords
 from ...stages.requests.errors import InvalidRequest, processor_fault
 from ...stages.requests.output_options import output_format
-from ...stages.requests.request import AdmittedRequest, Detokenizer
+from ...stages.requests.request import AdmittedRequest
 from ..catalogs.building import CatalogBuilder
 from ..catalogs.registry import CatalogRegistry
 from ..settings import Settings
-from ..text.detokenizer import IncrementalDetokenizer, NoText
+from ..text.detokenizer import IncrementalDetokenizer
 from ..text.markup import Markup
 from ..text.tokenizer import Tokenizer
 from .capacity import CapacityCheck
@@ -29,7 +29,7 @@ from .processors import processors_for
 from .prompts.image_inputs import ImageInput
 from .prompts.reader import Prompt, PromptReader
 from .prompts.replacement import ExpandedPrompt
-from .reasoning import Reasoning
+from .reasoning import after_reasoning, reasoning_for
 
 _INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
 
@@ -40,7 +40,6 @@ class Admission:
     ) -> None:
         self._capacity, info = capacity, capacity.info
         self._tokenizer = tokenizer
-        self._info = info
         self.prompts = PromptReader(tokenizer, info)
         self._prefix_cache = settings.prefix_cache
         self._eos_token_ids = {token for token in checkpoint.eos_token_ids if 0 <= token < info.vocab_size}
@@ -55,9 +54,9 @@ class Admission:
     def configure(self, config: GenerationConfig | None, options: Mapping[str, Any]) -> GenerationConfig:
         """Keywords go over `config`, and that over the checkpoint's defaults."""
         own = with_keywords(config, options)
-        return (
-            own if own.beam_search or not self._defaults else GenerationConfig(**self._defaults | own.given())
-        )
+        if own.beam_search or not self._defaults:
+            return own
+        return GenerationConfig(**self._defaults | own.given())
 
     def admit(
         self, prompt: Prompt, config: GenerationConfig, images: Sequence[ImageInput] = ()
@@ -77,7 +76,7 @@ class Admission:
         """Does the part of admission that follows the reading of the prompt, but for the hashes."""
         token_ids = expanded.token_ids
         max_new_tokens = item_output_limit(self._capacity, len(token_ids), config, catalog)
-        if reasoning := Reasoning.of(self.markup, chat, token_ids, config, self._eos_token_ids):
+        if reasoning := reasoning_for(self.markup, chat, token_ids, config, self._eos_token_ids):
             # Thinking comes on top of the items, whose length otherwise bounds the output.
             max_new_tokens = self._capacity.output_limit(len(token_ids), config, config.max_new_tokens)
         self.prompts.check_ids("stop_token_ids", config.stop_token_ids)
@@ -89,13 +88,25 @@ class Admission:
         stop_token_ids = frozenset(config.stop_token_ids).union(
             () if config.ignore_eos or catalog else self._eos_token_ids
         )
-        rules, constraint = self._rules(config, catalog, stop_token_ids, reasoning)
-        # The rules come last, so that nothing undoes their mask.
-        processors = (*processors_for(config, stop_token_ids), *([rules] if rules else []))
+        mask: LogitsProcessor[Any] | None = None
+        constraint: Constraint[Any] | None = None
+        if items := item_constraint(config, catalog, self._capacity.info.vocab_size, stop_token_ids):
+            mask, constraint = item_processor(config, items), items
+        elif output := output_format(config.response_format, config.structured_outputs):
+            mask = self._compiler.grammar(output)
+        if reasoning:
+            mask, constraint = after_reasoning(reasoning, mask, constraint)
+        processors = tuple(processors_for(config, stop_token_ids, mask))
         try:
             states = tuple(processor.start(token_ids) for processor in processors)
         except BaseException as error:  # On this thread even an exit is the processor's own.
             raise processor_fault(error) from error
+        new_detokenizer = None
+        if self._tokenizer:
+            text_options = config.stop, config.skip_special_tokens
+            new_detokenizer = partial(
+                IncrementalDetokenizer, self._tokenizer.backend, token_ids, *text_options
+            )
         return AdmittedRequest(
             prompt=token_ids,
             config=config,
@@ -108,7 +119,7 @@ class Admission:
             catalog=catalog,
             chat=chat,
             spans=expanded.spans,
-            new_detokenizer=self._detokenizer_factory(token_ids, config),
+            new_detokenizer=new_detokenizer,
         )
 
     def with_hashes(self, request: AdmittedRequest) -> AdmittedRequest:
@@ -116,29 +127,6 @@ class Admission:
         if not (self._prefix_cache and config.reuse_cache):
             return request
         return replace(request, hashes=BlockHashes.of(request.prompt, request.spans, config.cache_salt))
-
-    def _detokenizer_factory(
-        self, prompt: Sequence[int], config: GenerationConfig
-    ) -> Callable[[], Detokenizer]:
-        if not self._tokenizer:
-            return NoText
-        backend = self._tokenizer.backend
-        return partial(IncrementalDetokenizer, backend, prompt, config.stop, config.skip_special_tokens)
-
-    def _rules(
-        self,
-        config: GenerationConfig,
-        catalog: Catalog | None,
-        stop_token_ids: frozenset[int],
-        reasoning: Reasoning | None,
-    ) -> tuple[LogitsProcessor[Any] | None, Constraint[Any] | None]:
-        """The processor that holds the output to items or a grammar, and what the dispatcher follows."""
-        rules: LogitsProcessor[Any] | None = None
-        if constraint := item_constraint(config, catalog, self._info.vocab_size, stop_token_ids):
-            rules = item_processor(config, constraint)
-        elif output := output_format(config.response_format, config.structured_outputs):
-            rules = self._compiler.grammar(output)
-        return reasoning.before(rules, constraint) if reasoning else (rules, constraint)
 
 
 def _defaults_of(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -25,13 +25,15 @@ class CapacityCheck:
         field, width = _widest(config)
         if config.beam_search and most_beams:
             width = min(width, most_beams)
-        # From the least that is asked to the most, so that the first field to blame is the cause.
+        # The checks ask for more and more, so that the first field to blame is the cause.
         self._check("prompt", prompt_tokens, first, field, 1)
         self._check(field, prompt_tokens, first, field, width)
         if most is None:
             self._check("min_new_tokens", prompt_tokens, config.min_new_tokens, field, width)
             lengths = range(1, self.info.max_model_len - prompt_tokens + 1)
-            most = bisect_left(lengths, True, key=lambda new: bool(self._full(prompt_tokens, new, width)))
+            most = bisect_left(
+                lengths, True, key=lambda new: bool(self._too_small(prompt_tokens, new, width))
+            )
         self._check("max_new_tokens", prompt_tokens, most, field, width)
         if config.beam_search and config.num_return_sequences > (last := config.beam_width(most - 1)):
             wanted = config.num_return_sequences
@@ -39,8 +41,8 @@ class CapacityCheck:
             raise InvalidRequest(message, "num_return_sequences")
         return most
 
-    def _full(self, prompt_tokens: int, new_tokens: int, width: int) -> CacheGroup | None:
-        """A group that is too small."""
+    def _too_small(self, prompt_tokens: int, new_tokens: int, width: int) -> CacheGroup | None:
+        """Returns a cache group that is too small for this, if there is one."""
         for group in self.groups:
             if group.spec.blocks_needed(prompt_tokens, [new_tokens] * width, self.step_tokens) > group.blocks:
                 return group
@@ -55,7 +57,7 @@ class CapacityCheck:
             asked += " and needs room for 1 more"
         if prompt_tokens + new_tokens > (context := self.info.max_model_len):
             raise ContextExceeded(f"{asked}; this model takes {context:,} in all. Ask for less.", field)
-        if group := self._full(prompt_tokens, new_tokens, width):
+        if group := self._too_small(prompt_tokens, new_tokens, width):
             each = f" for each of {width:,} sequences ({width_field})" if width > 1 else ""
             paged = isinstance(group.spec, AttentionSpec)
             holds = (

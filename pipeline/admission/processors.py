@@ -15,7 +15,7 @@ from ...stages.requests.config import GenerationConfig
 
 
 def processors_for(
-    config: GenerationConfig, stop_token_ids: Collection[int]
+    config: GenerationConfig, stop_token_ids: Collection[int], mask: LogitsProcessor[Any] | None = None
 ) -> Iterator[LogitsProcessor[Any]]:
     """Yields them in the order in which they apply. A neutral option costs nothing."""
     if config.logit_bias:
@@ -29,3 +29,5 @@ def processors_for(
     if config.min_new_tokens and stop_token_ids:
         yield MinNewTokens(config.min_new_tokens, stop_token_ids)
     yield from config.logits_processors
+    if mask:  # A grammar or a catalog comes last, so that nothing undoes it.
+        yield mask

@@ -76,7 +76,7 @@ def _describe(spec: CacheSpec) -> str:
 
 
 def _of_weights(checkpoint: Checkpoint) -> str:
-    """By tensor, so that it does not matter how they are spread over files."""
+    """Hashes tensor by tensor, so that it does not matter how they are spread over files."""
     digest, tensors = hashlib.sha256(), TensorFiles(checkpoint.folder)
     for name in sorted(tensors, key=bare_name):
         tensor = tensors[name]

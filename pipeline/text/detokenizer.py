@@ -11,19 +11,6 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # What the bytes of half a character 
 _CONTEXT_TOKENS = (8, 9, 10, 11)
 
 
-class NoText:
-    """The detokenizer for a checkpoint without a tokenizer."""
-
-    def add(self, token: int, *, may_stop: bool) -> tuple[str, str | None]:
-        return "", None
-
-    def flush(self, *, may_stop: bool) -> tuple[str, str | None]:
-        return "", None
-
-    def fork(self) -> "NoText":
-        return self
-
-
 class IncrementalDetokenizer:
     def __init__(self, backend: Any, prompt: Sequence[int], stops: Sequence[str], skip_special: bool) -> None:
         self._backend = backend

@@ -25,7 +25,8 @@ class SequenceOutput:
 
     @classmethod
     def start(cls, request: Request, *, text: bool = True) -> "SequenceOutput":
-        return cls(request, request.new_detokenizer() if text else None, request.constraint_state)
+        detokenizer = request.new_detokenizer() if text and request.new_detokenizer else None
+        return cls(request, detokenizer, request.constraint_state)
 
     def fork(self) -> "SequenceOutput":
         detokenizer = self.detokenizer and self.detokenizer.fork()

@@ -28,7 +28,7 @@ _WITHOUT_BEAMS = {"length_penalty": (None, 1), "early_stopping": (False,)}
 
 
 class GenerationConfig(Validated):
-    """`None` for any option means that it is not given."""
+    """A request's options, checked when it is built. `None` for any of them means that it is not given."""
 
     max_new_tokens: Annotated[Integer, Field(ge=0)] | None = None
     min_new_tokens: Integer = Field(default=0, ge=0)

@@ -21,7 +21,8 @@ def _listed(value: Any) -> Any:
 
 def _catalog(value: Any) -> str | tuple[str | tuple[int, ...], ...]:
     """Admission checks the items' tokens, as it does those of any other source."""
-    if isinstance(value := _listed(value), str):
+    value = _listed(value)
+    if isinstance(value, str):
         return value
     if not isinstance(value, list | tuple) or not 1 <= len(value) <= MAX_INLINE_ITEMS:
         raise _problem(f"give a name, or a list of 1 to {MAX_INLINE_ITEMS:,} items. Register a longer one.")
@@ -44,7 +45,8 @@ def _few_tokens(bans: Any) -> Any:
 
 
 def _item_id(value: Any) -> str | int:
-    if type(plain := _listed(value)) not in (str, int):
+    plain = _listed(value)
+    if type(plain) not in (str, int):
         raise _problem("an id is a string or an integer")
     return plain if isinstance(plain, str) else int(plain)
 

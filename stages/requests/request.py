@@ -108,7 +108,7 @@ class AdmittedRequest:
     processor_states: tuple[Any, ...]  # What each processor's `start` gave.
     constraint: Constraint[Any] | None = None  # The last processor does its masking.
     catalog: "Catalog | None" = None
-    new_detokenizer: Callable[[], Detokenizer]
+    new_detokenizer: Callable[[], Detokenizer] | None  # A checkpoint without a tokenizer gives no text.
     resume: ResumeState = ResumeState()
 
     @property

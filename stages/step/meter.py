@@ -1,4 +1,4 @@
-"""What a stage has done."""
+"""A meter counts the steps that a stage has passed on, and the time that it has held them."""
 
 import time
 

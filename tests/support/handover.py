@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.pipeline import Engine, HeadraceError, InputEmbedding
-from headrace.pipeline.handover import DecodeSide, PeerError, PrefillSide
+from headrace.pipeline.handover.decode import DecodeSide
+from headrace.pipeline.handover.messages import PeerError
+from headrace.pipeline.handover.prefill import PrefillSide
 from support.checkpoints import EOS, random_tokens
 from support.sameness import Call, until_idle
 

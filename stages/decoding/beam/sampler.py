@@ -15,14 +15,11 @@ from .messages import ROOT, Beam, BeamSlice
 class BeamSampler(Sampler[BeamSlice]):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
+        # Each beam gets a greedy draw, whose log-probability normalises its row.
+        self.options = DrawOptions(top_logprobs=request.config.top_logprobs)
         self._position = 0
         self._parents: dict[Beam, States] = {}  # The processors' states in the round before,
         self._states = {ROOT: request.processor_states}  # and in this one.
-
-    def records(self, sampling: BeamSlice) -> list[tuple[float, ...]]:
-        """Each beam gets a greedy draw, whose log-probability normalises its row."""
-        greedy = DrawOptions(top_logprobs=self.request.config.top_logprobs)
-        return [(draw.logit_row, -1, *greedy, 0) for draw in sampling.draws]
 
     def after_draws(self, sampling: BeamSlice, step: DeviceStep) -> None:
         try:

@@ -4,7 +4,6 @@ A fault is charged to a sequence, not to its request: the sequence may have met 
 the dispatcher knows. No signal is raised on the compute thread, so even a `SystemExit` is a processor's own.
 """
 
-from ....models.step.records import DrawOptions
 from ...requests.request import Request
 from ...step.device_step import DeviceStep
 from ...step.heads.sampling import Sampler, Sampling
@@ -17,10 +16,8 @@ class PlainSampler(Sampler[Sampling]):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.needs_tokens = bool(request.processors)
+        self.options = self.options._replace(processed=bool(request.processors))
         self._states: dict[int, StatesOrFault] = dict(request.resume.states)  # By sequence.
-
-    def draw_options(self) -> DrawOptions:
-        return super().draw_options()._replace(processed=bool(self.request.processors))
 
     def before_draws(self, sampling: Sampling, step: DeviceStep) -> None:
         if not self.request.processors:

@@ -53,17 +53,12 @@ S = TypeVar("S", bound=Sampling, contravariant=True)
 
 
 class Sampler(Generic[S]):
-    """A decoding's part in the sampler gatherer. As it is, it draws from the model's own logits."""
-
-    needs_tokens = False  # Whether the next step has to wait, so that `advance` can be called first.
+    """A decoding's part in the sampler gatherer. Its methods run on the compute stream."""
 
     def __init__(self, request: Request) -> None:
-        self.request = request
-        self._options = self.draw_options()
-
-    def draw_options(self) -> DrawOptions:
-        config = self.request.config
-        return DrawOptions(
+        self.request, config = request, request.config
+        self.needs_tokens = False  # Whether the next step has to wait, so that `advance` can be called first.
+        self.options = DrawOptions(
             report_processed=config.logprobs_mode == "processed",
             top_logprobs=config.top_logprobs,
             top_k=min(max(config.top_k, 0), 2**31 - 1),
@@ -71,14 +66,6 @@ class Sampler(Generic[S]):
             top_p=config.top_p,
             min_p=config.min_p,
         )
-
-    def records(self, sampling: S) -> list[tuple[float, ...]]:
-        """The DRAW record of each draw. Unlike the methods below, it runs on the event loop."""
-        options, seed = self._options, self.request.seed
-        return [
-            (draw.logit_row, -1, *options, uniform(seed, draw.sequence, draw.position))
-            for draw in sampling.draws
-        ]
 
     def before_draws(self, sampling: S, step: "DeviceStep") -> None:
         """May fill the request's rows of the processed logits."""
@@ -115,7 +102,14 @@ class SamplingHead:
     def write_draws(self, records: NDArray[np.void]) -> None:
         # One conversion for all requests is far quicker than one for each.
         records[: self.count] = [
-            each for part in self.requests for each in part.sampler.records(part.sampling)
+            (
+                draw.logit_row,
+                -1,
+                *sampler.options,
+                uniform(sampler.request.seed, draw.sequence, draw.position),
+            )
+            for sampling, sampler, _ in self.requests
+            for draw in sampling.draws
         ]
 
     def compute(self, step: "DeviceStep") -> None:

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from headrace.pipeline import Engine, LoadError
-from headrace.pipeline.handover import CatalogWanted, DecodeSide
+from headrace.pipeline.handover.decode import DecodeSide
+from headrace.pipeline.handover.messages import CatalogWanted
 from support.chatting import THINK, UNTHINK, chat_checkpoint
 from support.checkpoints import MIXED_WINDOWS, random_model, random_tokens, save
 from support.handover import SETTINGS, calls_of_each_kind, split, stock

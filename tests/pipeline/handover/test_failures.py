@@ -10,14 +10,9 @@ import numpy as np
 import pytest
 
 from headrace.pipeline import EngineClosed, RequestFailed, RequestTimeout
-from headrace.pipeline.handover import (
-    BlocksWanted,
-    Offer,
-    PeerError,
-    PrefillSide,
-    Progress,
-    catalogs,
-)
+from headrace.pipeline.handover import catalogs
+from headrace.pipeline.handover.messages import BlocksWanted, Offer, PeerError, Progress
+from headrace.pipeline.handover.prefill import PrefillSide
 from support.checkpoints import VOCAB_SIZE, random_model, random_tokens, save
 from support.handover import SETTINGS, calls_of_each_kind, split
 from support.sameness import Answer, Call, all_at_once, until_idle
