@@ -4,12 +4,14 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import pairwise
 from typing import get_args
 
 import numpy as np
 
 from ..logs.render import printable
+from ..logs.summary import PERCENTILES, table_row
 from ..server.wire import Json
 from . import limit
 from .costs import Costs
@@ -23,9 +25,9 @@ LATENCIES = {
     "mean_per_token": "mean per token",
     "whole_request": "whole request",
 }
-_PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 _COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens")
 _SHOWN_ERRORS = 5
+_row = partial(table_row, width=10)
 
 
 def summarise(target: Json, load: Load, rounds: Sequence[Round]) -> Json:
@@ -96,7 +98,7 @@ def lines(report: Json) -> Iterator[str]:
         yield _row(name.replace("_", " "), f"{total:,}", f"{report['per_second'][name]:,.1f}")
     if measured := {name: found for name, found in report["latency_ms"].items() if found}:
         yield ""
-        yield _row("milliseconds", *_PERCENTILES)
+        yield _row("milliseconds", *PERCENTILES)
         for name, found in measured.items():
             yield _row(LATENCIES[name], *(f"{value:,.1f}" for value in found.values()))
     if reached := report["limit"]:
@@ -109,8 +111,8 @@ def lines(report: Json) -> Iterator[str]:
 def _percentiles(values: list[float]) -> dict[str, float] | None:
     if not values:
         return None
-    found = np.percentile(values, list(_PERCENTILES.values()), method="inverted_cdf")
-    return dict(zip(_PERCENTILES, found.tolist(), strict=True))
+    found = np.percentile(values, list(PERCENTILES.values()), method="inverted_cdf")
+    return dict(zip(PERCENTILES, found.tolist(), strict=True))
 
 
 def _record(number: int, started: float, reply: Reply) -> Json:
@@ -120,7 +122,3 @@ def _record(number: int, started: float, reply: Reply) -> Json:
         | {name: getattr(reply, name) for name in (*_COUNTS, "wanted_tokens")}
         | {name: None if time is None else time - started for name, time in times.items()}
     )
-
-
-def _row(name: str, *cells: str) -> str:
-    return name.ljust(16) + "".join(f" {cell:>10}" for cell in cells)

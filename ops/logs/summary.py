@@ -12,7 +12,7 @@ _OUTCOMES = ("finished", "aborted", "failed", "rejected")
 _EVENTS = {f"request.{outcome}": outcome for outcome in _OUTCOMES}
 _TOKENS = ("prompt_tokens", "cached_tokens", "output_tokens")
 _LATENCIES = ("queue_ms", "ttft_ms", "total_ms")
-_PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
+PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
 
 
 class Summary:
@@ -36,15 +36,15 @@ class Summary:
     def lines(self) -> Iterator[str]:
         seconds = self._last - self._first
         yield f"{self.requests.total():,} requests in {seconds:,.1f} s"
-        yield _row("", "total", "a second")
+        yield table_row("", "total", "a second")
         for name, total in ({each: self.requests[each] for each in _OUTCOMES} | self._tokens).items():
-            yield _row(name, f"{total:,}", f"{total / seconds:,.2f}" if seconds else "-")
+            yield table_row(name, f"{total:,}", f"{total / seconds:,.2f}" if seconds else "-")
         yield ""
-        yield _row("of the finished", *_PERCENTILES)
+        yield table_row("of the finished", *PERCENTILES)
         for name, values in self._latencies.items():
             if ranked := sorted(values):
-                ranks = (math.ceil(len(ranked) * share / 100) for share in _PERCENTILES.values())
-                yield _row(name, *(f"{ranked[rank - 1]:,.1f}" for rank in ranks))
+                ranks = (math.ceil(len(ranked) * share / 100) for share in PERCENTILES.values())
+                yield table_row(name, *(f"{ranked[rank - 1]:,.1f}" for rank in ranks))
         if self._unread:
             yield f"\nLines left out, as they are not readable events: {self._unread:,}"
 
@@ -68,5 +68,5 @@ def _number(value: object) -> float:
     return float(value)
 
 
-def _row(name: str, *cells: str) -> str:
-    return name.ljust(16) + "".join(f" {cell:>11}" for cell in cells)
+def table_row(name: str, *cells: str, width: int = 11) -> str:
+    return name.ljust(16) + "".join(f" {cell:>{width}}" for cell in cells)

@@ -11,7 +11,8 @@ from .models import ServedModel
 from .protocol.options import engine_options
 from .protocol.replies import ChatChoice, ChatChunkChoice, ChatLogprobs, Choice, Message, ToolCall
 from .protocol.requests import ChatRequest
-from .tools import CallDelta, Delta, ReplyParser, ToolPlan
+from .tools.parser import CallDelta, Delta, ReplyParser
+from .tools.plan import ToolPlan
 
 
 class ChatHandler(GenerationHandler):
@@ -24,9 +25,7 @@ class ChatHandler(GenerationHandler):
         request, rest = ChatRequest.split(body)
         options = engine_options(rest, request.use_beam_search, served.engine.info)
         options |= {"top_logprobs": request.top_logprobs, "tools": request.tools}
-        self._tools = ToolPlan.of(
-            served.engine, request.tools, request.tool_choice, request.parallel_tool_calls, options
-        )
+        self._tools = ToolPlan.of(served.engine, request, options)
         config = GenerationConfig(**{**options, **self._tools.options})
         _check(request, config)
         super().__init__(served, request, [request.messages], config)

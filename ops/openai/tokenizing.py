@@ -7,6 +7,8 @@ from .protocol.errors import renaming
 from .protocol.replies import Text, Tokens
 from .protocol.requests import DetokenizeRequest, TokenizeRequest
 
+_OPTIONS = ("add_special_tokens", "continue_final_message", "chat_template_kwargs", "tools")
+
 
 async def tokenize(served: ServedModel, body: Json) -> Tokens:
     request = TokenizeRequest.read(body)
@@ -14,14 +16,9 @@ async def tokenize(served: ServedModel, body: Json) -> Tokens:
     prompts = [prompt for prompt in (request.prompt, request.messages) if prompt is not None]
     if len(prompts) != 1:
         raise InvalidRequest("give either prompt or messages")
+    options = {name: getattr(request, name) for name in _OPTIONS}
     with renaming("prompt", "messages" if request.messages else "prompt"):
-        tokens = await served.engine.tokenize(
-            prompts[0],
-            add_special_tokens=request.add_special_tokens,
-            continue_final_message=request.continue_final_message,
-            chat_template_kwargs=request.chat_template_kwargs,
-            tools=request.tools,
-        )
+        tokens = await served.engine.tokenize(prompts[0], **options)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": served.engine.info.max_model_len}
 
 

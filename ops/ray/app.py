@@ -1,6 +1,7 @@
 """The application builder: `serve run headrace.ops.ray.app:build model=MODEL replicas=2`."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from ray import serve
@@ -16,6 +17,7 @@ __all__ = ["build"]
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 # Headrace logs each request itself.
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
+_deployment = partial(serve.deployment, ray_actor_options={"num_cpus": 0}, logging_config=_QUIET)
 # Past these sizes a larger batch stops paying, so that a request is better off on another replica.
 _REQUESTS_ON_CPU, _REQUESTS_ON_GPU = 32, 256
 
@@ -23,13 +25,11 @@ _REQUESTS_ON_CPU, _REQUESTS_ON_GPU = 32, 256
 def build(args: Mapping[str, Any]) -> serve.Application:
     """Returns engines behind Ray Serve's HTTP proxy. Raises `LoadError` for a bad argument."""
     arguments = RayArguments.read(args)
-    ingress = serve.deployment(
+    ingress = _deployment(
         Ingress,
-        ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=1 << 20,  # The limits are those of the replicas and their queue.
         graceful_shutdown_timeout_s=arguments.grace_seconds,
         max_constructor_retry_count=3,
-        logging_config=_QUIET,
     )
     return ingress.bind(arguments, bind_replicas(arguments, attempts=3))
 
@@ -38,15 +38,11 @@ def bind_replicas(arguments: RayArguments, attempts: int) -> serve.Application:
     """Returns the engines and their catalog log. They fail if the first cannot start in `attempts`."""
     reserved = reservation(arguments)
     requests = arguments.replica_requests or (_REQUESTS_ON_GPU if reserved["num_gpus"] else _REQUESTS_ON_CPU)
-    catalog_log = serve.deployment(
-        CatalogLog,
-        name="Ledger",  # Config files name the deployment so.
-        ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=1024,
-        graceful_shutdown_wait_loop_s=0.1,
-        logging_config=_QUIET,
+    # Config files know the catalog log as Ledger.
+    catalog_log = _deployment(
+        CatalogLog, name="Ledger", max_ongoing_requests=1024, graceful_shutdown_wait_loop_s=0.1
     )
-    replica = serve.deployment(
+    replica = _deployment(
         Replica,
         num_replicas=arguments.replicas,
         ray_actor_options=reserved,
@@ -61,6 +57,5 @@ def bind_replicas(arguments: RayArguments, attempts: int) -> serve.Application:
         graceful_shutdown_wait_loop_s=0.5,
         graceful_shutdown_timeout_s=arguments.grace_seconds,
         max_constructor_retry_count=attempts,
-        logging_config=_QUIET,
     )
     return replica.bind(arguments, catalog_log.bind())

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -99,15 +100,11 @@ def _gauge(name: str, meaning: str, value: float) -> Metric:
     return GaugeMetricFamily(f"headrace_{name}", meaning, value)
 
 
-def gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
-    return _filled(GaugeMetricFamily(f"headrace_{name}", meaning, labels=[label]), values)
-
-
-def _counters(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
-    return _filled(CounterMetricFamily(f"headrace_{name}", meaning, labels=[label]), values)
-
-
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, float]) -> Metric:
+def _labelled(kind: Any, name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family: GaugeMetricFamily | CounterMetricFamily = kind(f"headrace_{name}", meaning, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
     return family
+
+
+gauges, _counters = partial(_labelled, GaugeMetricFamily), partial(_labelled, CounterMetricFamily)

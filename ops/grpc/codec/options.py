@@ -1,6 +1,7 @@
 """Converts a request's options. Each is the field of `Options` that has its name."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from ....pipeline import GenerationConfig, InputEmbedding, InvalidRequest
@@ -32,7 +33,7 @@ def encode_options(config: GenerationConfig) -> pb.Options:
         raise InvalidRequest("logits_processors are code, which cannot be sent", "logits_processors")
     options = pb.Options()
     for name, value in given.items():
-        options.MergeFrom(converted(name, _encode_option, (name, value)))
+        options.MergeFrom(converted(name, partial(_encode_option, name), value))
     return options
 
 
@@ -50,8 +51,7 @@ def _codec(name: str) -> _Codec:
     return _CODECS.get(name, _Codec())
 
 
-def _encode_option(option: tuple[str, Any]) -> pb.Options:
-    name, value = option
+def _encode_option(name: str, value: object) -> pb.Options:
     return pb.Options(**{name: _codec(name).encode(value)})
 
 

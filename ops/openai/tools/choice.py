@@ -28,18 +28,15 @@ class ToolChoice:
     narrowed: bool = False  # If true, the prompt shows other tools too.
 
     @classmethod
-    def of(cls, tools: object, choice: object, parallel: object) -> "ToolChoice":
-        known = _tools(tools)
-        if not isinstance(parallel, bool | None):
-            raise InvalidRequest("parallel_tool_calls has to be true or false", "parallel_tool_calls")
-        several = parallel is not False
+    def of(cls, tools: list[Any] | None, choice: object, parallel: bool) -> "ToolChoice":
+        known = _tools(tools or [])
         match choice:
             case "none":
                 return cls({})
             case None | "auto":
-                return cls(known, parallel=several)
+                return cls(known, parallel=parallel)
             case "required" if known:
-                return cls(known, required=True, parallel=several)
+                return cls(known, required=True, parallel=parallel)
             case "required":
                 raise InvalidRequest('tool_choice is "required", but there are no tools', "tool_choice")
             case {"type": "function"}:
@@ -48,7 +45,7 @@ class ToolChoice:
                 "type": "allowed_tools",
                 "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed},
             }:
-                return cls(_chosen(known, allowed), mode == "required", several, narrowed=True)
+                return cls(_chosen(known, allowed), mode == "required", parallel, narrowed=True)
         message = 'tool_choice has to be "none", "auto", "required", a function or a list of allowed tools'
         raise InvalidRequest(message, "tool_choice")
 
@@ -58,10 +55,8 @@ class ToolChoice:
         return bool(self.tools) and (self.required or self.narrowed or strict or not self.parallel)
 
 
-def _tools(tools: object) -> dict[str, Tool]:
-    if tools is None:
-        return {}
-    if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
+def _tools(tools: list[Any]) -> dict[str, Tool]:
+    if len(tools) > MAX_TOOLS:
         raise InvalidRequest(f"tools has to be a list of at most {MAX_TOOLS} tools", "tools")
     known: dict[str, Tool] = {}
     for index, tool in enumerate(tools):

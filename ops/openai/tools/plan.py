@@ -9,6 +9,7 @@ from ....pipeline import Engine, InvalidRequest
 from ....pipeline.engine import markup_of
 from ....pipeline.text.markup import CALL_CLOSES, CALL_OPENS, Markup
 from ....stages.requests.output_options import OutputFormat, output_format
+from ..protocol.requests import ChatRequest
 from .choice import ToolChoice
 from .grammar import call_grammar, is_tagged
 from .parser import ReplyParser
@@ -21,16 +22,10 @@ class ToolPlan:
     _choice: ToolChoice
 
     @classmethod
-    def of(
-        cls,
-        engine: Engine,
-        tools: object,
-        tool_choice: object,
-        parallel_tool_calls: object,
-        options: Mapping[str, Any],
-    ) -> "ToolPlan":
-        """Takes the three fields as the client sent them, and the request's own engine options."""
-        markup, choice = markup_of(engine), ToolChoice.of(tools, tool_choice, parallel_tool_calls)
+    def of(cls, engine: Engine, request: ChatRequest, options: Mapping[str, Any]) -> "ToolPlan":
+        """`options` are the request's own engine options."""
+        markup = markup_of(engine)
+        choice = ToolChoice.of(request.tools, request.tool_choice, request.parallel_tool_calls)
         if choice.tools and not (choice.required or markup.call_form):
             message = (
                 'tool_choice is "auto", but the form in which this model calls tools is unknown. '
@@ -38,10 +33,9 @@ class ToolPlan:
             )
             raise InvalidRequest(message, "tool_choice")
         extra = _grammar_options(choice, markup, options) if choice.tools else {}
-        tags = [
-            *(markup.thinking_tags or ()),
-            *((CALL_OPENS, CALL_CLOSES) if choice.tools and is_tagged(markup) else ()),
-        ]
+        tags = list(markup.thinking_tags or ())
+        if choice.tools and is_tagged(markup):
+            tags += [CALL_OPENS, CALL_CLOSES]
         if any(markup.added.get(tag) in markup.special for tag in tags):
             extra["skip_special_tokens"] = False  # The parser has to see the tags.
         return cls(extra, markup, choice)
@@ -61,7 +55,5 @@ def _grammar_options(choice: ToolChoice, markup: Markup, options: Mapping[str, A
     if not (own or choice.needs_grammar):
         return {}
     grammar = call_grammar(choice, markup, json.loads(own.text) if own else None)
-    return {
-        "response_format": None,
-        "structured_outputs": {"grammar": OutputFormat("tools", "grammar", grammar)},
-    }
+    output = OutputFormat("tools", "grammar", grammar)
+    return {"response_format": None, "structured_outputs": {"grammar": output}}

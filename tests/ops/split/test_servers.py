@@ -178,7 +178,7 @@ async def test_a_recurrent_model_whose_peers_are_killed_one_after_the_other(tmp_
                 second.process.kill()
                 await assert_undisturbed(model, stream, updates)
         later = await logged(prefill, "request.failover", peer=address_of(second))
-        assert 0 < lost["output_tokens"] < later["output_tokens"]
+        assert 0 < lost["output_tokens"] < later["output_tokens"] < 200  # The holds stopped both peers.
         await until_free(prefill)
         await logged(prefill, "peer.lost", peer=address_of(first))
         metrics = metrics_of(prefill)

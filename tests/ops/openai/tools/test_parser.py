@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.ops.openai.tools import ReplyParser
 from headrace.ops.openai.tools.choice import ToolChoice
+from headrace.ops.openai.tools.parser import ReplyParser
 from headrace.pipeline.text.markup import Markup
 
 PROPERTIES = {
@@ -27,7 +27,7 @@ FORMS = st.sampled_from(["hermes", "qwen_xml", "llama3"])
 def read(pieces, form="hermes", choice="auto", thinking=False):
     """Joins the deltas as a client would."""
     markup = Markup(call_form=form, thinking_tags=("<think>", "</think>"))
-    reader = ReplyParser(markup, ToolChoice.of(TOOLS, choice, None), thinking=thinking)
+    reader = ReplyParser(markup, ToolChoice.of(TOOLS, choice, True), thinking=thinking)
     deltas, calls, ids = [*map(reader.add, pieces), reader.finish()], [], set()
     for call in (call for delta in deltas for call in delta.calls):
         if call.id:
@@ -124,8 +124,8 @@ def test_what_is_no_call_is_content(body):
 
 
 def test_text_and_enforced_arguments_are_not_held_back():
-    reader = ReplyParser(Markup(call_form="hermes"), ToolChoice.of(TOOLS, "auto", None), thinking=False)
+    reader = ReplyParser(Markup(call_form="hermes"), ToolChoice.of(TOOLS, "auto", True), thinking=False)
     assert [reader.add(text).content for text in ("a <to", "p")] == ["a", " <top"]
-    reader = ReplyParser(Markup(), ToolChoice.of(TOOLS, "required", None), thinking=False)
+    reader = ReplyParser(Markup(), ToolChoice.of(TOOLS, "required", True), thinking=False)
     (call,) = reader.add('{"name": "f", "arguments": {"text": "a').calls
     assert (call.name, call.arguments) == ("f", '{"text": "a')
