@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 
 from ..models.errors import LoadError
 from ..models.loading.update import NewWeights
-from ..stages.requests.config import GenerationConfig, GenerationOptions
+from ..stages.requests.config import GenerationConfig
 from ..stages.requests.errors import EngineClosed, InvalidRequest
 from ..stages.requests.request import Request
 from .admission.admission import Admission
 from .admission.prompts.reader import Prompt
+from .calls import GenerationAPI, GenerationCall
 from .catalogs.registry import CatalogInfo
 from .catalogs.sources import Source
-from .results import Result
 from .runtime.core import EngineCore
 from .runtime.mailbox import Mailbox
 from .settings import SettingsKeywords
@@ -30,7 +30,7 @@ from .text.markup import Markup
 Route = Callable[[Request, Mailbox], None]
 
 
-class Engine:
+class Engine(GenerationAPI[Stream]):
     """A model behind the five stages. Get one from `Engine.open`, and use it on that event loop."""
 
     info: EngineInfo  # What the model and the settings have come to.
@@ -60,39 +60,18 @@ class Engine:
         async with EngineCore.open(model, progress, settings) as core:
             yield cls(core)
 
-    async def generate(
-        self,
-        prompt: Prompt,
-        config: GenerationConfig | None = None,
-        *,
-        request_id: str | None = None,
-        wait: bool = True,
-        **options: Unpack[GenerationOptions],
-    ) -> Result:
-        """Continues text, token ids or chat messages. Cancelling the call aborts the request.
-
-        When the engine is full the call waits its turn or, with `wait=False`, raises `Overloaded`.
-        """
-        async with self.stream(prompt, config, request_id=request_id, wait=wait, **options) as stream:
-            return await stream.result()
-
     @asynccontextmanager
-    async def stream(
-        self,
-        prompt: Prompt,
-        config: GenerationConfig | None = None,
-        *,
-        request_id: str | None = None,
-        wait: bool = True,
-        **options: Unpack[GenerationOptions],
-    ) -> AsyncIterator[Stream]:
-        """Like `generate`, with updates as tokens come. Leaving the block aborts the request."""
+    async def _submit(self, call: GenerationCall, *, streamed: bool) -> AsyncIterator[Stream]:
+        prompt, request_id = call.prompt, call.request_id
         if not isinstance(request_id, str | None) or request_id == "":
             raise InvalidRequest("request_id has to be a string of at least 1 character", "request_id")
-        config = self._admission().configure(config, options)
+        config = self._admission().configure(call.config, call.options)
         admit = partial(self._core.admitter.admit, prompt, config)
         request_id = request_id or uuid.uuid4().hex
-        async with self._core.request(request_id, prompt, config, admit, wait=wait) as (request, mailbox):
+        async with self._core.request(request_id, prompt, config, admit, wait=call.wait) as (
+            request,
+            mailbox,
+        ):
             self._route(request, mailbox)
             yield Stream(mailbox)
 

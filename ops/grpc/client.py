@@ -5,21 +5,11 @@ import re
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Unpack
 
 import grpc
 
-from ...pipeline import (
-    EngineClosed,
-    GenerationConfig,
-    GenerationOptions,
-    HeadraceError,
-    InvalidRequest,
-    RequestFailed,
-    Result,
-    Update,
-)
-from ...pipeline.admission.prompts.reader import Prompt
+from ...pipeline import EngineClosed, HeadraceError, InvalidRequest, RequestFailed, Result, Update
+from ...pipeline.calls import GenerationAPI, GenerationCall
 from ...pipeline.text.content import image_parts
 from ...stages.requests.config import with_keywords
 from ..server.headers import KEY_RULE, is_key, is_request_id
@@ -27,7 +17,8 @@ from ..server.wire import MAX_BODY_BYTES
 from .codec.errors import decode_error
 from .codec.options import encode_options
 from .codec.prompts import encode_prompt
-from .codec.results import decode_origin, decode_result, decode_scores, decode_update
+from .codec.results import decode_result, decode_scores, decode_update
+from .codec.values import decode_label
 from .keepalive import keepalive_options
 from .v1 import generation_pb2 as pb
 
@@ -41,7 +32,7 @@ _OPTIONS = {
 }
 
 
-class Client:
+class Client(GenerationAPI["RemoteStream"]):
     """Get one from `Client.open`, and use it on that event loop."""
 
     def __init__(self, channel: grpc.aio.Channel, *, api_key: str | None = None) -> None:
@@ -70,38 +61,9 @@ class Client:
         ) as channel:
             yield cls(channel, api_key=api_key)
 
-    async def generate(
-        self,
-        prompt: Prompt,
-        config: GenerationConfig | None = None,
-        *,
-        request_id: str | None = None,
-        wait: bool = True,
-        **options: Unpack[GenerationOptions],
-    ) -> Result:
-        """As `Engine.generate`. Cancelling the call aborts the request."""
-        request = await _request(prompt, with_keywords(config, options), wait, result_only=True)
-        async with self._call(request, request_id) as stream:
-            return await stream.result()
-
     @asynccontextmanager
-    async def stream(
-        self,
-        prompt: Prompt,
-        config: GenerationConfig | None = None,
-        *,
-        request_id: str | None = None,
-        wait: bool = True,
-        **options: Unpack[GenerationOptions],
-    ) -> AsyncIterator["RemoteStream"]:
-        """As `Engine.stream`. Leaving the block aborts the request."""
-        request = await _request(prompt, with_keywords(config, options), wait, result_only=False)
-        async with self._call(request, request_id) as stream:
-            await stream._admission()
-            yield stream
-
-    @asynccontextmanager
-    async def _call(self, request: pb.GenerateRequest, request_id: object) -> AsyncIterator["RemoteStream"]:
+    async def _submit(self, call: GenerationCall, *, streamed: bool) -> AsyncIterator["RemoteStream"]:
+        request, request_id = await _encode_request(call, streamed), call.request_id
         metadata = list(self._metadata)
         if request_id is not None:
             if not (isinstance(request_id, str) and is_request_id(request_id)):
@@ -110,68 +72,82 @@ class Client:
         timeout = request.options.timeout
         deadline = min(timeout + _SLACK_SECONDS, _LONGEST_SECONDS) if timeout else None
         try:
-            call = self._generate(request, metadata=metadata, timeout=deadline)
+            rpc = self._generate(request, metadata=metadata, timeout=deadline)
         except grpc.aio.UsageError:
             raise EngineClosed("the client is closed") from None
         stream = RemoteStream()
         # A task reads, since gRPC cancels the whole call when a caller gives up on one read.
-        reader = asyncio.create_task(stream._read(call))
+        reader = asyncio.create_task(stream._read(rpc))
         try:
+            if streamed:
+                await stream._wait_started()
             yield stream
         finally:
             stream._end(RequestFailed("the request was aborted when its stream was left"))
             reader.cancel()
-            call.cancel()
+            rpc.cancel()
 
 
 class RemoteStream:
     """A running request, with the attributes of the engine's `Stream`."""
 
-    request_id: str
-    prompt_token_ids: list[int]
-    catalog_version: str | None
-    weights_version: str | int
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
     def __init__(self) -> None:
+        self._started = pb.Started()  # The server's comes before a caller gets the stream.
         self._updates: deque[Update] = deque()
-        self._started = False
         self._ending: Result | HeadraceError | None = None
         self._changed = asyncio.Event()
+
+    @property
+    def request_id(self) -> str:
+        return self._started.request_id
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return self._started.prompt_token_ids[:]
+
+    @property
+    def catalog_version(self) -> str | None:
+        return self._started.catalog_version or None
+
+    @property
+    def weights_version(self) -> str | int:
+        return decode_label(self._started.weights_version)
 
     def __aiter__(self) -> "RemoteStream":
         return self
 
     async def __anext__(self) -> Update:
         while not (self._updates or self._ending):
-            await self._change()
+            await self._wait_changed()
         if self._updates:
             return self._updates.popleft()
         await self.result()
         raise StopAsyncIteration
 
     async def result(self) -> Result:
-        """Waits for the end and gives the whole result, however many updates were read."""
+        """Waits for the end and returns the whole result, however many updates were read."""
         while not self._ending:
-            await self._change()
+            await self._wait_changed()
         if isinstance(self._ending, HeadraceError):
             raise self._ending
         return self._ending
 
-    async def _admission(self) -> None:
-        while not (self._started or self._ending):
-            await self._change()
-        if not self._started:
+    async def _wait_started(self) -> None:
+        while not (self.request_id or self._ending):
+            await self._wait_changed()
+        if not self.request_id:
             await self.result()
 
-    async def _read(self, call: AsyncIterable[pb.GenerateResponse]) -> None:
+    async def _read(self, rpc: AsyncIterable[pb.GenerateResponse]) -> None:
         try:
-            async for response in call:
+            async for response in rpc:
                 self._take(response)
         except grpc.aio.AioRpcError as error:
             self._end(decode_error(error))
-        except asyncio.CancelledError:  # What a read raises once its channel has been closed.
+        except asyncio.CancelledError:  # A read raises this once its channel has been closed.
             self._end(EngineClosed("the client is closed"))
             raise
         finally:
@@ -180,10 +156,9 @@ class RemoteStream:
     def _take(self, response: pb.GenerateResponse) -> None:
         match response.WhichOneof("event"):
             case "started":
-                vars(self).update(decode_origin(response.started))
-                self._started = True
+                self._started = response.started
             case "prompt_scores":
-                vars(self).update(decode_scores(response.prompt_scores))
+                self.prompt_logprobs, self.prompt_top_logprobs = decode_scores(response.prompt_scores)
             case "update":
                 self._updates.append(decode_update(response.update))
             case "result":
@@ -194,19 +169,19 @@ class RemoteStream:
         self._ending = self._ending or ending
         self._changed.set()
 
-    async def _change(self) -> None:
+    async def _wait_changed(self) -> None:
         self._changed.clear()
         await self._changed.wait()
 
 
-async def _request(
-    prompt: Prompt, config: GenerationConfig, wait: bool, result_only: bool
-) -> pb.GenerateRequest:
+async def _encode_request(call: GenerationCall, streamed: bool) -> pb.GenerateRequest:
+    prompt, config = call.prompt, with_keywords(call.config, call.options)
     # Writing a PNG can take a second.
     request = await asyncio.to_thread(encode_prompt, prompt) if image_parts(prompt) else encode_prompt(prompt)
     request.options.CopyFrom(encode_options(config))
-    request.wait, request.result_only = bool(wait), result_only
+    request.wait, request.result_only = bool(call.wait), not streamed
     # gRPC's own refusal has the status of a full engine, which would tell the caller to try again.
-    if (size := request.ByteSize()) > MAX_BODY_BYTES:
+    size = request.ByteSize()
+    if size > MAX_BODY_BYTES:
         raise InvalidRequest(f"the request has {size:,} bytes; the limit is {MAX_BODY_BYTES:,}")
     return request

@@ -14,16 +14,6 @@ def encode_started(stream: Stream) -> pb.Started:
     return pb.Started(**_encode_origin(stream))
 
 
-def decode_origin(message: pb.Started | pb.Result) -> dict[str, Any]:
-    """Returns the attributes that a stream has from its start, and a result too."""
-    return {
-        "request_id": message.request_id,
-        "prompt_token_ids": message.prompt_token_ids[:],
-        "catalog_version": message.catalog_version if message.HasField("catalog_version") else None,
-        "weights_version": decode_label(message.weights_version),
-    }
-
-
 def encode_scores(source: Stream | Result) -> pb.PromptScores | None:
     logprobs, top = source.prompt_logprobs, source.prompt_top_logprobs
     if logprobs is None:
@@ -34,12 +24,10 @@ def encode_scores(source: Stream | Result) -> pb.PromptScores | None:
     )
 
 
-def decode_scores(scores: pb.PromptScores | None) -> dict[str, Any]:
-    top = None if scores is None else _decode_top(scores)
-    return {
-        "prompt_logprobs": None if scores is None else [None, *scores.logprobs],
-        "prompt_top_logprobs": None if top is None else [None, *top],
-    }
+def decode_scores(scores: pb.PromptScores) -> tuple[list[float | None], list[dict[int, float] | None] | None]:
+    """Returns the log-probabilities of the prompt's tokens, and their alternatives."""
+    top = _decode_top(scores)
+    return [None, *scores.logprobs], None if top is None else [None, *top]
 
 
 def encode_update(update: Update | Sequence) -> pb.Sequence:
@@ -73,9 +61,14 @@ def encode_result(result: Result) -> pb.Result:
 
 def decode_result(result: pb.Result) -> Result:
     states = result.hidden_states
+    logprobs, top = decode_scores(result.prompt_scores) if result.HasField("prompt_scores") else (None, None)
     return Result(
-        **decode_origin(result),
-        **decode_scores(result.prompt_scores if result.HasField("prompt_scores") else None),
+        request_id=result.request_id,
+        prompt_token_ids=result.prompt_token_ids[:],
+        catalog_version=result.catalog_version or None,
+        weights_version=decode_label(result.weights_version),
+        prompt_logprobs=logprobs,
+        prompt_top_logprobs=top,
         sequences=[Sequence(**_decode_tokens(sequence)) for sequence in result.sequences],
         usage=decode_fields(result.usage, Usage),
         hidden_states=torch.from_numpy(decode_tensor(states)) if result.HasField("hidden_states") else None,
