@@ -30,6 +30,7 @@ SEE_OPTIONS = "[Options](requests/options.md) explains each field."
 OPTIONS = ("GenerationConfig", "GenerationOptions")
 # Callers get these from a method, and never construct them.
 HANDED_OUT = ("Engine", "Stream", "RemoteStream")
+STREAM_TYPES = {"Engine": "Stream", "Client": "RemoteStream"}
 
 PYTHON_INTRODUCTION = """\
 # Python API
@@ -122,7 +123,8 @@ def class_blocks(cls):
         methods = {node.name: node for node, _ in members if is_method(node)}
         if name in HANDED_OUT or dataclasses.is_dataclass(cls):
             methods.pop("__init__", None)
-        for method in methods.values():
+        # What makes an object comes before what it can do.
+        for method in sorted(methods.values(), key=lambda each: "classmethod" not in decorators(each)):
             yield from method_blocks(name, method)
 
 
@@ -176,6 +178,7 @@ def method_blocks(owner, method):
     returned = unparsed(method.returns)
     if "asynccontextmanager" in decorators(method):
         entered = re.search(r"\[\W?(\w+)", returned)[1]  # AsyncIterator["Engine"]
+        entered = STREAM_TYPES[owner] if entered == "StreamT" else entered
         usage = f"async with {name}({parameters}) -> {entered}"
     else:
         usage = f"{name}({parameters})" if is_constructor else f"{name}({parameters}) -> {returned}"
