@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast, get_args
+from typing import Generic, TypeVar, cast, get_args
 
 import torch
+from torch.cuda import Event
 
-from .driver import Driver, Event
+from .driver import CudaDriver
 from .interface import Buffer, Fence, StreamName
 from .thread import start_compute_thread
 
@@ -23,8 +24,8 @@ T = TypeVar("T")
 @dataclass(frozen=True, slots=True)
 class CudaFence(Generic[T]):
     result: Future[T]  # It is set when the work's Python ends, long before its kernels do.
-    event: Future[Any]  # It is recorded behind those kernels.
-    synchronize: Callable[[Any], None]
+    event: Future[Event]  # It is recorded behind those kernels.
+    synchronize: Callable[[Event], None]
     waiter: ThreadPoolExecutor
 
     async def wait(self) -> T:
@@ -35,8 +36,8 @@ class CudaFence(Generic[T]):
         return self.result.result(timeout=0)
 
 
-class CudaDevice(Generic[Event]):
-    def __init__(self, driver: Driver[Event], torch_threads: int) -> None:
+class CudaDevice:
+    def __init__(self, driver: CudaDriver, torch_threads: int) -> None:
         self.torch_device = driver.torch_device
         self.driver = driver
         self._clock = _Clock(driver)
@@ -99,10 +100,10 @@ class CudaDevice(Generic[Event]):
         return CudaFence(result, self._launcher.submit(launch), self.driver.synchronize, self._waiter)
 
 
-class _Clock(Generic[Event]):
+class _Clock:
     """Puts timed events on the scale of `time.perf_counter`."""
 
-    def __init__(self, driver: Driver[Event]) -> None:
+    def __init__(self, driver: CudaDriver) -> None:
         self._driver = driver
         self._anchor = driver.record("copy", timed=True)
         driver.synchronize(self._anchor)

@@ -2,50 +2,21 @@
 
 import gc
 from collections.abc import Callable
-from typing import Protocol, TypeVar, get_args
+from typing import get_args
 
 import torch
+from torch.cuda import Event
 
 from .interface import Buffer, StreamName
 
-Event = TypeVar("Event")
 
-
-class Driver(Protocol[Event]):
-    @property
-    def torch_device(self) -> torch.device: ...
-
-    def buffer(self, words: int) -> Buffer:
-        """Returns a zeroed buffer that any stream may use at once."""
-
-    def launch(self, stream: StreamName, work: Callable[[], object]) -> None:
-        """Puts the tensor operations of `work` on the stream."""
-
-    def record(self, stream: StreamName, *, timed: bool = False) -> Event:
-        """Returns an event that passes when all that is on the stream now has run."""
-
-    def wait(self, stream: StreamName, event: Event) -> None:
-        """Holds back what is put on the stream from now on, until the event has passed."""
-
-    def synchronize(self, event: Event) -> None:
-        """Blocks this thread until the event has passed."""
-
-    def seconds_between(self, first: Event, second: Event) -> float:
-        """Both events have to be timed, and to have passed."""
-
-    def free_memory(self) -> int:
-        """Returns the bytes that nobody has taken. What the allocator keeps for reuse counts as taken."""
-
-    def release_memory(self) -> None:
-        """Gives up what the allocator keeps for reuse."""
-
-
-class TorchDriver:
+class CudaDriver:
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
         self._streams = {name: torch.cuda.Stream(device) for name in get_args(StreamName)}  # type: ignore[no-untyped-call]
 
     def buffer(self, words: int) -> Buffer:
+        """Returns a zeroed buffer that any stream may use at once."""
         stream = self._streams["compute"]
         with torch.cuda.device(self.torch_device), torch.cuda.stream(stream):
             host = torch.zeros(words, dtype=torch.int32, device="cpu", pin_memory=True)
@@ -54,32 +25,39 @@ class TorchDriver:
         return Buffer(host.numpy(), device)
 
     def launch(self, stream: StreamName, work: Callable[[], object]) -> None:
+        """Puts the tensor operations of `work` on the stream."""
         # Both settings are the thread's own, and the thread is the engine's.
         torch.cuda.set_device(self.torch_device)
         torch.cuda.set_stream(self._streams[stream])
         work()
 
-    def record(self, stream: StreamName, *, timed: bool = False) -> torch.cuda.Event:
+    def record(self, stream: StreamName, *, timed: bool = False) -> Event:
+        """Returns an event that passes when all that is on the stream now has run."""
         # A thread that waits for a blocking event sleeps. For any other it would spin.
-        event = torch.cuda.Event(enable_timing=timed, blocking=True)  # type: ignore[no-untyped-call]
+        event = Event(enable_timing=timed, blocking=True)  # type: ignore[no-untyped-call]
         event.record(self._streams[stream])
         return event
 
-    def wait(self, stream: StreamName, event: torch.cuda.Event) -> None:
+    def wait(self, stream: StreamName, event: Event) -> None:
+        """Holds back what is put on the stream from now on, until the event has passed."""
         self._streams[stream].wait_event(event)
 
-    def synchronize(self, event: torch.cuda.Event) -> None:
+    def synchronize(self, event: Event) -> None:
+        """Blocks this thread until the event has passed."""
         # Every thread starts on GPU 0, and a CUDA call could open a context there, which takes its memory.
         with torch.cuda.device(self.torch_device):
             event.synchronize()
 
-    def seconds_between(self, first: torch.cuda.Event, second: torch.cuda.Event) -> float:
+    def seconds_between(self, first: Event, second: Event) -> float:
+        """Both events have to be timed, and to have passed."""
         with torch.cuda.device(self.torch_device):
             return float(first.elapsed_time(second)) / 1000
 
     def free_memory(self) -> int:
+        """Returns the bytes that nobody has taken. What the allocator keeps for reuse counts as taken."""
         return torch.cuda.mem_get_info(self.torch_device)[0]
 
     def release_memory(self) -> None:
+        """Gives up what the allocator keeps for reuse."""
         gc.collect()
         torch.cuda.empty_cache()

@@ -9,7 +9,7 @@ import torch
 
 from ...models.devices.cpu import CpuDevice
 from ...models.devices.cuda import CudaDevice
-from ...models.devices.driver import TorchDriver
+from ...models.devices.driver import CudaDriver
 from ...models.devices.host import usable_cores
 from ...models.devices.interface import Device
 from ...models.errors import LoadError
@@ -54,7 +54,7 @@ def open_device(where: torch.device, torch_threads: int) -> Device:
     if where.type == "cpu":
         return CpuDevice(torch_threads)
     try:
-        return CudaDevice(TorchDriver(where), torch_threads)
+        return CudaDevice(CudaDriver(where), torch_threads)
     except RuntimeError as error:
         raise LoadError(f"cannot use {where}: {error}") from error
 

@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from ...models.architectures.decoder import Decoder
 from ...models.cache.groups import AttentionSpec, CacheGroup, CacheSpec
@@ -84,7 +83,7 @@ def _bytes(model: Decoder, groups: Sequence[CacheGroup]) -> int:
     )
 
 
-async def _free_memory_at_peak(device: CudaDevice[Any], model: Decoder, limits: StepLimits) -> int:
+async def _free_memory_at_peak(device: CudaDevice, model: Decoder, limits: StepLimits) -> int:
     """Warms up with a cache of one block, and reads the free memory while the allocator still has the peak.
 
     That also counts what torch's own statistics miss, such as loaded kernels and instantiated graphs.
