@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..layers import Attention, DeltaRule, Experts, Matrix, Norm, Router
+from ..quantization.formats import Encoded, WeightFormat
 from ..shapes import AttentionHeads
 from ..step.batch import SUPPLIED, Batch
 from ..step.limits import BLOCK_TOKENS, StepLimits
 from ..step.records import DRAW, SAMPLE
 from .interface import Forward
-from .storage import PlainStorage
 
 
 def block_layout(heads: AttentionHeads, itemsize: int) -> NDArray[np.int64]:
@@ -23,11 +23,27 @@ def block_layout(heads: AttentionHeads, itemsize: int) -> NDArray[np.int64]:
     return offsets.reshape(BLOCK_TOKENS, 2, heads.keys, heads.size).transpose(1, 2, 0, 3)
 
 
-class ReferenceKernels(PlainStorage):
-    """It runs every weight format, by decoding it."""
+class ReferenceKernels:
+    """A matrix lies just as its format encodes it, and is decoded at each use, so every format runs."""
 
     name = "reference"
     level: str | None = None
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None):
+        self.device = device
+        self.dtype = dtype
+        self.cache_dtype = cache_dtype or dtype
+
+    def new_matrices(self, format: WeightFormat, columns: int, depth: int, count: int = 1) -> list[Matrix]:
+        """The matrices follow one another in memory."""
+        joined = format.empty(count * columns, depth, self.device)
+        starts = (index * columns for index in range(count))
+        parts = ({name: rows[start : start + columns] for name, rows in joined.items()} for start in starts)
+        return [Matrix(format=format, tensors=tensors, columns=columns, depth=depth) for tensors in parts]
+
+    def fill(self, matrix: Matrix, weight: Encoded) -> None:
+        for name, tensor in matrix.tensors.items():
+            tensor.copy_(weight[name])
 
     def new_cache(self, layers: int, blocks: int, heads: AttentionHeads) -> Tensor:
         shape = (layers, blocks, BLOCK_TOKENS, 2, heads.keys, heads.size)

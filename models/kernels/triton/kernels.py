@@ -11,7 +11,7 @@ from ...shapes import AttentionHeads
 from ...step.batch import Batch
 from ...step.limits import StepLimits
 from ..interface import Forward
-from ..storage import PlainStorage
+from ..reference import ReferenceKernels
 from .graphs import CudaCapture, DecodeGraphs
 from .layout import block_layout
 from .ops import linear, paging, rowwise, sampling
@@ -20,16 +20,17 @@ from .ops.delta import delta_rule
 from .ops.experts import mix_experts
 
 
-class TritonKernels(PlainStorage):
+class TritonKernels(ReferenceKernels):
     """Activations are in `dtype`. Work goes to the current stream, and no kernel waits for it.
 
+    It inherits the storage of matrices, and `gate`, from the reference set.
     On the CPU the kernels run under Triton's interpreter, which TRITON_INTERPRET=1 turns on.
     """
 
     name = "triton"
-    level: str | None = None
 
     # These launchers need nothing of the set.
+    copy_blocks = staticmethod(paging.copy_blocks)
     embed = staticmethod(rowwise.embed)
     experts = staticmethod(mix_experts)
     delta_rule = staticmethod(delta_rule)
@@ -56,18 +57,12 @@ class TritonKernels(PlainStorage):
             return forward
         return DecodeGraphs(forward, limits, self.device, CudaCapture(self.device))
 
-    def copy_blocks(self, cache: Tensor, batch: Batch, group: int) -> None:
-        paging.copy_blocks(cache, batch.copies[group])
-
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         x = linear.multiply(x, matrix)
         return rowwise.activate(x, matrix) if matrix.activation else x
 
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
         return rowwise.add_norm(residual, x, norm, self.dtype)
-
-    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        return (x * gates.float().sigmoid()).to(self.dtype)
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
         queries = paging.rotate_and_store(qkv, layer, cache, batch)

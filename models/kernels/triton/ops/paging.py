@@ -13,7 +13,8 @@ BLOCK_TOKENS = tl.constexpr(limits.BLOCK_TOKENS)
 _COPY_TILE = 4096
 
 
-def copy_blocks(cache: Tensor, copies: Tensor) -> None:
+def copy_blocks(cache: Tensor, batch: Batch, group: int) -> None:
+    copies = batch.copies[group]
     if len(copies):
         layer_blocks = cache.stride(0) // cache.stride(1)
         _copy_blocks[len(copies) // 2, len(cache)](cache, copies, layer_blocks, cache.stride(1), _COPY_TILE)
