@@ -50,8 +50,8 @@ class Llama(Decoder):
         self._heads = AttentionHeads(
             queries=config.num_attention_heads, keys=config.num_key_value_heads, size=size
         )
-        table = partial(rotary_table, config, size, context, self.kernels.device)
-        self._rotary_table = cache(partial(table, is_partial=self.partial_rotary))
+        table = partial(rotary_table, config, size, context, self.kernels.device, self.partial_rotary)
+        self._rotary_table = cache(table)
         self.embedding = self.weights.table("embed_tokens", config.vocab_size, config.hidden_size)
         self.layers = [self.layer(config, index) for index in range(config.num_hidden_layers)]
         self.final_norm = self.norm(config, "norm")

@@ -22,13 +22,7 @@ def fixed_rope_context(config: Any, layer_type: str | None = None) -> int:
 
 
 def rotary_table(
-    config: Any,
-    head_size: int,
-    positions: int,
-    device: torch.device,
-    layer_type: str | None,
-    *,
-    is_partial: bool,
+    config: Any, head_size: int, context: int, device: torch.device, is_partial: bool, layer_type: str | None
 ) -> Tensor:
     """Returns [positions, rotary dimensions]: the cosines, then the sines."""
     share = _parameters(config, layer_type).get("partial_rotary_factor", 1.0) if is_partial else 1.0
@@ -44,7 +38,7 @@ def rotary_table(
         raise LoadError(
             f"the rotary parameters give frequencies that are not finite: {config.rope_parameters}"
         )
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32, device="cpu"), frequencies)
+    angles = torch.outer(torch.arange(context, dtype=torch.float32, device="cpu"), frequencies)
     return (torch.cat([angles.cos(), angles.sin()], dim=1) * gain).to(device)
 
 

@@ -9,7 +9,7 @@ from ..architectures.decoder import Decoder
 from ..cache.groups import AttentionSpec, CacheGroup
 from ..cache.memory import new_cache
 from ..devices.interface import Device
-from ..kernels.interface import ForwardOutputs, Kernels
+from ..kernels.interface import ForwardOutputs
 from ..step.batch import Batch, batch_words, write_batch
 from ..step.limits import StepLimits, blocks_for
 from ..step.records import DRAW, DRAW_WORDS, SAMPLE_WORDS, SCORING_ROWS, DrawOptions
@@ -17,14 +17,12 @@ from ..step.row import Row
 
 
 class Runner:
-    def __init__(
-        self, model: Decoder, kernels: Kernels, limits: StepLimits, groups: Sequence[CacheGroup]
-    ) -> None:
+    def __init__(self, model: Decoder, limits: StepLimits, groups: Sequence[CacheGroup]) -> None:
         self.model = model
-        self.kernels = kernels
+        self.kernels = kernels = model.kernels
         self.limits = limits
         self.groups = groups
-        # Room for a step's logits as processors leave them.
+        # Processors leave a step's logits here.
         self.processed = torch.empty(
             limits.rows, model.vocab_size, dtype=torch.float32, device=kernels.device
         )

@@ -77,10 +77,6 @@ class Composite:
     text: str  # The decoder's names start with this, after any base model's prefix.
     others: tuple[str, ...]  # The other parts' names start with these.
 
-    def decoder_name(self, saved: str) -> str | None:
-        name = bare_name(saved)
-        return None if name.startswith(self.others) else name.removeprefix(self.text)
-
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
@@ -93,21 +89,21 @@ class Checkpoint:
 
     def decoder_name(self, saved: str) -> str | None:
         """Returns a tensor's name within the decoder, or None if it belongs to another part."""
-        return self.composite.decoder_name(saved) if self.composite else saved
+        if not self.composite:
+            return saved
+        name = bare_name(saved)
+        return None if name.startswith(self.composite.others) else name.removeprefix(self.composite.text)
 
     def decoder_tensors(self) -> TensorFiles:
         return TensorFiles(self.folder, self.decoder_name)
 
 
-def open_checkpoint(
-    model: str, decoders: Collection[str], composites: Mapping[str, Composite] | None = None
-) -> Checkpoint:
+def open_checkpoint(model: str, decoders: Collection[str], composites: Mapping[str, Composite]) -> Checkpoint:
     """Opens a folder, or downloads a hub id. The architecture is checked before the weights are fetched."""
     # These take seconds to import, so they are imported here, off the caller's event loop.
     from huggingface_hub import hf_hub_download, snapshot_download
     from transformers import AutoConfig
 
-    composites = composites or {}
     model_types = [*decoders, *composites]
     folder = Path(model).expanduser()
     if folder.is_dir():

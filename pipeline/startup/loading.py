@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -43,7 +43,7 @@ Progress = Callable[[str, float], None]
 class Loaded:
     device: Device
     runner: Runner
-    models: tuple[Forward, ...]  # What the forward stage runs, by `Plan.model`.
+    models: tuple[Forward, ...]  # The forward stage runs the one at index `Plan.model`.
     admission: Admission
     info: EngineInfo
     checkpoint: Checkpoint
@@ -60,9 +60,11 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
     checkpoint = await asyncio.to_thread(open_checkpoint, model, ARCHITECTURES, COMPOSITES)
     placement = await asyncio.to_thread(place, settings, checkpoint.config.dtype)
     device, trace, images = placement.device, None, None
+    opened = ExitStack()
     try:
         if settings.trace:
             trace = await asyncio.to_thread(Trace, Path(settings.trace))
+            opened.callback(trace.close)
 
         def weights_progress(share: float) -> None:
             loop.call_soon_threadsafe(progress, "weights", share)
@@ -76,7 +78,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             progress("warm-up", 0.0)
             speculation = await load_speculation(settings, device, checkpoint, decoder, limits)
             groups = await cache_groups(settings, device, decoder, limits)
-            runner = await device.compute(partial(Runner, decoder, kernels, limits, groups)).wait()
+            runner = await device.compute(partial(Runner, decoder, limits, groups)).wait()
             models: tuple[Forward, ...] = (runner.forward,)
             if speculation:
                 models = await device.compute(partial(speculation.models, runner)).wait()
@@ -110,6 +112,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             device = TracedDevice(device, trace)
         if encoder:
             images = await asyncio.to_thread(_start_images, encoder, device, info)
+            opened.callback(images.close)
         admission = Admission(checkpoint, tokenizer, CapacityCheck(info, groups, limits.tokens), settings)
         yield Loaded(
             device=device,
@@ -123,18 +126,9 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             speculation=speculation,
         )
     finally:
+        opened.callback(device.close)  # It closes first, since its work uses the others.
         with anyio.CancelScope(shield=True):
-            await asyncio.to_thread(_close, device, trace, images)
-
-
-def _close(device: Device, trace: Trace | None, images: "ImageFeatures | None") -> None:
-    try:
-        device.close()
-    finally:
-        if images:
-            images.close()
-        if trace:
-            trace.close()
+            await asyncio.to_thread(opened.close)
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:

@@ -54,9 +54,8 @@ async def cache_groups(
 
 
 def cache_tokens(groups: Sequence[CacheGroup]) -> int:
-    return BLOCK_TOKENS * max(
-        (group.blocks for group in groups if isinstance(group.spec, AttentionSpec)), default=0
-    )
+    paged = (group.blocks for group in groups if isinstance(group.spec, AttentionSpec))
+    return BLOCK_TOKENS * max(paged, default=0)
 
 
 def _groups(model: Decoder, limits: StepLimits, blocks: int) -> list[CacheGroup]:
@@ -90,7 +89,7 @@ async def _free_memory_at_peak(device: CudaDevice, model: Decoder, limits: StepL
     """
     await device.compute(device.driver.release_memory).wait()
     groups = [CacheGroup(spec, 1) for spec in model.cache_specs]
-    trial = await device.compute(partial(Runner, model, model.kernels, limits, groups)).wait()
+    trial = await device.compute(partial(Runner, model, limits, groups)).wait()
     await warm_up(trial, device)
     left = await device.compute(device.driver.free_memory).wait()
     del trial

@@ -25,19 +25,19 @@ from ..text.tokenizer import Tokenizer
 
 # Drafting pays only for a few sequences at a time, so the draft model's cache can be small.
 _DRAFT_CACHE_TOKENS = 32768
-# About the rows at which a step's arithmetic takes as long as reading the weights.
+# At about so many rows, a step's arithmetic takes as long as reading the weights.
 _FREE_ROWS = {"cpu": 20, "cuda": 150}
-_ROUND_TRIP = 0.04  # What a step of the draft model costs apart from its weights, in steps of the model.
+_ROUND_TRIP = 0.04  # A draft step costs this share of a model step, apart from its weights.
 
 
 @dataclass(frozen=True, slots=True)
 class Speculation:
     budget: DraftBudget
-    runner: Runner | None = None  # The draft model's, if there is one.
-    cost: float = 0  # The draft model's share of the model's weights.
+    runner: Runner | None = None  # It runs the draft model, if there is one.
+    cost: float = 0  # This is the draft model's size as a share of the model's.
 
     def models(self, target: Runner) -> tuple[Forward, ...]:
-        """The forwards that a plan chooses from: the served model's, and then any draft model's."""
+        """Returns the forwards that a plan chooses from: the served model's, and then any draft model's."""
         if not self.runner:
             return (target.forward,)
         if isinstance(self.runner.model, MultiTokenPredictor):
@@ -71,15 +71,13 @@ async def load_speculation(
         return Speculation(budget)
     tokens = min(settings.kv_cache_tokens or _DRAFT_CACHE_TOKENS, _DRAFT_CACHE_TOKENS)
     limits = replace(limits, context=min(limits.context, tokens))
+    blocks = blocks_for(tokens)
     if settings.speculate == "mtp":
-        runner = await device.compute(
-            partial(_mtp_runner, checkpoint, model, limits, blocks_for(tokens))
-        ).wait()
-        return Speculation(
-            budget, runner, 2 / len(model.layers)
-        )  # Its layer, and about as much for the head.
+        runner = await device.compute(partial(_mtp_runner, checkpoint, model, limits, blocks)).wait()
+        # It costs its own layer, and about as much for the head.
+        return Speculation(budget, runner, 2 / len(model.layers))
     draft = await asyncio.to_thread(_open_draft, str(settings.speculate), checkpoint)
-    runner = await device.compute(partial(_draft_runner, draft, model, limits, blocks_for(tokens))).wait()
+    runner = await device.compute(partial(_draft_runner, draft, model, limits, blocks)).wait()
     return Speculation(budget, runner, runner.model.weights.size / model.weights.size)
 
 
@@ -90,7 +88,7 @@ def _draft_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, bl
     _refuse_recurrent(draft, "the draft model")
     draft.weights.load(checkpoint.decoder_tensors(), lambda share: None)
     limits = replace(limits, context=context, hidden=draft.embedding.depth, groups=len(draft.cache_specs))
-    return Runner(draft, model.kernels, limits, [CacheGroup(spec, blocks) for spec in draft.cache_specs])
+    return Runner(draft, limits, [CacheGroup(spec, blocks) for spec in draft.cache_specs])
 
 
 def _mtp_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, blocks: int) -> Runner:
@@ -101,9 +99,7 @@ def _mtp_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, bloc
     predictor = MultiTokenPredictor(checkpoint.config, model, limits.context, limits.tokens)
     predictor.weights.load(checkpoint.decoder_tensors(), lambda share: None)
     # Each row has its own table, and the model's for the hidden states.
-    return Runner(
-        predictor, model.kernels, replace(limits, groups=2), [CacheGroup(predictor.cache_specs[0], blocks)]
-    )
+    return Runner(predictor, replace(limits, groups=2), [CacheGroup(predictor.cache_specs[0], blocks)])
 
 
 def _refuse_recurrent(model: Decoder, name: str) -> None:
