@@ -18,7 +18,7 @@ from .admission.admission import Admission
 from .admission.prompts.reader import Prompt
 from .calls import GenerationAPI, GenerationCall
 from .catalogs.registry import CatalogInfo
-from .catalogs.sources import Source
+from .catalogs.sources.read import Source
 from .runtime.core import EngineCore
 from .runtime.mailbox import Mailbox
 from .settings import SettingsKeywords

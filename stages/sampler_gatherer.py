@@ -4,7 +4,7 @@ from ..models.devices.interface import Device
 from ..models.execution.runner import Runner
 from ..models.step.records import DRAW, DRAW_WORDS
 from .messages import Forwarded, Sampled
-from .processors.processed import ProcessedLogits
+from .processors.tensors import ProcessedLogits
 from .step.buffers import StagingBuffers
 from .step.device_step import DeviceStep
 from .step.output import StepOutput

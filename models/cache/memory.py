@@ -1,12 +1,19 @@
-"""Allocates cache groups. Keys and values lie as the kernel set has them, and recurrent states are flat."""
+"""Allocates a cache group, and copies its blocks as bytes, so that they can move between engines."""
+
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..kernels.interface import Kernels
 from ..kernels.layouts import BLOCK_LAYOUTS
+from ..shapes import AttentionHeads
 from .groups import AttentionSpec, CacheGroup, CacheSpec
+
+Indices = NDArray[np.int64]
 
 
 def block_bytes(kernels: Kernels, spec: CacheSpec, layers: int) -> int:
@@ -17,7 +24,7 @@ def block_bytes(kernels: Kernels, spec: CacheSpec, layers: int) -> int:
 
 
 def new_cache(kernels: Kernels, group: CacheGroup, layers: int) -> Tensor:
-    """Returns zeros of the shape [layers, blocks, ...]."""
+    """Returns zeros of the shape [layers, blocks, ...]. Recurrent states are flat."""
     if isinstance(group.spec, AttentionSpec):
         return kernels.new_cache(layers, group.blocks, group.spec.heads)
     # The view starts after a spare block, block -1, which padding rows write to.
@@ -25,3 +32,55 @@ def new_cache(kernels: Kernels, group: CacheGroup, layers: int) -> Tensor:
     if kernels.device.type == "cpu":  # numpy's zeros take memory only once they are written.
         return torch.from_numpy(np.zeros(shape, np.float32))[:, 1:]
     return torch.zeros(shape, dtype=torch.float32, device=kernels.device)[:, 1:]
+
+
+class BlockCopier:
+    """Reads and writes slabs, each one block in one layer. Only another kernel set's are reordered.
+
+    Nothing here waits for the compute stream: the caller holds the blocks, and no step writes them.
+    """
+
+    def __init__(self, memory: Tensor, spec: CacheSpec, kernels: str) -> None:
+        self.layers = len(memory)
+        self._bytes = memory.flatten(2).view(torch.uint8)  # [layers, blocks, bytes]
+        self._spec = spec
+        self._kernels = kernels
+        self._itemsize = memory.itemsize
+
+    def slab_bytes(self, kernels: str | None = None) -> int:
+        """Returns a slab's size, here or in the kernel set of that name."""
+        if kernels is None or not isinstance(self._spec, AttentionSpec):
+            return self._bytes.shape[2]
+        return _offsets(kernels, self._spec.heads, self._itemsize)[1] * self._itemsize
+
+    def read(self, layers: Indices, blocks: Indices) -> bytes:
+        if self._bytes.is_cpu:  # numpy copies, since torch would wake threads of its own.
+            return self._bytes.numpy()[layers, blocks].tobytes()
+        return self._bytes[torch.from_numpy(layers), torch.from_numpy(blocks)].cpu().numpy().tobytes()
+
+    def write(self, layers: Indices, blocks: Indices, data: bytes, kernels: str) -> None:
+        """`kernels` names the set that the data is from."""
+        slabs = np.frombuffer(data, np.uint8).reshape(len(blocks), self.slab_bytes(kernels))
+        if kernels != self._kernels and isinstance(self._spec, AttentionSpec):
+            slabs = self._reordered(slabs, self._spec.heads, kernels)
+        if self._bytes.is_cpu:
+            self._bytes.numpy()[layers, blocks] = slabs
+        else:
+            device = self._bytes.device
+            uploaded = torch.tensor(slabs, device=device)
+            self._bytes[torch.from_numpy(layers), torch.from_numpy(blocks)] = uploaded
+            torch.cuda.current_stream(device).synchronize()
+
+    def _reordered(self, slabs: NDArray[np.uint8], heads: AttentionHeads, kernels: str) -> NDArray[np.uint8]:
+        theirs, _ = _offsets(kernels, heads, self._itemsize)
+        ours, count = _offsets(self._kernels, heads, self._itemsize)
+        values: NDArray[Any] = np.zeros((len(slabs), count), f"u{self._itemsize}")
+        values[:, ours] = slabs.view(values.dtype)[:, theirs]
+        return values.view(np.uint8)
+
+
+@cache
+def _offsets(kernels: str, heads: AttentionHeads, itemsize: int) -> tuple[Indices, int]:
+    """Returns the offsets of a slab's keys and values without its padding, and its length with it."""
+    offsets = BLOCK_LAYOUTS[kernels](heads, itemsize)
+    return offsets[..., : heads.size].ravel(), offsets.size

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from ..errors import HeadraceError, LoadError
 
 _HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 @contextmanager
@@ -68,6 +70,32 @@ class TensorFiles(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._places)
+
+
+class BareTensors:
+    """Gives tensors by their bare names. Experts that transformers has fused appear one by one."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self.places: dict[str, tuple[str, tuple[int | slice, ...]]] = {}
+        for given in tensors:
+            name = bare_name(given)
+            stem, _, last = name.rpartition(".")
+            if not (stem.endswith(".experts") and last in _FUSED and tensors[given].ndim == 3):
+                self.places[name] = given, ()
+                continue
+            experts, columns, _ = tensors[given].shape
+            edges = [columns * part // len(_FUSED[last]) for part in range(len(_FUSED[last]) + 1)]
+            for expert, (part, layer) in product(range(experts), enumerate(_FUSED[last])):
+                rows = slice(edges[part], edges[part + 1])
+                self.places[f"{stem}.{expert}.{layer}.weight"] = given, (expert, rows)
+
+    def given_name(self, name: str) -> str:
+        return self.places[name][0]
+
+    def __getitem__(self, name: str) -> Tensor:
+        given, part = self.places[name]
+        return self._tensors[given][part]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,23 +1,39 @@
 """An architecture declares its weights here. Each is allocated at once, and filled when the model loads."""
 
-from collections.abc import Mapping, Sequence
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..errors import LoadError
 from ..kernels.interface import Kernels
 from ..layers import Activation, Matrix, Norm
 from ..quantization.formats import ChooseFormat
-from .parameters import Parameters
+from .checkpoint import BareTensors
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Older checkpoints hold these masks and frequencies, which follow from the configuration.
+_DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 
 
-class Weights(Parameters):
+class Weights:
     def __init__(self, kernels: Kernels, choose_format: ChooseFormat) -> None:
-        super().__init__()
         self._kernels = kernels
         self._choose_format = choose_format
         self._first_tensors: dict[int, str] = {}  # The keys are the ids of matrices.
+        self._parameters: list[tuple[Shapes, Callable[[Tensor], object]]] = []
+        self._ties: dict[str, str] = {}  # It maps a tensor that may be left out to the one that it repeats.
+        self._allowed: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """How many numbers the parameters have."""
+        return sum(math.prod(shape) for shapes, _ in self._parameters for shape in shapes.values())
 
     def matrix(
         self,
@@ -38,7 +54,7 @@ class Weights(Parameters):
         if bias:
             vector = self._floats(columns)
             shapes = {f"{name}.bias": (width,) for name, width in parts.items()}
-            self.add(shapes, lambda joined: vector.copy_(_kept(joined, keep)))
+            self._add(shapes, lambda joined: vector.copy_(_kept(joined, keep)))
             matrix = replace(matrix, bias=vector)
         return self._declared(replace(matrix, activation=gate, gated=gate is not None), parts, keep)
 
@@ -69,7 +85,7 @@ class Weights(Parameters):
         """Declares a matrix that has a bias and is saved as [depth, columns]."""
         (matrix,) = self._allocate([name], columns, depth)
         matrix = replace(matrix, bias=self.tensor(f"{name}.bias", columns), activation=activation)
-        self.add({f"{name}.weight": (depth, columns)}, lambda weight: self._store(matrix, weight.T))
+        self._add({f"{name}.weight": (depth, columns)}, lambda weight: self._store(matrix, weight.T))
         return matrix
 
     def halves(self, name: str, columns: int, depth: int) -> list[Matrix]:
@@ -80,33 +96,81 @@ class Weights(Parameters):
             for matrix, half in zip(matrices, weight.chunk(2, 1), strict=True):
                 self._store(matrix, half)
 
-        self.add({f"{name}.weight": (columns, 2 * depth)}, fill)
+        self._add({f"{name}.weight": (columns, 2 * depth)}, fill)
         return matrices
 
     def norm(self, name: str, width: int, epsilon: float, *, bias: bool = False, offset: float = 0) -> Norm:
         """`offset` is added to the saved weight."""
         weight = self._floats(width)
-        self.add({f"{name}.weight": (width,)}, lambda saved: weight.copy_(saved).add_(offset))
+        self._add({f"{name}.weight": (width,)}, lambda saved: weight.copy_(saved).add_(offset))
         return Norm(weight=weight, bias=self.tensor(f"{name}.bias", width) if bias else None, epsilon=epsilon)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Declares a float32 tensor that keeps its saved shape."""
         tensor = self._floats(*shape)
-        self.add({name: shape}, tensor.copy_)
+        self._add({name: shape}, tensor.copy_)
         return tensor
 
     def filter(self, name: str, channels: int, taps: int) -> Tensor:
         """Declares a depthwise convolution's weight, as [taps, channels] in float32."""
         tensor = self._floats(taps, channels)
-        self.add({f"{name}.weight": (channels, 1, taps)}, tensor.T[:, None].copy_)
+        self._add({f"{name}.weight": (channels, 1, taps)}, tensor.T[:, None].copy_)
         return tensor
+
+    def allow(self, prefix: str) -> None:
+        """Lets a checkpoint hold tensors with this prefix, of a part that the model does not run."""
+        self._allowed += (prefix,)
+
+    def load(self, tensors: Mapping[str, Tensor], progress: Callable[[float], None]) -> None:
+        """Checks every name and shape, then fills the parameters in place."""
+        if unused := self.check(tensors):
+            message = f"the configuration leaves {len(unused)} saved tensors unused, such as {unused[0]!r}"
+            warnings.warn(message, RuntimeWarning, 1)
+        self.fill(tensors, progress)
+
+    def fill(self, tensors: Mapping[str, Tensor], progress: Callable[[float], None]) -> None:
+        """Fills the parameters from tensors that have passed `check`."""
+        sources = BareTensors(tensors)
+        for done, (shapes, fill) in enumerate(self._parameters, 1):
+            parts = [sources[name] for name in shapes]
+            fill(torch.cat(parts) if len(parts) > 1 else parts[0])
+            progress(done / len(self._parameters))
+
+    def check(self, tensors: Mapping[str, Tensor]) -> list[str]:
+        """Raises unless the tensors fill every parameter. Returns the names of those that are left over."""
+        sources = BareTensors(tensors)
+        given = sources.given_name
+        shapes = {name: shape for parts, _ in self._parameters for name, shape in parts.items()}
+        for name, shape in shapes.items():
+            if name not in sources.places:
+                raise LoadError(f"the checkpoint has no tensor {name!r}, which its configuration needs")
+            tensor = sources[name]
+            found = tuple(tensor.shape)
+            if found != shape:
+                which = repr(given(name)) if given(name).endswith(name) else f"{name!r} in {given(name)!r}"
+                raise LoadError(f"tensor {which} is {found}; the configuration makes it {shape}")
+            if tensor.dtype not in _DTYPES:
+                raise LoadError(f"tensor {given(name)!r} is {tensor.dtype}. Use an unquantised checkpoint.")
+        for name, source in self._ties.items():
+            if name in sources.places and not torch.equal(sources[name], sources[source]):
+                raise LoadError(
+                    f"tensor {given(name)!r} differs from {given(source)!r}, to which the configuration "
+                    "ties it. Set tie_word_embeddings to false in config.json."
+                )
+        spare = sources.places.keys() - shapes.keys() - self._ties.keys()
+        unused = (name for name in spare if not name.endswith(_DERIVED))
+        return sorted({given(name) for name in unused if not name.startswith(self._allowed)})
+
+    def _add(self, shapes: Shapes, fill: Callable[[Tensor], object]) -> None:
+        """Declares a parameter. `fill` will get the tensors of these names, joined along their first axis."""
+        self._parameters.append((shapes, fill))
 
     def _allocate(self, names: Sequence[str], columns: int, depth: int, count: int = 1) -> list[Matrix]:
         return self._kernels.new_matrices(self._choose_format(names), columns, depth, count)
 
     def _declared(self, matrix: Matrix, parts: Mapping[str, int], keep: Tensor | None = None) -> Matrix:
         shapes = {f"{name}.weight": (columns, matrix.depth) for name, columns in parts.items()}
-        self.add(shapes, lambda weight: self._store(matrix, _kept(weight, keep)))
+        self._add(shapes, lambda weight: self._store(matrix, _kept(weight, keep)))
         self._first_tensors[id(matrix)] = next(iter(shapes))
         return matrix
 

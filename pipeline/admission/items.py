@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from ...stages.decoding.distinct.processor import DistinctItems
+from ...stages.processors.catalog.availability import TakenItems, UnbannedItems
 from ...stages.processors.catalog.catalog import Catalog
 from ...stages.processors.catalog.combos import TokenCombos
 from ...stages.processors.catalog.constraint import WholeItems
-from ...stages.processors.catalog.taken import TakenItems
 from ...stages.processors.catalog.tree import Int32Array
 from ...stages.processors.catalog.trie import ItemTrie, Node
-from ...stages.processors.catalog.unbanned import UnbannedItems
 from ...stages.processors.interface import LogitsProcessor
 from ...stages.requests.config import GenerationConfig
 from ...stages.requests.errors import InvalidRequest

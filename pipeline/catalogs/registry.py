@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ...stages.processors.catalog.catalog import Catalog
 from ...stages.requests.errors import InvalidRequest
 from .building import CatalogBuilder
-from .sources import Source, read_source
+from .sources.read import Source, read_source
 
 _NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 

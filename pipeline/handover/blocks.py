@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...models.cache.blocks import BlockCopier, Indices
+from ...models.cache.memory import BlockCopier, Indices
 from ...models.execution.runner import Runner
 from ...stages.requests.errors import InvalidRequest
 from ...stages.requests.transfer import KVTransfer

@@ -22,7 +22,6 @@ class CacheManager:
         self.pools = [group.pool for group in self._groups]
 
     def reset_prefix_cache(self) -> None:
-        """Empties the prefix cache."""
         for pool in self.pools:
             pool.reset_prefix_cache()
 

@@ -69,7 +69,6 @@ class BlockPool:
         return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]
 
     def reset_prefix_cache(self) -> None:
-        """Empties the prefix cache."""
         self._uncached += self._evictable
         self._evictable.clear()
         self._block_of.clear()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..processors.catalog.trie import Allowed
+from ..processors.interface import Allowed
 from ..requests.request import AdmittedRequest
 
 States = tuple[Any, ...]  # A sequence has one state for each of its request's processors.

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
 
+import numpy as np
+from numpy.typing import NDArray
+
 if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
     from torch import Tensor
 
 State = TypeVar("State")
+Allowed = tuple[NDArray[np.int64], NDArray[np.int64]]  # These are rows and tokens, ascending.
 
 
 @runtime_checkable
@@ -46,8 +48,8 @@ class Constraint(LogitsProcessor[State], Protocol[State]):
     be computed past its sequence's end: a state that has ended takes any token.
     """
 
-    def allowed(self, states: Sequence[State], /) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
-        """Returns the rows and tokens that `apply` would keep, ascending, or None if it would keep most."""
+    def allowed(self, states: Sequence[State], /) -> Allowed | None:
+        """Returns the rows and tokens that `apply` would keep, or None if it would keep most."""
 
     def item(self, state: State, /) -> Item | None:
         """Returns the item that the last token completed, if it completed one."""

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from .interface import Constraint, Item, LogitsProcessor
+from .interface import Allowed, Constraint, Item, LogitsProcessor
 from .tensors import to_device_of
 
 
@@ -92,7 +91,7 @@ class ReasoningConstraint(ReasoningProcessor):
 
     inner: Constraint[Any]
 
-    def allowed(self, states: Sequence[ReasoningState]) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+    def allowed(self, states: Sequence[ReasoningState]) -> Allowed | None:
         if all(state.answering and not state.may_open for state in states):
             return self.inner.allowed([state.answer for state in states])
         return None

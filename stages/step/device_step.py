@@ -6,8 +6,7 @@ from torch import Tensor
 from ...models.execution.runner import Runner
 from ...models.kernels.interface import ForwardOutputs
 from ...models.step.records import SAMPLE_WORDS
-from ..processors.processed import ProcessedLogits
-from ..processors.tensors import to_device_of
+from ..processors.tensors import ProcessedLogits, to_device_of
 from .buffers import BufferSet
 from .output import Section, StepOutput
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from headrace.pipeline import InvalidRequest
-from headrace.pipeline.catalogs.sources import read, read_source
+from headrace.pipeline.catalogs.sources import read
+from headrace.pipeline.catalogs.sources.read import read_source
 
 TEXTS, TOKENS, IDS = ["Kettle, steel", "Café mug"], [[5, 6], [7, 8]], ["00123", "A-7"]
 TREE = {"start_token_id": 7, "prefix_dict": {"7": [10, 11], "7_10": [20, 2], "7_11": [2]}}

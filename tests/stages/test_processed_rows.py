@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.stages.processors.processed import ProcessedLogits
+from headrace.stages.processors.tensors import ProcessedLogits
 
 ROWS, VOCAB = 4, 5
 SPANS = st.lists(st.integers(0, ROWS), min_size=2, max_size=2, unique=True).map(sorted)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,15 +12,20 @@ from ....stages.processors.grammar import Grammar
 from ....stages.requests.errors import InvalidRequest, RequestFailed
 from ....stages.requests.output_options import OutputFormat
 from ...text.tokenizer import Tokenizer
-from .inline import MAX_CHARACTERS, compile_inline
 from .lark import grammar_of
-from .sandbox import Sandbox, compile_lark
+from .sandbox import Sandbox, as_lark, compile_lark
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 CACHED_GRAMMARS = 64
 CACHED_CHARACTERS = 2**20
+
+# llguidance's own limits bound neither its depth nor its time, and both grow with the grammar's size.
+MAX_CHARACTERS = 2**15
+# Several times what the longest chain of that size takes. It is address space: only what is used is memory.
+_STACK_BYTES = 2**28
+_stack_size_lock = threading.Lock()  # The size of new stacks is a setting of the whole process.
 
 # Where a grammar leaves no choice of text, llguidance allows only the tokenizer's own tokens for it. If one
 # of those is an added token such as <think>, which is no text to llguidance, the sequence would be stuck.
@@ -65,7 +72,7 @@ class GrammarCompiler:
             directives = _NO_FORCING if any(tag in plain for tag in self._special_tokens) else ""
             if self._sandbox:
                 return compile_lark(vocabulary, self._sandbox.lark(grammar_of(output), directives))
-            return compile_inline(vocabulary, grammar_of(output), directives)
+            return _compile_inline(vocabulary, grammar_of(output), directives)
         except ValueError as error:
             return str(error)
         except (OSError, RuntimeError) as error:  # No process or thread was to be had.
@@ -86,3 +93,15 @@ class GrammarCompiler:
         size = max(self._vocab_size, self._backend.get_vocab_size())
         eos_tokens = sorted(self._eos_token_ids)
         return {"tokenizer": self._backend.to_str(), "n_vocab": size, "eos_token": eos_tokens}
+
+
+def _compile_inline(vocabulary: LLTokenizer, grammar: str, directives: str) -> LLMatcher:
+    """Compiles in this process, on a very large stack, since an overflow would end the host too."""
+    with ThreadPoolExecutor(1, thread_name_prefix="headrace-grammar") as executor:
+        with _stack_size_lock:
+            previous_size = threading.stack_size(_STACK_BYTES)
+            try:
+                compiled = executor.submit(lambda: compile_lark(vocabulary, as_lark(grammar, directives)))
+            finally:
+                threading.stack_size(previous_size)
+        return compiled.result()

@@ -5,8 +5,8 @@ from typing import Generic
 
 from torch import Tensor
 
+from ...processors.catalog.availability import TakenItems
 from ...processors.catalog.constraint import Cursor, WholeItems
-from ...processors.catalog.taken import TakenItems
 from ...processors.catalog.trie import Node
 from ...processors.interface import NothingLeft
 

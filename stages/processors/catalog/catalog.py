@@ -6,11 +6,11 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from ..interface import Item
+from ..interface import Allowed, Item
 from ..tensors import keep_only
 from .ids import Id, Ids
 from .tree import Int32Array, Tree
-from .trie import Allowed, Branches
+from .trie import Branches
 
 
 class Catalog:
@@ -73,4 +73,4 @@ class Catalog:
         return rows, tokens
 
     def mask(self, branches: Sequence[Branches[int]], logits: Tensor) -> None:
-        keep_only(*self.allowed(branches), logits, out=logits)
+        keep_only(self.allowed(branches), logits, out=logits)

@@ -6,9 +6,9 @@ from typing import Generic, NamedTuple
 
 from torch import Tensor
 
-from ..interface import Item, NothingLeft
-from .taken import Availability, TakenItems
-from .trie import Allowed, Branches, ItemTrie, Node
+from ..interface import Allowed, Item, NothingLeft
+from .availability import Availability, TakenItems
+from .trie import Branches, ItemTrie, Node
 
 
 class Cursor(NamedTuple, Generic[Node]):

@@ -3,14 +3,11 @@
 from collections.abc import Hashable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ..interface import Item
+from ..interface import Allowed, Item
 
 Node = TypeVar("Node", bound=Hashable)
-Allowed = tuple[NDArray[np.int64], NDArray[np.int64]]  # Rows and tokens, ascending.
 
 
 class Branches(NamedTuple, Generic[Node]):

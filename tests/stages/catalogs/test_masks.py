@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from headrace.pipeline import GenerationConfig
 from headrace.pipeline.admission.items import item_constraint, item_processor
 from headrace.pipeline.catalogs.building import CatalogBuilder
-from headrace.pipeline.catalogs.sources import read_source
+from headrace.pipeline.catalogs.sources.read import read_source
 from headrace.stages.processors.interface import NothingLeft
 from headrace.stages.processors.tensors import keep_only
 
@@ -120,5 +120,5 @@ def test_runs_of_items_are_masked_as_sets_would_be(size, with_catalog, distinct,
 def test_keeping_some_logits_equals_masking_the_others(dtype):
     logits, out = torch.arange(15, dtype=dtype).view(3, 5), torch.zeros(3, 5)
     kept = logits % 4 == 1
-    keep_only(*kept.numpy().nonzero(), logits, out=out)
+    keep_only(kept.numpy().nonzero(), logits, out=out)
     assert torch.equal(out, logits.float().masked_fill(~kept, -torch.inf))
