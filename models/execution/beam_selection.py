@@ -1,4 +1,4 @@
-"""The best continuations of a slice of beams. Plain torch that never synchronises, for every kernel set.
+"""Selects the best continuations of a slice of beams, in plain torch that never synchronises.
 
 Ties go to the lower row and then the lower token, so the result does not depend on how beams are sliced.
 """
@@ -26,25 +26,25 @@ class Continuations:
 
     def select(self, out: Tensor) -> None:
         """Fills `out`, [count, CANDIDATE_WORDS], by the model's own log-probabilities."""
-        rows, tokens = self._promising(self._logits, self._normalised, len(out))
+        rows, tokens = self._shortlist(self._logits, self._logprobs, len(out))
         self.select_among(rows, tokens, out)
 
     def select_processed(self, processed: Tensor, out: Tensor) -> None:
-        rows, tokens = self._promising(processed, lambda rows, values: values, len(out))
+        rows, tokens = self._shortlist(processed, lambda rows, values: values, len(out))
         self._write(rows, tokens, _gather(processed, rows, tokens), out)
 
     def select_among(self, rows: Tensor, tokens: Tensor, out: Tensor) -> None:
         """Considers only the given pairs, which are in order."""
-        self._write(rows, tokens, self._normalised(rows, _gather(self._logits, rows, tokens)), out)
+        self._write(rows, tokens, self._logprobs(rows, _gather(self._logits, rows, tokens)), out)
 
-    def _normalised(self, rows: Tensor, logits: Tensor) -> Tensor:
-        """In the sampling kernel's order of operations, so that both give the same bits."""
+    def _logprobs(self, rows: Tensor, logits: Tensor) -> Tensor:
+        """Returns log-probabilities. It keeps the sampling kernel's order of operations, and so its bits."""
         return logits.float() - self._top_logit[rows] + self._top_logprob[rows]
 
-    def _promising(
+    def _shortlist(
         self, values: Tensor, logprobs_of: Callable[[Tensor, Tensor], Tensor], count: int
     ) -> tuple[Tensor, Tensor]:
-        """The rows and tokens of the `count` chunks with the best peaks, which hold the `count` best."""
+        """Returns the rows and tokens of the `count` chunks with the best peaks, which hold the best."""
         vocabulary = values.shape[1]
         # This size makes the ranking of chunks and that of their tokens equally long.
         size = min(vocabulary, 1 << max(4, round(math.log2(values.numel() / count) / 2)))
@@ -60,7 +60,7 @@ class Continuations:
         totals = processed + self._totals[rows]
         best = _best(totals, len(out))
         rows, tokens = rows[best], tokens[best]
-        logprobs = self._normalised(rows, _gather(self._logits, rows, tokens))
+        logprobs = self._logprobs(rows, _gather(self._logits, rows, tokens))
         floats = out.view(torch.float32)
         floats[len(best) :, CANDIDATE_WORDS - 1] = -torch.inf
         out[: len(best), :2] = torch.stack([rows, tokens], 1)
@@ -68,14 +68,14 @@ class Continuations:
 
 
 def _gather(values: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
-    """A last chunk reaches past the vocabulary."""
+    """Returns the values, and -inf where a last chunk reaches past the vocabulary."""
     size = values.shape[1]
     return values.take(rows * size + tokens.clamp(max=size - 1)).masked_fill(tokens >= size, -torch.inf)
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
-    """The places of the highest scores, best first. A NaN counts as highest, so that it is noticed."""
+    """Returns the highest scores' indices, best first. A NaN counts as highest, so that it is noticed."""
     bits = scores.nan_to_num(torch.inf, torch.inf, -torch.inf).view(torch.int32)
-    ordered = bits ^ (bits >> 31 & 0x7FFFFFFF)  # Integers in the order of the floats.
+    ordered = bits ^ (bits >> 31 & 0x7FFFFFFF)  # These integers sort as the floats do.
     keys = (ordered.long() << 32) - torch.arange(len(scores), device=scores.device)
     return keys.topk(min(count, len(scores))).indices

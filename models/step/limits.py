@@ -13,10 +13,10 @@ def blocks_for(tokens: int) -> int:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StepLimits:
-    """The most that one step may hold."""
+    """One step may hold at most so much."""
 
     tokens: int
     rows: int
     context: int  # How many positions one row may reach.
-    hidden: int  # The width of a supplied vector, and of a hidden state.
+    hidden: int  # Supplied vectors and hidden states are so wide.
     groups: int = 1  # How many cache groups each row has a table for.

@@ -18,7 +18,7 @@ from ..text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 from .sources.raw import RawItems, refusal
 
 MAX_CATALOG_TOKENS = 2**30  # Nodes are numbered in 32 bits.
-_BATCH_ITEMS = 2048  # Items between two chances for other threads to take the GIL or the tokenizer's workers.
+_BATCH_ITEMS = 2048  # After so many, other threads may take the GIL or the tokenizer's workers.
 
 _Flat = tuple[NDArray[np.integer[Any]], Int32Array]  # All items' tokens, and the offsets between them.
 

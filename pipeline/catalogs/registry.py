@@ -29,7 +29,7 @@ class CatalogRegistry:
     def __init__(self, builder: CatalogBuilder) -> None:
         self.builder = builder
         self._catalogs: dict[str, Catalog] = {}
-        self._building = asyncio.Lock()  # Bounds the memory, and makes the last call the one that stays.
+        self._building = asyncio.Lock()  # It bounds the memory, and makes the last call the one that stays.
 
     async def set(self, name: str, items: Source, ids: object) -> CatalogInfo:
         if not isinstance(name, str) or not _NAME.fullmatch(name):

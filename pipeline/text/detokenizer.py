@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # What the bytes of half a character decode to.
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # The bytes of half a character decode to this.
 # A character has up to four bytes, so one of these cuts falls between two characters.
 _CONTEXT_TOKENS = (8, 9, 10, 11)
 
@@ -16,8 +16,8 @@ class IncrementalDetokenizer:
         self._backend = backend
         self._stops = stops
         self._skip_special = skip_special
-        self._held_back = ""  # Text that may turn out to start a stop string.
-        self._undecoded: list[int] = []  # Tokens that have given no text yet.
+        self._held_back = ""  # This text may turn out to start a stop string.
+        self._undecoded: list[int] = []  # These tokens have given no text yet.
         # Some tokenizers drop the leading space of a text's first token, so the prompt's end goes first.
         self._restart(prompt)
 

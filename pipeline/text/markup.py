@@ -19,8 +19,8 @@ class Markup:
     call_form: CallForm | None = None
     thinking_tags: tuple[str, str] | None = None
     thinking: ThinkingTokens | None = None
-    added: Mapping[str, int] = field(default_factory=dict)  # The tokens that were added to the vocabulary.
-    special: frozenset[int] = frozenset()  # The added tokens that decoding skips.
+    added: Mapping[str, int] = field(default_factory=dict)  # These tokens were added to the vocabulary.
+    special: frozenset[int] = frozenset()  # Decoding skips these added tokens.
 
     @classmethod
     def of(cls, tokenizer: Tokenizer | None) -> "Markup":

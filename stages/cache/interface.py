@@ -6,20 +6,20 @@ from typing import Protocol
 
 from .pool import BlockPool, PendingFrees
 
-Keys = Sequence[bytes]  # The prefix cache's hashes of a prompt's leading full blocks.
+Keys = Sequence[bytes]  # These are the prefix cache's hashes of a prompt's leading full blocks.
 
 
 @dataclass(slots=True)
 class CacheOps:
-    """The block copies and frees that go with one step."""
+    """Collects the block copies and frees that go with one step."""
 
     step: int
-    copies: dict[BlockPool, list[tuple[int, int]]] = field(default_factory=dict)  # Sources and targets.
-    frees: PendingFrees = field(default_factory=list)  # To be released when the step has settled.
+    copies: dict[BlockPool, list[tuple[int, int]]] = field(default_factory=dict)  # Each is (source, target).
+    frees: PendingFrees = field(default_factory=list)  # They are released when the step has settled.
 
 
 class BlockTable(Protocol):
-    """One sequence's blocks in one group."""
+    """A table holds one sequence's blocks in one group."""
 
     def chunk_end(self, start: int, end: int) -> int:
         """Returns where this chunk of the prompt has to end for the prefix cache to keep it."""

@@ -33,7 +33,7 @@ class CacheManager:
         for group in self._groups:
             pool = group.pool
             hits = [pool.find([key]) for key in group.keys_to_restore(keys)]  # Each has one block or none.
-            pool.hold(chain.from_iterable(hits))  # First, or allocating could evict them.
+            pool.hold(chain.from_iterable(hits))  # This comes first, or allocating could evict them.
             held.append((pool, [hit[0] if hit else pool.allocate(1)[0] for hit in hits]))
         return held
 
@@ -52,7 +52,7 @@ class CacheManager:
 
 
 class BlockTables:
-    """A sequence's `BlockTable` in every group. It is empty while the sequence is not running."""
+    """Holds a sequence's `BlockTable` in every group. It is empty while the sequence is not running."""
 
     __slots__ = ("_tables",)
 

@@ -17,7 +17,7 @@ class PagedCache:
         self._step_tokens = step_tokens
 
     def first_visible_block(self, position: int) -> int:
-        """The first block that a query at this position reads."""
+        """Returns the first block that a query at this position reads."""
         return max(0, position + 1 - self.window) // BLOCK_TOKENS if self.window else 0
 
     def longest_hit(self, keys: Keys, step: int) -> int:
@@ -45,14 +45,14 @@ class PagedCache:
         first = self.first_visible_block(len(keys) * BLOCK_TOKENS)
         blocks = self.pool.find(keys[first:])
         self.pool.hold(blocks)
-        if not self.window:  # Taken now, so that a long prompt is not starved halfway.
+        if not self.window:  # They are taken at once, or a long prompt could be starved halfway.
             blocks += self.pool.allocate(blocks_for(prompt_len) - len(blocks))
         return PagedTable(self, _TablePrefix((0,) * first, held=False), blocks, len(keys) * BLOCK_TOKENS)
 
 
 @dataclass(slots=True)
 class _TablePrefix:
-    """The leading blocks that forked tables share: a prompt's full blocks, or zeros behind a window."""
+    """Forked tables share these leading blocks: a prompt's full blocks, or zeros behind a window."""
 
     blocks: tuple[int, ...]
     held: bool  # Whether these are real blocks, with one reference for all the tables together.

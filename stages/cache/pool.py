@@ -11,8 +11,8 @@ class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
         self._ref_counts = [0] * total
-        self._uncached = list(reversed(range(total)))  # A stack, so that touched memory is used first.
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # Cached but not held, in LRU order.
+        self._uncached = list(reversed(range(total)))  # It is a stack, so touched memory is used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Nobody holds these; they are in LRU order.
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -38,7 +38,7 @@ class BlockPool:
             self._evictable.pop(block, None)
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Last first: a table's end is then evicted before its start, without which it is of no use.
+        # In reverse, a table's end is evicted before its start, without which it is of no use.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
             if self._ref_counts[block]:
@@ -80,7 +80,7 @@ class BlockPool:
         return block
 
 
-PendingFrees = list[tuple[BlockPool, list[int]]]  # Held blocks that somebody has yet to `release`.
+PendingFrees = list[tuple[BlockPool, list[int]]]  # Somebody has yet to `release` these held blocks.
 
 
 def release(frees: PendingFrees) -> None:

@@ -16,7 +16,7 @@ SNAPSHOT_TOKENS = 128  # A row that ends at a multiple of this leaves a snapshot
 class RecurrentCache:
     def __init__(self, blocks: int) -> None:
         self.pool = BlockPool(blocks)
-        self.written_at = [-1] * blocks  # The step that last wrote each block.
+        self.written_at = [-1] * blocks  # It has the step that last wrote each block.
 
     def longest_hit(self, keys: Keys, step: int) -> int:
         # Unlike keys and values, a state is not ready for the other rows of the step that writes it.

@@ -78,7 +78,7 @@ class RepetitionPenalty(_HistoryProcessor):
 
 
 class CountPenalty(_HistoryProcessor):
-    """The presence and frequency penalties, which count the output only."""
+    """Applies the presence and frequency penalties, which count the output only."""
 
     def __init__(self, presence: float, frequency: float) -> None:
         self._presence = presence

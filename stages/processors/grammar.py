@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class GrammarState:
-    """An immutable position in a grammar. `after` advances a copy of the matcher."""
+    """This position in a grammar is immutable: `after` advances a copy of the matcher."""
 
     __slots__ = ("_bitmask", "_matcher")
 

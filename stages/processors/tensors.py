@@ -32,7 +32,8 @@ class ProcessedLogits:
 
     def __init__(self, buffer: Tensor) -> None:
         self.buffer = buffer  # Callers only read this, and write through `writable`.
-        self._unmasked: list[NDArray[np.int64] | None] = [None] * len(buffer)  # Flat indices, where known.
+        # Each row has the flat indices of its unmasked logits, or None if they are not known.
+        self._unmasked: list[NDArray[np.int64] | None] = [None] * len(buffer)
 
     def writable(self, rows: slice) -> Tensor:
         self._unmasked[rows] = [None] * (rows.stop - rows.start)

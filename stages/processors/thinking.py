@@ -16,13 +16,13 @@ from .tensors import to_device_of
 class ThinkingTokens(NamedTuple):
     start_id: int
     end_id: int
-    separator: tuple[int, ...]  # The line breaks that the model was taught to put before its answer.
+    separator: tuple[int, ...]  # The model was taught to put these line breaks before its answer.
 
 
 class ReasoningState(NamedTuple):
     """A sequence thinks, writes the separator, and then answers. The defaults mean that it is answering."""
 
-    answer: Any  # The state of the inner processor.
+    answer: Any  # This is the inner processor's state.
     may_open: bool = False  # The first token decides whether the sequence thinks at all.
     used: int | None = None  # How many tokens it has thought for, or None if it is not thinking.
     separator: tuple[int, ...] = ()  # These tokens are still to come before the answer.

@@ -23,7 +23,7 @@ CACHED_CHARACTERS = 2**20
 
 # llguidance's own limits bound neither its depth nor its time, and both grow with the grammar's size.
 MAX_CHARACTERS = 2**15
-# Several times what the longest chain of that size takes. It is address space: only what is used is memory.
+# The longest chain of that size takes a fraction of this. It is address space: only what is used is memory.
 _STACK_BYTES = 2**28
 _stack_size_lock = threading.Lock()  # The size of new stacks is a setting of the whole process.
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 CPU_SECONDS = 2
 _REASON_CHARACTERS = 300
-_STACK_BYTES = 2**20  # Well below that of the engine's threads.
+_STACK_BYTES = 2**20  # The engine's threads have far more.
 _ALTERNATIVES = 20_000  # llguidance's own 2,000 is too few for an object with 500 optional properties.
 
 
@@ -47,7 +47,7 @@ def compile_lark(vocabulary: LLTokenizer, source: str) -> LLMatcher:
 
 
 class Sandbox:
-    """A child process that lives as long as this object, or until a grammar kills it."""
+    """The child process lives as long as this object, or until a grammar kills it."""
 
     def __init__(self, vocabulary: dict[str, Any]) -> None:
         """`vocabulary` holds the arguments of `LLTokenizer`."""

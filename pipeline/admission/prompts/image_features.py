@@ -22,7 +22,7 @@ from .image_inputs import ImageInput
 MAX_IMAGES = 32
 CACHE_BYTES = 256 << 20
 
-_Key = tuple[str, bytes]  # A request's cache salt and an image's digest.
+_Key = tuple[str, bytes]  # A key is a request's cache salt and an image's digest.
 
 
 class ImageFeatures:
@@ -31,7 +31,7 @@ class ImageFeatures:
         self._encoder = encoder
         self._device = device
         self._hidden_size = hidden_size
-        self._cache: OrderedDict[_Key, NDArray[np.float32]] = OrderedDict()  # In LRU order.
+        self._cache: OrderedDict[_Key, NDArray[np.float32]] = OrderedDict()  # It is in LRU order.
         # One image at a time: that bounds the tiles in memory, and a duplicate finds its features cached.
         self._encoding = asyncio.Lock()
         # On the admission thread, a large file would hold up every other request.

@@ -12,12 +12,12 @@ from .trie import Branches, ItemTrie, Node
 
 
 class Cursor(NamedTuple, Generic[Node]):
-    """A sequence's position in the trie, and what it has generated so far."""
+    """Holds a sequence's position in the trie, and what it has generated so far."""
 
-    path: tuple[Node, ...]  # The path from the root to where the sequence is in its current item.
-    taken: TakenItems[Node]  # The banned items and the sequence's own earlier ones.
+    path: tuple[Node, ...]  # It leads from the root to where the sequence is in its current item.
+    taken: TakenItems[Node]  # It counts the banned items and the sequence's own earlier ones.
     items: int = 0
-    completed: tuple[Node, ...] = ()  # The path of the item that its last token completed.
+    completed: tuple[Node, ...] = ()  # This is the path of the item that its last token completed.
     ended: bool = False
     closed: bool = False  # Whether its last token was an end marker.
 
