@@ -61,7 +61,7 @@ class Admission:
     def admit(
         self, prompt: Prompt, config: GenerationConfig, images: Sequence[ImageInput] = ()
     ) -> AdmittedRequest:
-        """Takes time in proportion to the prompt, so it is called off the event loop.
+        """Makes a request of a prompt. That takes a while, so it is called off the event loop.
 
         A request with images still needs `with_hashes`, once their features are written.
         """

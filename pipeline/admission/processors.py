@@ -3,13 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ...stages.processors.builtin import (
-    CountPenalty,
-    LogitBias,
-    MinNewTokens,
-    NoRepeatNgram,
-    RepetitionPenalty,
-)
+from ...stages.processors import builtin
 from ...stages.processors.interface import LogitsProcessor
 from ...stages.requests.config import GenerationConfig
 
@@ -19,15 +13,15 @@ def processors_for(
 ) -> Iterator[LogitsProcessor[Any]]:
     """Yields them in the order in which they apply. A neutral option costs nothing."""
     if config.logit_bias:
-        yield LogitBias(config.logit_bias)
+        yield builtin.LogitBias(config.logit_bias)
     if config.repetition_penalty != 1:
-        yield RepetitionPenalty(config.repetition_penalty)
+        yield builtin.RepetitionPenalty(config.repetition_penalty)
     if config.presence_penalty or config.frequency_penalty:
-        yield CountPenalty(config.presence_penalty, config.frequency_penalty)
+        yield builtin.CountPenalty(config.presence_penalty, config.frequency_penalty)
     if config.no_repeat_ngram_size:
-        yield NoRepeatNgram(config.no_repeat_ngram_size)
+        yield builtin.NoRepeatNgram(config.no_repeat_ngram_size)
     if config.min_new_tokens and stop_token_ids:
-        yield MinNewTokens(config.min_new_tokens, stop_token_ids)
+        yield builtin.MinNewTokens(config.min_new_tokens, stop_token_ids)
     yield from config.logits_processors
     if mask:  # A grammar or a catalog comes last, so that nothing undoes it.
         yield mask

@@ -10,8 +10,7 @@ from ...stages.processors.catalog.tree import Int32Array, Tree
 from ...stages.requests.errors import InvalidRequest
 from ..catalogs.registry import CatalogRegistry
 from ..catalogs.sources.raw import Entry, RawItems
-from .messages import CatalogWanted, Downlink
-from .pieces import receive_whole
+from .messages import CatalogWanted, Downlink, receive_whole
 
 MAX_CATALOG_BYTES = 1 << 31
 KEPT_CATALOGS = 8

@@ -27,8 +27,7 @@ from ..startup.loading import Progress as LoadingProgress
 from .blocks import Blocks
 from .catalogs import ReceivedCatalogs
 from .fingerprint import FIXED_WEIGHTS, Fingerprint, fingerprint_of
-from .messages import BlocksWanted, Downlink, Offer, Progress
-from .pieces import receive_whole
+from .messages import BlocksWanted, Downlink, Offer, Progress, receive_whole
 from .resume import resume_state
 
 
@@ -133,15 +132,15 @@ def _admit(
 
 
 def _check_outputs(offer: Offer, request: AdmittedRequest) -> None:
-    sequences = set(range(request.config.num_return_sequences if decoding_for(request.config).streams else 0))
+    config = request.config  # Only a decoding that streams can have given its caller anything.
+    sequences = set(range(config.num_return_sequences if decoding_for(config).streams else 0))
     if not offer.outputs.keys() <= sequences or (offer.ended and not offer.ended < sequences):
         raise InvalidRequest("outputs have to be of the request's sequences, and one has to go on", "outputs")
     for index, output in offer.outputs.items():
         most = request.max_new_tokens if index in offer.ended else request.max_new_tokens - 1
         if len(output) > most:
-            raise InvalidRequest(
-                f"output {index} has {len(output):,} tokens, and no room for more", "outputs"
-            )
+            message = f"output {index} has {len(output):,} tokens, and no room for more"
+            raise InvalidRequest(message, "outputs")
 
 
 async def _report(mailbox: Mailbox, link: Downlink) -> None:

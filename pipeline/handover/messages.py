@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from ...models.errors import HeadraceError
 from ...stages.requests.config import GenerationConfig
+from ...stages.requests.errors import InvalidRequest
 from ..results import Update
 from .fingerprint import Fingerprint
 
@@ -96,3 +97,18 @@ class Peer(Protocol):
 
     def offer(self, offer: Offer) -> AbstractAsyncContextManager[Uplink]:
         """Opens a request's link. Leaving the block aborts the request on the peer."""
+
+
+async def send_whole(link: Uplink, data: bytes) -> None:
+    for start in range(0, len(data), PIECE_BYTES):
+        await link.send(data[start : start + PIECE_BYTES])
+    await link.send(b"")
+
+
+async def receive_whole(link: Downlink, what: str, limit: int) -> bytearray:
+    data = bytearray()
+    while piece := await link.receive():
+        if len(data) + len(piece) > limit:
+            raise InvalidRequest(f"more than {limit:,} bytes have come for {what}")
+        data += piece
+    return data

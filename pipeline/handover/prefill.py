@@ -24,8 +24,7 @@ from ..telemetry.events import emit, milliseconds
 from .blocks import Blocks
 from .catalogs import pack
 from .fingerprint import FIXED_WEIGHTS, Fingerprint, fingerprint_of
-from .messages import BlocksWanted, CatalogWanted, Offer, Peer, PeerError, Progress, Uplink
-from .pieces import send_whole
+from .messages import BlocksWanted, CatalogWanted, Offer, Peer, PeerError, Progress, Uplink, send_whole
 from .resume import OutputRelay, resume_state
 
 # Admission has done all that these ask for, or this side sees to them.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from ...stages.decoding.logits import advanced
+from ...stages.decoding.logits import advance_states
 from ...stages.decoding.registry import decoding_for
 from ...stages.requests.errors import processor_fault
 from ...stages.requests.request import AdmittedRequest, Delta, Finish, Request, ResumeState, Token
@@ -30,7 +30,7 @@ class OutputRelay:
         if progress.hidden_state is not None:
             recipient.set_hidden_state(progress.hidden_state)
         if not self._streams:
-            recipient.expect(len(progress.updates))
+            recipient.set_sequence_count(len(progress.updates))
         for update in progress.updates:
             self.outputs.setdefault(update.index, []).extend(update.token_ids)
             if update.finish_reason:
@@ -84,7 +84,7 @@ def resume_state(
     draws = sorted((position, index) for index in outputs for position in range(len(outputs[index])))
     try:
         for position, index in draws if request.processors else ():
-            states[index] = advanced(request, states[index], outputs[index][position])
+            states[index] = advance_states(request, states[index], outputs[index][position])
     except Exception as error:
         raise processor_fault(error) from error
     tokens = {index: tuple(output) for index, output in outputs.items()}

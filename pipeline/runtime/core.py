@@ -1,4 +1,4 @@
-"""The core of an open engine: the stages' task, and the requests that callers have in the stages."""
+"""The core of an open engine, from its start to its close."""
 
 import asyncio
 import logging
@@ -33,6 +33,8 @@ Admit = Callable[[], Awaitable[AdmittedRequest]]
 
 
 class EngineCore:
+    """Owns the stages' task, and gives each request a slot and a mailbox until it ends."""
+
     def __init__(self, loaded: Loaded, settings: Settings) -> None:
         self.loaded = loaded
         self.admitter = Admitter(loaded.admission, loaded.images, self._check_running)
@@ -91,12 +93,15 @@ class EngineCore:
         log = RequestLog(request_id, prompt, config, self._pipeline.timings, self._settings.log_content)
         late = RequestTimeout(f"the request did not finish within its timeout of {config.timeout} s")
         deadline = None if config.timeout is None else self._loop.time() + config.timeout
-        with log.admitting():
-            try:
-                async with asyncio.timeout_at(deadline):
-                    admitted, weights_version = await self._enter(admit)
-            except TimeoutError:
-                raise late from None
+        try:
+            async with asyncio.timeout_at(deadline):
+                admitted, weights_version = await self._enter(admit)
+        except TimeoutError:
+            log.not_admitted(late)
+            raise late from None
+        except BaseException as error:
+            log.not_admitted(error if isinstance(error, Exception) else Aborted())
+            raise
         mailbox = Mailbox(request_id, admitted, weights_version, log.stopwatch, self._release)
         self._mailboxes.add(mailbox)
         timer = None if deadline is None else self._loop.call_at(deadline, mailbox.fail, late)
@@ -160,6 +165,7 @@ class EngineCore:
         self._stats_log.stop()
         self.admitter.cancel()
         self._drained.set()
+        self._slots.release()  # Each passes it on, so none waits for a slow admission.
         for mailbox in list(self._mailboxes):
             mailbox.fail(self._closed_error())
             mailbox.released()
@@ -174,6 +180,7 @@ class EngineCore:
             await self.admitter.close()
         # Streams, and the tracebacks of errors, refer to the core for as long as callers keep them.
         del self._pipeline, self._task, self.loaded
+        self._fault = None  # Its traceback holds the model.
 
     def _check_running(self) -> None:
         if self._stopped:

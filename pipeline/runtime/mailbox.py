@@ -46,7 +46,7 @@ class Mailbox:
         stopwatch: Stopwatch,
         on_release: Callable[["Mailbox"], None],
     ) -> None:
-        """Keeps only what results need of the request, since a caller may keep its stream for ever."""
+        # A caller may keep its stream for ever, so this keeps only what results need of the request.
         self.request_id = request_id
         self.prompt = request.prompt
         self.catalog_version = request.catalog_version
@@ -83,7 +83,7 @@ class Mailbox:
     def set_hidden_state(self, hidden_state: NDArray[np.float32]) -> None:
         self.hidden_states = torch.from_numpy(hidden_state)
 
-    def expect(self, sequences: int) -> None:
+    def set_sequence_count(self, sequences: int) -> None:
         del self._outputs[sequences:]
         self._unfinished = sequences
 
@@ -171,14 +171,13 @@ class Mailbox:
     def _fields(self, index: int, start: int) -> dict[str, Any]:
         deltas = self._outputs[index].deltas[start:]
         tokens, finish = [each.token for each in deltas if each.token], deltas[-1].finish
+        top = [dict(token.top_logprobs) for token in tokens if self._config.top_logprobs]
         return {
             "index": index,
             "text": "".join(each.text for each in deltas),
             "token_ids": [token.id for token in tokens],
             "logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [dict(token.top_logprobs) for token in tokens]
-            if self._config.top_logprobs
-            else None,
+            "top_logprobs": top if self._config.top_logprobs else None,
             "finish_reason": finish and finish.finish_reason,
             "stop_reason": finish and finish.stop_reason,
             "items": [each.item for each in deltas if each.item],

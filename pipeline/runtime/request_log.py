@@ -1,8 +1,6 @@
 """A request's log counts and reports its end, whether or not it was ever admitted."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -14,8 +12,6 @@ from ..telemetry.events import emit, failure, milliseconds
 from ..telemetry.timings import Outcome, Stopwatch, Timings
 from .mailbox import Aborted, Mailbox
 
-_NO_USAGE = Usage(prompt_tokens=0, cached_tokens=0, output_tokens=0)
-
 
 class RequestLog:
     def __init__(
@@ -26,14 +22,8 @@ class RequestLog:
         self._timings = timings
         self._content = {"prompt": prompt, "outputs": [""] * config.num_return_sequences} if content else {}
 
-    @contextmanager
-    def admitting(self) -> Iterator[None]:
-        """Logs a request that fails or is cancelled before it has a mailbox."""
-        try:
-            yield
-        except BaseException as error:
-            self._write(error if isinstance(error, Exception) else Aborted(), _NO_USAGE)
-            raise
+    def not_admitted(self, error: Exception) -> None:
+        self._write(error, Usage(prompt_tokens=0, cached_tokens=0, output_tokens=0))
 
     def ended(self, mailbox: Mailbox) -> None:
         if self._content:

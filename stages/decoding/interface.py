@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-from ...models.step.records import SAMPLE_WORDS
+from ...models.step.records import SAMPLE, SAMPLE_WORDS
 from ..cache import PendingFrees
 from ..requests.request import Request
 from ..step.builder import PlanBuilder
 from ..step.heads.interface import Outcome
+from ..step.heads.prompt import HiddenState, PromptScores
 from ..step.heads.sampling import Draw, OutputProcessor, Sampler, Sampling
 from ..step.plan import Plan
 from .sequence import Sequence
@@ -18,35 +19,44 @@ OutcomeT = TypeVar("OutcomeT", bound=Outcome)
 
 
 class Planner(ABC, Generic[OutcomeT]):
-    """A decoding's part in the scheduler: which rows a request needs after its prompt."""
+    """A decoding's part in the scheduler: the rows and heads that a request needs."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        # The request has ended once none is left.
-        self.sequences = {each.index: each for each in self.first_sequences()}
-
-    def first_sequences(self) -> list[Sequence]:
-        return [
-            Sequence(self.request, index, [*output]) for index, output in self.request.unfinished().items()
-        ]
+        outputs = request.unfinished()  # The request has ended once no sequence is left.
+        self.sequences = {index: Sequence(request, index, [*output]) for index, output in outputs.items()}
+        # No head needs the prompt's positions before this one, so the prefix cache may supply them.
+        self.first_needed = 0 if request.config.prompt_logprobs else len(request.prompt) - 1
 
     @property
-    def undecided(self) -> bool:
+    def waits_for_step(self) -> bool:
         """Whether the next rows depend on a step in flight. Other requests then wait, to share their step."""
         return False
 
-    def ready(self) -> list[Sequence]:
+    def runnable(self) -> list[Sequence]:
         """The sequences that want a row."""
         most = self.request.max_new_tokens
         return [each for each in self.sequences.values() if each.computed < each.planned < most]
 
-    def fits(self, step: PlanBuilder, draws: int) -> bool:
+    def output_fits(self, step: PlanBuilder, draws: int) -> bool:
         """Whether the step's output has room for so many draws from its next row."""
         return step.has_room(draws * SAMPLE_WORDS)
 
+    def plan_heads(self, step: PlanBuilder, end: int) -> None:
+        """Adds the heads for the step's last row, which is the prompt's chunk up to `end`."""
+        request, start = self.request, self.first_needed
+        if targets := request.prompt[start + 1 : end + 1]:
+            section = step.add_section(SAMPLE, len(targets))
+            step.heads.append(PromptScores(request, targets, step.token_count - (end - start), section))
+            self.first_needed += len(targets)
+        is_new = not all(sequence.planned for sequence in self.sequences.values())
+        if request.config.return_hidden_states and end == len(request.prompt) and is_new:
+            section = step.add_section("float32", step.limits.hidden)
+            step.heads.append(HiddenState(request, step.token_count - 1, section))
+
     def plan_rows(self, step: PlanBuilder, rows: int) -> list[Draw]:
         """Adds up to so many rows to the step, and returns the draws from them."""
-        return [each.plan_draw(step) for each in self.ready()[:rows] if each.plan_row(step)]
+        return [each.plan_draw(step) for each in self.runnable()[:rows] if each.plan_row(step)]
 
     def sampling(self, step: PlanBuilder, draws: list[Draw]) -> Sampling:
         """Tells the sampler and the output processor what to do with the draws."""

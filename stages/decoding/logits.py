@@ -11,7 +11,7 @@ from ..requests.request import AdmittedRequest
 States = tuple[Any, ...]  # A sequence has one state for each of its request's processors.
 
 
-def advanced(request: AdmittedRequest, states: States, token: int) -> States:
+def advance_states(request: AdmittedRequest, states: States, token: int) -> States:
     pairs = zip(request.processors, states, strict=True)
     return tuple(processor.advance(state, token) for processor, state in pairs)
 

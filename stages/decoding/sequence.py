@@ -31,7 +31,7 @@ class Sequence:
         assert self.tables
         start, end = self.computed, min(self.planned, self.computed + step.token_budget)
         token_ids = self.output[start:end]
-        if end > len(self.output):
+        if end > len(self.output):  # The last token is still on the device, where the forward will find it.
             token_ids.append(~self.last_sample)
         prompt = len(self.request.prompt)
         if end == start or not step.add_row(self.tables, prompt + start, (*token_ids, *drafts)):
@@ -43,17 +43,19 @@ class Sequence:
 
     def plan_draw(self, step: PlanBuilder, logit_row: int | None = None) -> Draw:
         """Draws the next token from this logit row, or else from the step's last token."""
-        draw = step.add_draw(
-            self.index, self.planned, step.add_logit_rows() if logit_row is None else logit_row
-        )
+        logit_row = step.add_logit_rows() if logit_row is None else logit_row
+        draw = step.add_draw(self.index, self.planned, logit_row)
         self.last_sample = draw.sample
         self.in_flight += 1
         return draw
 
     def append(self, token: int) -> None:
-        """Settles the oldest token in flight."""
+        """Settles the oldest token in flight, or else one that follows an accepted draft."""
         self.output.append(token)
-        self.in_flight -= 1
+        if self.in_flight:
+            self.in_flight -= 1
+        elif self.tables:  # The draft's position counts as computed, unless it has been preempted since.
+            self.computed += 1
         self._publish()
 
     def free(self) -> PendingFrees:

@@ -70,7 +70,7 @@ class Recipient(Protocol):
     def set_hidden_state(self, hidden_state: NDArray[np.float32]) -> None:
         """Takes the final hidden state of the prompt's last position."""
 
-    def expect(self, sequences: int) -> None:
+    def set_sequence_count(self, sequences: int) -> None:
         """Notes that a search has this many results, which may be fewer than were asked for."""
 
     def add_delta(self, index: int, delta: Delta) -> None: ...

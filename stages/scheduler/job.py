@@ -6,16 +6,12 @@ Blocks enter the prefix cache when the step that fills them is planned. A plan i
 run in order, and a step writes before it attends, so whoever finds such a block reads it complete.
 """
 
-import numpy as np
-
 from ...models.step.limits import BLOCK_TOKENS
-from ...models.step.records import SAMPLE
 from ...models.step.row import spans_within
 from ..cache import BlockTables, CacheManager, PendingFrees, release
 from ..decoding.interface import Decoding
 from ..requests.request import Request
 from ..step.builder import PlanBuilder
-from ..step.heads.prompt import HiddenState, PromptScores
 from ..step.heads.sampling import Draw, RequestSampling
 
 
@@ -26,15 +22,13 @@ class Job:
         self.last_step = -1  # The newest step that has a row of this job.
         # What the prefix cache gave when the job first started.
         self.cached_tokens = 0 if request.resume.started else None
-        self.received: tuple[bytes, ...] = ()  # The hashes under which a transfer has left its prompt.
+        self.transfer_hashes: tuple[bytes, ...] = ()  # The hashes under which a transfer has left its prompt.
         # These two only travel with its draws, to the stages that call them.
         self._sampler, self._output_processor = decoding.sampler(request), decoding.output_processor(request)
         self._cache = cache
         self._computed = 0  # How many of the prompt's positions are planned or reused.
         self._tables = BlockTables()  # The prompt's blocks, until its sequences fork from them.
         self._hashes = request.hashes.blocks if request.hashes else ()
-        # Positions before this one need no logits. It starts at 0 if the prompt is to be scored.
-        self._scored = 0 if request.config.prompt_logprobs else len(request.prompt) - 1
 
     @property
     def prompt_left(self) -> int:
@@ -47,8 +41,8 @@ class Job:
         ]
 
     def start(self, running: int, number: int) -> bool:
-        """Takes the prompt's blocks, if all known tokens fit beside so many running jobs."""
-        hashes = self.received or self._hashes[: self._scored // BLOCK_TOKENS]
+        """Takes the prompt's blocks, and returns True, if all known tokens fit beside the running jobs."""
+        hashes = self.transfer_hashes or self._hashes[: self.planner.first_needed // BLOCK_TOKENS]
         started = self._cache.start(hashes, len(self.request.prompt), self.output_lengths(), running, number)
         if not started:
             return False
@@ -59,7 +53,7 @@ class Job:
         return True
 
     def rows_wanted(self) -> int:
-        return 1 if self.prompt_left else len(self.planner.ready())
+        return 1 if self.prompt_left else len(self.planner.runnable())
 
     def plan(self, step: PlanBuilder, rows: int) -> None:
         """Adds up to so many rows to the step."""
@@ -71,7 +65,7 @@ class Job:
         if len(step.rows) > rows_before:
             self.last_step = step.number
 
-    def stop(self) -> PendingFrees:
+    def detach(self) -> PendingFrees:
         """Gives up every block. If the job starts again, it computes what is no longer cached."""
         frees, self._computed = self._tables.detach(), 0
         for sequence in self.planner.sequences.values():
@@ -86,33 +80,27 @@ class Job:
         """Adds the prompt's next chunk. The last one gives each new sequence its first draw."""
         prompt, start = self.request.prompt, self._computed
         new_sequences = [sequence for sequence in self.planner.sequences.values() if not sequence.planned]
-        goal = len(prompt) if self.planner.fits(step, len(new_sequences)) else len(prompt) - 1
+        # The last token waits for a step that has room for all its draws.
+        goal = len(prompt) if self.planner.output_fits(step, len(new_sequences)) else len(prompt) - 1
         end = self._chunk_end(start, min(start + step.token_budget, goal))
-        if end <= start or not self._add_chunk(step, start, end) or end < len(prompt):
+        if end > start:
+            self._add_chunk(step, start, end)
+        if self._computed < len(prompt):
             return []
         for sequence in self.planner.sequences.values():
             sequence.tables = self._tables.fork()
         release(self._tables.detach())  # The sequences hold them all, so nothing is freed.
         if not new_sequences:
             return []
-        if self.request.config.return_hidden_states:
-            section = step.add_section(np.float32, step.limits.hidden)
-            step.heads.append(HiddenState(self.request, step.token_count - 1, section))
         logit_row = step.add_logit_rows()
         return [sequence.plan_draw(step, logit_row) for sequence in new_sequences]
 
-    def _add_chunk(self, step: PlanBuilder, start: int, end: int) -> bool:
-        request, first_token = self.request, step.token_count
-        if not step.add_row(
-            self._tables, start, request.prompt[start:end], spans_within(request.spans, start, end)
-        ):
-            return False
+    def _add_chunk(self, step: PlanBuilder, start: int, end: int) -> None:
+        tokens, spans = self.request.prompt[start:end], spans_within(self.request.spans, start, end)
+        if not step.add_row(self._tables, start, tokens, spans):
+            return
         self._computed = end
         for index in range(start // BLOCK_TOKENS, min(end // BLOCK_TOKENS, len(self._hashes))):
             self._tables.publish(index, self._hashes[index])
         self._tables.trim(step.cache_ops, end)
-        if targets := request.prompt[self._scored + 1 : end + 1]:
-            section = step.add_section(SAMPLE, len(targets))
-            step.heads.append(PromptScores(request, targets, first_token + self._scored - start, section))
-            self._scored += len(targets)
-        return True
+        self.planner.plan_heads(step, end)

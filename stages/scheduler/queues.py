@@ -35,14 +35,14 @@ class RequestQueues:
     def preempt(self) -> None:
         """Sends the newest running job back to the head of the queue."""
         request, job = self.running.popitem()
-        self.free(job, job.stop())
+        self.free(job, job.detach())
         self.waiting[request] = job
         self.waiting.move_to_end(request, last=False)
 
     def remove(self, request: Request) -> bool:
         """Returns False if the request has gone already."""
         if job := self.running.pop(request, None) or self.waiting.pop(request, None):
-            self.free(job, job.stop())
+            self.free(job, job.detach())
         return job is not None
 
     def launch(self, frees: PendingFrees) -> None:

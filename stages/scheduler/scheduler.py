@@ -100,7 +100,7 @@ class Scheduler:
         """Whether a step in flight has to settle before another can be planned."""
         return (
             len(self.queues.unsettled) == self._steps_in_flight
-            or any(job.planner.undecided for job in self.queues.running.values())
+            or any(job.planner.waits_for_step for job in self.queues.running.values())
             or bool(self.drafter and self.drafter.waits(*self._running_load()))
         )
 

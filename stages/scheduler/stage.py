@@ -14,7 +14,7 @@ async def run_scheduler(
     outbox: MemoryObjectSendStream[Plan],
     meter: StageMeter,
 ) -> None:
-    """The outbox has room for every step in flight, so a settle message never waits behind a send."""
+    """Runs until the inbox closes. The outbox has room for every step in flight, so no send waits."""
     drain: Drain | None = None
     with inbox, outbox:
         async for message in inbox:

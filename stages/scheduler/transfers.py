@@ -37,9 +37,9 @@ class PrefillJob(Job):
         super().plan(step, rows)
         self._hold_at_boundary()
 
-    def stop(self) -> PendingFrees:
+    def detach(self) -> PendingFrees:
         held, self.held = self.held, []
-        return held + super().stop()
+        return held + super().detach()
 
     def _chunk_end(self, start: int, end: int) -> int:
         return super()._chunk_end(start, min(end, self._boundary if start < self._boundary else self._goal))
@@ -80,7 +80,7 @@ class KVTransfers:
         return bool(done)
 
     def reserve(self, transfer: KVTransfer, output_lengths: list[int]) -> None:
-        """A preempted request comes first, so while one waits there is no room."""
+        """Holds blocks for a prompt that is to arrive. A preempted request that waits has the first claim."""
         if (first := self._queues.first_waiting) and first.last_step >= 0:
             transfer.ready.set()
             return
@@ -97,7 +97,7 @@ class KVTransfers:
         for pool, blocks in self._held[transfer]:
             for block, block_hash in zip(reversed(blocks), reversed(transfer.hashes), strict=False):
                 pool.publish(block, block_hash)
-        self._awaiting[job.request], job.received = transfer, transfer.hashes
+        self._awaiting[job.request], job.transfer_hashes = transfer, transfer.hashes
 
     def discard(self, transfer: KVTransfer) -> None:
         if self._prefills.pop(transfer, None):

@@ -2,9 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
-
-from torch import Tensor
 
 from ...models.devices.interface import Buffer, Device
 from ...models.step.batch import batch_words
@@ -13,19 +10,11 @@ from ...models.step.records import DRAW_WORDS, SAMPLE_WORDS
 from .output import output_capacity
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class BufferSet:
     batch: Buffer
     draws: Buffer
     output: Buffer
-
-    @cached_property
-    def device_draws(self) -> Tensor:
-        return self.draws.device.view(-1, DRAW_WORDS)
-
-    @cached_property
-    def device_samples(self) -> Tensor:
-        return self.output.device.view(-1, SAMPLE_WORDS)
 
 
 class StagingBuffers:

@@ -51,7 +51,7 @@ class PlanBuilder:
     ) -> bool:
         """Returns False, and adds nothing, if the cache has no blocks for it."""
         blocks = tables.extend(self.cache_ops, start, start + len(token_ids))
-        if not blocks:
+        if blocks is None:
             self.out_of_blocks = True
             return False
         self.rows.append(Row(start, token_ids, blocks, spans))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...models.execution.runner import Runner
 from ...models.kernels.interface import ForwardOutputs
-from ...models.step.records import SAMPLE_WORDS
+from ...models.step.records import DRAW_WORDS, SAMPLE_WORDS
 from ..processors.tensors import ProcessedLogits, to_device_of
 from .buffers import BufferSet
 from .output import Section, StepOutput
@@ -27,17 +27,17 @@ class DeviceStep:
         self.runner = runner
         self.hidden, self.logits = results
         self.processed = processed
-        self.samples = buffers.device_samples
+        self.samples = buffers.output.device.view(-1, SAMPLE_WORDS)
         self.faults = out.faults
-        self._buffers = buffers
-        self._sections_start = len(out.samples) * SAMPLE_WORDS
+        self._draws = buffers.draws.device.view(-1, DRAW_WORDS)
+        self._sections = self.samples[len(out.samples) :]
 
     def draw(self, samples: slice) -> None:
         """Launches the sampling kernel for these samples."""
-        draws = self._buffers.device_draws[samples]
+        draws = self._draws[samples]
         self.runner.kernels.sample(self.logits, self.processed.buffer, draws, self.samples[samples])
 
     def section(self, section: Section) -> Tensor:
         """The place of a section: float32 [count], or else int32 [count, words of a record]."""
-        words = self._buffers.output.device[self._sections_start :][section.words]
+        words = self._sections.view(-1)[section.words]
         return words.view(torch.float32) if section.dtype == "float32" else words.view(section.count, -1)

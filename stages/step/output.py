@@ -43,12 +43,12 @@ class StepOutput:
 
 
 def reserved_words(limits: StepLimits, tokens: int, rows: int) -> int:
-    """What tokens and rows may return unasked: a score each, and a sample and a hidden state each."""
+    """The words set aside: a score for each token, and a sample and a hidden state for each row."""
     return tokens * SAMPLE_WORDS + rows * (SAMPLE_WORDS + limits.hidden)
 
 
 def output_capacity(limits: StepLimits) -> int:
-    """The words in which the widest request can fan out, beside a full step of others."""
+    """The buffer's size: what a full step has set aside, plus the samples of the widest fan-out."""
     return reserved_words(limits, limits.tokens, limits.rows) + MAX_SEQUENCES * SAMPLE_WORDS
 
 

@@ -145,6 +145,40 @@ async def test_closing_frees_the_model_whatever_callers_keep(tiny, heavy):
     assert await finished.result() == result
 
 
+async def test_closing_frees_the_model_after_a_fault(tiny, heavy, monkeypatch):
+    async def fail(self, sampled):
+        raise RuntimeError("the device is gone")
+
+    monkeypatch.setattr(Dispatcher, "__call__", fail)
+    async with Engine.open(tiny, kv_cache_tokens=2048) as engine:
+        with pytest.raises(EngineClosed):
+            await engine.generate(**SHORT)
+        assert len(heavy) == 2
+    gc.collect()  # An error and its traceback refer to each other.
+    assert not heavy
+    with pytest.raises(EngineClosed):
+        engine.stats()
+
+
+async def test_closing_answers_those_who_wait_behind_a_slow_admission(tiny):
+    loop, begun, answered = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
+
+    class Slow(Gate):
+        def start(self, prompt):
+            loop.call_soon_threadsafe(begun.set)
+            waited.append(answered.wait(60))
+
+    waited = []
+    async with Engine.open(tiny, kv_cache_tokens=2048, max_requests=1) as engine:
+        slow = asyncio.create_task(engine.generate(**SHORT, logits_processors=[Slow()]))
+        behind = asyncio.create_task(engine.generate(**SHORT))
+        behind.add_done_callback(lambda _: answered.set())
+        await begun.wait()
+    assert waited == [True]
+    answers = await asyncio.gather(slow, behind, return_exceptions=True)
+    assert [type(answer) for answer in answers] == [EngineClosed] * 2
+
+
 @pytest.mark.parametrize("phase", ["files", "weights", "warm-up", "open"])
 async def test_a_cancelled_engine_leaves_no_thread_or_task(tiny, phase):
     def ours():

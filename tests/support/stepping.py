@@ -31,7 +31,7 @@ class Caller:
         assert not self.is_released
         self.scores += tokens
 
-    def expect(self, sequences):
+    def set_sequence_count(self, sequences):
         self.sequences = sequences
 
     def add_delta(self, index, delivery):

@@ -95,7 +95,7 @@ class BeamOutput:
     def _finish(self) -> NextRound:
         request = self._request
         results, delivered = self._ended[: request.config.num_return_sequences], 0
-        request.recipient.expect(len(results))
+        request.recipient.set_sequence_count(len(results))
         start = SequenceOutput.start(request)
         for index, (score, beam) in enumerate(results):
             sequence = start.fork()

@@ -2,6 +2,7 @@
 
 from ....models.step.records import CANDIDATE, CANDIDATE_WORDS, SAMPLE_WORDS
 from ...cache import PendingFrees
+from ...requests.request import Request
 from ...step.builder import PlanBuilder
 from ...step.heads.sampling import Draw
 from ..interface import Planner
@@ -10,23 +11,23 @@ from .messages import ROOT, Beam, BeamSlice, NextRound
 
 
 class BeamPlanner(Planner[NextRound]):
-    _beams: tuple[Beam, ...] = (ROOT,)
-
-    def first_sequences(self) -> list[Sequence]:
-        return [Sequence(self.request, 0)]
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.sequences = {0: Sequence(request, 0)}
+        self._beams: tuple[Beam, ...] = (ROOT,)
 
     @property
-    def undecided(self) -> bool:
+    def waits_for_step(self) -> bool:
         return all(sequence.in_flight for sequence in self.sequences.values())
 
-    def ready(self) -> list[Sequence]:
-        return [sequence for sequence in super().ready() if not sequence.in_flight]
+    def runnable(self) -> list[Sequence]:
+        return [sequence for sequence in super().runnable() if not sequence.in_flight]
 
-    def fits(self, step: PlanBuilder, draws: int) -> bool:
+    def output_fits(self, step: PlanBuilder, draws: int) -> bool:
         return step.has_room(draws * SAMPLE_WORDS + self._candidates() * CANDIDATE_WORDS)
 
     def plan_rows(self, step: PlanBuilder, rows: int) -> list[Draw]:
-        return super().plan_rows(step, rows) if self.fits(step, 1) else []
+        return super().plan_rows(step, rows) if self.output_fits(step, 1) else []
 
     def sampling(self, step: PlanBuilder, draws: list[Draw]) -> BeamSlice:
         return BeamSlice(self.request, draws, self._beams, step.add_section(CANDIDATE, self._candidates()))

@@ -8,7 +8,7 @@ from ...processors.tensors import to_device_of
 from ...requests.request import Request
 from ...step.device_step import DeviceStep
 from ...step.heads.sampling import Sampler
-from ..logits import States, advanced, allowed_tokens, apply_processors
+from ..logits import States, advance_states, allowed_tokens, apply_processors
 from .messages import ROOT, Beam, BeamSlice
 
 
@@ -28,11 +28,8 @@ class BeamSampler(Sampler[BeamSlice]):
             step.faults[sampling.samples.start] = error
 
     def _select(self, sampling: BeamSlice, step: DeviceStep) -> None:
-        request, logits, out = (
-            self.request,
-            step.logits[sampling.logit_rows],
-            step.section(sampling.candidates),
-        )
+        request, logits = self.request, step.logits[sampling.logit_rows]
+        out = step.section(sampling.candidates)
         beams = [sampling.beams[draw.sequence] for draw in sampling.draws]
         totals = to_device_of(logits, np.array([beam.total for beam in beams], np.float32))
         continuations = Continuations(logits, step.samples[sampling.samples], totals)
@@ -52,5 +49,5 @@ class BeamSampler(Sampler[BeamSlice]):
             self._position, self._parents, self._states = position, self._states, {}
         for beam in beams:
             if beam.parent and beam.token:
-                self._states[beam] = advanced(self.request, self._parents[beam.parent], beam.token.id)
+                self._states[beam] = advance_states(self.request, self._parents[beam.parent], beam.token.id)
         return [self._states[beam] for beam in beams]

@@ -1,4 +1,4 @@
-"""The step's draws are made again, one at a time. Reading each token synchronises the device."""
+"""The sampler makes the step's draws again, one at a time. Reading each token synchronises the device."""
 
 from ...requests.request import Request
 from ...step.device_step import DeviceStep
@@ -12,7 +12,7 @@ class DistinctSampler(PlainSampler):
         self.needs_tokens = False
 
     def before_draws(self, sampling: Sampling, step: DeviceStep) -> None:
-        """No row's mask is known yet."""
+        """Does nothing, since a row's mask depends on the draws before it."""
 
     def after_draws(self, sampling: Sampling, step: DeviceStep) -> None:
         for draw in sampling.draws:

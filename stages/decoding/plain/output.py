@@ -31,7 +31,8 @@ class PlainOutput:
             if delta.finish:
                 finished.append(draw.sequence)
                 del sequences[draw.sequence]
-        return Drawn(request=request, output_tokens=delivered, tokens=drawn, finished=finished)
+        accepted = len(drawn) - len(dict(drawn))  # A sequence gets more than one token only by looking ahead.
+        return Drawn(request, delivered, accepted, tokens=drawn, finished=finished)
 
     @cached_property
     def _unfinished(self) -> dict[int, SequenceOutput]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from ...cache import PendingFrees
 from ...step.heads.interface import Outcome
 from ..interface import Planner
-from ..sequence import Sequence
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,8 +16,5 @@ class Drawn(Outcome):
 class PlainPlanner(Planner[Drawn]):
     def settle(self, outcome: Drawn) -> PendingFrees:
         for index, token in outcome.tokens:
-            self._append(self.sequences[index], token)
+            self.sequences[index].append(token)
         return [blocks for index in outcome.finished for blocks in self.sequences.pop(index).free()]
-
-    def _append(self, sequence: Sequence, token: int) -> None:
-        sequence.append(token)

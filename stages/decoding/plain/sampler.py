@@ -7,7 +7,7 @@ the dispatcher knows. No signal is raised on the compute thread, so even a `Syst
 from ...requests.request import Request
 from ...step.device_step import DeviceStep
 from ...step.heads.sampling import Sampler, Sampling
-from ..logits import States, advanced, allowed_tokens, apply_processors
+from ..logits import States, advance_states, allowed_tokens, apply_processors
 
 StatesOrFault = States | BaseException
 
@@ -50,7 +50,9 @@ class PlainSampler(Sampler[Sampling]):
 
     def _after(self, states: StatesOrFault, token: int) -> StatesOrFault:
         try:
-            return states if isinstance(states, BaseException) else advanced(self.request, states, token)
+            return (
+                states if isinstance(states, BaseException) else advance_states(self.request, states, token)
+            )
         except BaseException as error:
             return error
 

@@ -4,8 +4,8 @@ A draft is accepted exactly when the model draws the same token, so no drafter c
 """
 
 from ..interface import Decoding
-from .output import SpeculativeOutput
+from ..plain.output import PlainOutput
 from .planner import SpeculativePlanner
 from .sampler import SpeculativeSampler
 
-SPECULATIVE = Decoding(SpeculativePlanner, SpeculativeSampler, SpeculativeOutput)
+SPECULATIVE = Decoding(SpeculativePlanner, SpeculativeSampler, PlainOutput)

@@ -184,9 +184,6 @@ class ModelDrafter:
             state.tables.publish(index, hashes[index])
         state.tables.trim(step.cache_ops, min(end, state.known - 1))
         if end == length:
-            draw = step.add_draw(
-                sequence.index, len(sequence.output) + len(state.drafts), step.add_logit_rows()
-            )
-            step.samplings.append(
-                RequestSampling(Sampling(request, [draw]), Sampler(request), _ProposalOutput())
-            )
+            position = len(sequence.output) + len(state.drafts)
+            sampling = Sampling(request, [step.add_draw(sequence.index, position, step.add_logit_rows())])
+            step.samplings.append(RequestSampling(sampling, Sampler(request), _ProposalOutput()))

@@ -24,7 +24,7 @@ class SpeculativePlanner(PlainPlanner):
         self._in_flight: dict[int, int] = {}  # The draft that each sample follows, until they settle.
 
     @property
-    def undecided(self) -> bool:
+    def waits_for_step(self) -> bool:
         return bool(self._in_flight)
 
     def draft_budget(self, sequence: Sequence) -> int:
@@ -35,16 +35,14 @@ class SpeculativePlanner(PlainPlanner):
 
     def plan_rows(self, step: PlanBuilder, rows: int) -> list[Draw]:
         draws = []
-        for sequence in self.ready()[:rows]:
+        for sequence in self.runnable()[:rows]:
             most = min(self.draft_budget(sequence), step.token_budget - 1, step.row_budget - 1)
             drafts = self.drafts.get(sequence, [])[: max(0, most)]
             if sequence.plan_row(step, drafts):
-                first = sequence.plan_draw(step, step.add_logit_rows(1 + len(drafts)))
-                draws.append(first)
+                logit_row, position = step.add_logit_rows(1 + len(drafts)), sequence.planned
+                draws.append(sequence.plan_draw(step, logit_row))
                 for depth, draft in enumerate(drafts, 1):
-                    draws.append(
-                        step.add_draw(sequence.index, first.position + depth, first.logit_row + depth)
-                    )
+                    draws.append(step.add_draw(sequence.index, position + depth, logit_row + depth))
                     self._in_flight[draws[-1].sample] = draft
         self.drafts.clear()
         return draws
@@ -58,13 +56,6 @@ class SpeculativePlanner(PlainPlanner):
             return []
         self._in_flight.clear()
         return super().settle(outcome)
-
-    def _append(self, sequence: Sequence, token: int) -> None:
-        if not sequence.in_flight:  # The token follows an accepted draft, and its row was planned for one.
-            sequence.in_flight = 1
-            if sequence.tables:  # Unless it has been preempted since.
-                sequence.computed += 1
-        sequence.append(token)
 
 
 def draftable(running: Collection[Planner[Any]]) -> Iterator[tuple[SpeculativePlanner, Sequence]]:

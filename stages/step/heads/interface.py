@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class Outcome:
     """What a step has meant for a request. Its decoding adds what its planner has to know."""
 
@@ -30,10 +30,10 @@ class Head(Protocol):
         """Runs on the compute stream, behind the forward."""
 
     def deliver(self, output: StepOutput) -> Iterable[Outcome]:
-        """Runs in the dispatcher, and does each request's part through `isolated`."""
+        """Runs in the dispatcher, and does each request's part through `run_isolated`."""
 
 
-def isolated(request: Request, work: Callable[..., T], *arguments: object) -> T | None:
+def run_isolated(request: Request, work: Callable[..., T], *arguments: object) -> T | None:
     """Does the work if the caller still listens. What goes wrong fails this request alone."""
     try:
         return work(*arguments) if request.recipient.listening else None

@@ -10,7 +10,7 @@ from ....models.step.records import DRAW_WORDS, scoring_draws
 from ...requests.errors import RequestFailed
 from ...requests.request import Request
 from ..output import Section, StepOutput, read_tokens
-from .interface import Outcome, isolated
+from .interface import Outcome, run_isolated
 
 if TYPE_CHECKING:
     from ..device_step import DeviceStep
@@ -30,7 +30,7 @@ class PromptScores:
         step.runner.score(hidden, words, step.section(self.section))
 
     def deliver(self, output: StepOutput) -> Iterable[Outcome]:
-        isolated(self.request, self._deliver, output.read(self.section))
+        run_isolated(self.request, self._deliver, output.read(self.section))
         return ()
 
     def _deliver(self, scores: np.ndarray) -> None:
@@ -49,5 +49,5 @@ class HiddenState:
         step.section(self.section).copy_(step.hidden[self.token])
 
     def deliver(self, output: StepOutput) -> Iterable[Outcome]:
-        isolated(self.request, self.request.recipient.set_hidden_state, output.read(self.section).copy())
+        run_isolated(self.request, self.request.recipient.set_hidden_state, output.read(self.section).copy())
         return ()

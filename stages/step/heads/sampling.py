@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ....models.step.records import DrawOptions
 from ...requests.request import Request
 from ..output import StepOutput
-from .interface import Outcome, isolated
+from .interface import Outcome, run_isolated
 
 if TYPE_CHECKING:
     from ..device_step import DeviceStep
@@ -53,7 +53,7 @@ S = TypeVar("S", bound=Sampling, contravariant=True)
 
 
 class Sampler(Generic[S]):
-    """A decoding's part in the sampler gatherer. Its methods run on the compute stream."""
+    """A decoding's part in the sampler gatherer: hooks around the sampling kernel, on the compute stream."""
 
     def __init__(self, request: Request) -> None:
         self.request, config = request, request.config
@@ -102,12 +102,7 @@ class SamplingHead:
     def write_draws(self, records: NDArray[np.void]) -> None:
         # One conversion for all requests is far quicker than one for each.
         records[: self.count] = [
-            (
-                draw.logit_row,
-                -1,
-                *sampler.options,
-                uniform(sampler.request.seed, draw.sequence, draw.position),
-            )
+            (draw.logit_row, -1, *sampler.options, _uniform(sampler, draw))
             for sampling, sampler, _ in self.requests
             for draw in sampling.draws
         ]
@@ -127,11 +122,13 @@ class SamplingHead:
 
     def deliver(self, output: StepOutput) -> Iterable[Outcome]:
         for sampling, _, processor in self.requests:
-            if outcome := isolated(sampling.request, processor.process, sampling, output):
+            if outcome := run_isolated(sampling.request, processor.process, sampling, output):
                 yield outcome
 
 
-def uniform(seed: int, sequence: int, position: int) -> float:
-    """A number in [0, 1) that depends on nothing else, with the 24 bits that float32 holds."""
-    digest = hashlib.blake2s(_RANDOM_STREAM.pack(seed % 2**64, sequence, position), digest_size=3).digest()
-    return int.from_bytes(digest) / 2**24
+def _uniform(sampler: Sampler[Any], draw: Draw) -> float:
+    """A number in [0, 1), with float32's 24 bits. It depends only on the seed, sequence and position."""
+    if not sampler.options.temperature:
+        return 0.0
+    stream = _RANDOM_STREAM.pack(sampler.request.seed % 2**64, draw.sequence, draw.position)
+    return int.from_bytes(hashlib.blake2s(stream, digest_size=3).digest()) / 2**24

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from headrace.pipeline import Engine
-from headrace.pipeline.handover import blocks, pieces
+from headrace.pipeline.handover import blocks, messages
 from support.handover import SETTINGS, calls_of_each_kind, stock
 from support.sameness import Answer
 
@@ -12,7 +12,7 @@ from support.sameness import Answer
 def small_pieces(monkeypatch):
     """The tiny model's blocks, vectors and catalogs then take several, as a real one's do."""
     monkeypatch.setattr(blocks, "PIECE_BYTES", 13_000)
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 1001)
+    monkeypatch.setattr(messages, "PIECE_BYTES", 1001)
 
 
 @pytest.fixture(scope="session")
