@@ -1,22 +1,27 @@
 """The command `headrace serve`. Its options that Ray's builder takes too are in `ServerOptions`."""
 
 import os
-from contextlib import nullcontext
+from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from ...pipeline import LoadError
+from ...pipeline import Engine, LoadError
+from ...pipeline.handover.decode import DecodeSide
 from ..logs.setup import Format, configure_logging
 from ..server.catalog_files import CatalogFile, catalogs_loaded, parse_catalog_files
 from ..server.headers import KEY_RULE, is_key
 from ..server.lifecycle import EngineBackend, EngineLifecycle
 from ..server.options import ServerOptions
-from ..server.process import progress_logger, run_server, serve_until_exit
+from ..server.process import progress_logger, resume_gc, run_server, start_exit_timer
 from .engine import report
 from .flags import blaming, check_address, flag, refuse_given, take_flags, with_engine_flags, with_flags
-from .roles import RoleName, role_of
+
+Role = Literal["both", "prefill", "decode"]
+
+_PEER_SECONDS = 10
 
 
 @with_engine_flags
@@ -29,7 +34,7 @@ def serve(
     grpc_port: Annotated[
         int | None, flag("grpc_port", "Serve gRPC too, on this port. 0 picks a free one.", min=0, max=65535)
     ] = None,
-    role: Annotated[RoleName, flag("role", "Compute only prompts, or only what follows them.")] = "both",
+    role: Annotated[Role, flag("role", "Compute only prompts, or only what follows them.")] = "both",
     decode_peer: Annotated[
         list[str] | None,
         flag("decode_peer", "A decode server's gRPC port. May be repeated.", metavar="HOST:PORT"),
@@ -62,7 +67,12 @@ def serve(
         )
     else:
         refuse_given("needs --replicas", ray_address=ray_address, replica_requests=options.replica_requests)
-    part = role_of(role, decode_peer or [], peer_timeout, grpc_port, options.api_key)
+    check_role(role, decode_peer or [], peer_timeout, grpc_port)
+    if role != "both":
+        with blaming("--role", ModuleNotFoundError):
+            from ..split.metrics import handover_metrics
+            from ..split.prefill import open_prefill, watching_peers
+            from ..split.service import handover_service
     if grpc_port is not None:
         with blaming("--grpc-port", ModuleNotFoundError):
             from ..grpc import server as grpc
@@ -74,19 +84,32 @@ def serve(
     async def serve_engine(lifecycle: EngineLifecycle) -> None:
         keys = {"api_key": options.api_key, "admin_key": options.admin_key}
         access = AccessControl(lifecycle, log_content=settings["log_content"], **keys)
-        # The sockets open first and close last: they answer probes during the load, and send the last errors.
-        async with (
-            listening(AccessMiddleware(access), host, port),
-            nullcontext()
-            if grpc_port is None
-            else grpc.listening(access, host, grpc_port, *part.grpc_services),
-            part.open_engine(model, access.metrics, progress=progress_logger(), **settings) as (engine, side),
-            catalogs_loaded(engine, files, options.watch_catalogs),
-        ):
-            app = create_app(
-                engine, served_model_names=options.served_model_name, admin_key=options.admin_key
-            )
-            await serve_until_exit(lifecycle, EngineBackend(engine, app, side))
+        timeout = peer_timeout or _PEER_SECONDS
+        settings["progress"] = progress_logger()
+        async with AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            # Sockets open first and close last: they answer probes during the load, and send the last errors.
+            await enter(listening(AccessMiddleware(access), host, port))
+            if grpc_port is not None:
+                more = handover_service(access, timeout) if role == "decode" else None
+                await enter(grpc.listening(access, host, grpc_port, more))
+            prefill = decode = None
+            if decode_peer:
+                prefill = await enter(open_prefill(model, decode_peer, options.api_key, timeout, **settings))
+                engine = prefill.engine
+            elif role == "decode":
+                decode = await enter(DecodeSide.open(model, **settings))
+                engine = decode.engine
+            else:
+                engine = await enter(Engine.open(model, **settings))
+            await enter(catalogs_loaded(engine, files, options.watch_catalogs))
+            if prefill:
+                access.metrics.more.append(partial(handover_metrics, prefill))
+                await enter(watching_peers(prefill))
+            app = create_app(engine, served_model_names=options.served_model_name, admin_key=options.admin_key)
+            resume_gc()
+            stack.callback(start_exit_timer)  # Closing the engine waits for a step, stuck or not.
+            await lifecycle.serve(EngineBackend(engine, app, decode))
 
     if options.replicas:
         fault = _serve_replicas({"model": model} | given | settings, ray_address, host, port)
@@ -109,6 +132,20 @@ def _serve_replicas(given: dict[str, Any], address: str | None, host: str, port:
     with blaming(None, LoadError):
         arguments = RayArguments.read(given)
     return serve_replicas(arguments, address, host, port)
+
+
+def check_role(role: Role, peers: list[str], timeout: int | None, grpc_port: int | None) -> None:
+    for wrong, name, problem in (
+        (role == "prefill" and not peers, "--role", "prefill needs a --decode-peer"),
+        (role == "decode" and grpc_port is None, "--role", "decode needs --grpc-port"),
+        (role != "prefill" and peers, "--decode-peer", "it needs --role prefill"),
+        (role == "both" and timeout, "--peer-timeout", "it needs --role prefill or decode"),
+        (len(set(peers)) < len(peers), "--decode-peer", "a peer is given twice"),
+    ):
+        if wrong:
+            raise typer.BadParameter(problem, param_hint=name)
+    for peer in peers:
+        check_address("--decode-peer", peer, "HOST:PORT")
 
 
 def _check_key(kind: str, key: str | None) -> None:

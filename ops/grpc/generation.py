@@ -1,7 +1,5 @@
 """The service `headrace.v1.Generation`."""
 
-from typing import Any
-
 import grpc
 from google.protobuf.message import DecodeError
 
@@ -11,32 +9,28 @@ from .codec.options import decode_options
 from .codec.prompts import decode_prompt
 from .codec.results import encode_result, encode_scores, encode_started, encode_update
 from .codec.values import refuse_unknown_fields
-from .interceptor import AccessInterceptor, Context
+from .interceptor import Access, Context, Services, intercept
 from .v1 import generation_pb2 as pb
 
+SERVICE = "headrace.v1.Generation"
 
-class GenerationService:
-    name = "headrace.v1.Generation"
 
-    def __init__(self, interceptor: AccessInterceptor) -> None:
-        self._interceptor = interceptor
-
-    def methods(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
-        # On the wire, one request is a stream of one. Taken as such, it is read only once its key has passed.
-        serialize = pb.GenerateResponse.SerializeToString
-        return {"Generate": grpc.stream_stream_rpc_method_handler(self._generate, None, serialize)}
-
-    async def _generate(self, _: object, context: Context) -> None:
-        async with self._interceptor.intercept(context, f"{self.name}/Generate") as request_id:
+def generation_service(access: Access) -> Services:
+    async def generate(_: object, context: Context) -> None:
+        async with intercept(access, context, f"{SERVICE}/Generate") as request_id:
             request = _parse(await context.read())
             prompt, config = decode_prompt(request), decode_options(request.options)
             refuse_unknown_fields(request)
-            engine = self._interceptor.lifecycle.backend.engine
+            engine = access.lifecycle.backend.engine
             async with engine.stream(prompt, config, request_id=request_id, wait=request.wait) as stream:
                 if not request.result_only:
                     await _send_updates(stream, context)
                 result = await stream.result()
             await context.write(pb.GenerateResponse(result=encode_result(result)))
+
+    # On the wire, one request is a stream of one. Taken as such, it is read only once its key has passed.
+    serialize = pb.GenerateResponse.SerializeToString
+    return {SERVICE: {"Generate": grpc.stream_stream_rpc_method_handler(generate, None, serialize)}}
 
 
 def _parse(data: object) -> pb.GenerateRequest:

@@ -13,39 +13,35 @@ from ..server.headers import request_id_from
 from ..server.lifecycle import EngineBackend
 from .codec.errors import set_status
 
+Access = AccessControl[EngineBackend]
 Context = grpc.aio.ServicerContext[Any, Any]
+Services = dict[str, dict[str, "grpc.RpcMethodHandler[Any, Any]"]]  # The keys name services, then methods.
 
 _KEY_REMEDY = "this call needs the metadata 'authorization: Bearer KEY'"
 
 
-class AccessInterceptor:
-    """Each method enters it for itself, since a drain must not wait for a peer's endless `Watch`."""
+@asynccontextmanager
+async def intercept(access: Access, context: Context, method: str) -> AsyncIterator[str]:
+    """Admits a call for the time of the block, and yields its request id. An error becomes its status.
 
-    def __init__(self, access: AccessControl[EngineBackend]) -> None:
-        self.lifecycle = access.lifecycle
-        self._access = access
+    Each method enters it for itself, since a drain must not wait for a peer's endless `Watch`.
+    """
+    metadata = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
+    request_id = request_id_from(metadata.get("x-request-id", ""))
 
-    @asynccontextmanager
-    async def intercept(self, context: Context, method: str) -> AsyncIterator[str]:
-        """Admits a call for the time of the block, and yields its request id. An error becomes its status."""
-        metadata = {
-            key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)
-        }
-        request_id = request_id_from(metadata.get("x-request-id", ""))
+    def fail(error: Exception) -> None:
+        access.log_error(request_id, f"gRPC /{method}", error, ErrorInfo.of(error))
+        set_status(context, error, request_id)
 
-        def fail(error: Exception) -> None:
-            self._access.log_error(request_id, f"gRPC /{method}", error, ErrorInfo.of(error))
-            set_status(context, error, request_id)
-
-        try:
-            self._access.check(metadata.get("authorization", ""), _KEY_REMEDY)
-        except HeadraceError as refusal:
-            fail(refusal)
-            await context.abort(context.code(), context.details())
-        try:
-            with self.lifecycle.request():
-                yield request_id
-        except Exception as error:
-            # `abort` would keep the exception, and through it the request, in a cycle with the call.
-            if not context.done():  # It is done if a write has found the client gone.
-                fail(error)
+    try:
+        access.check(metadata.get("authorization", ""), _KEY_REMEDY)
+    except HeadraceError as refusal:
+        fail(refusal)
+        await context.abort(context.code(), context.details())
+    try:
+        with access.lifecycle.request():
+            yield request_id
+    except Exception as error:
+        # `abort` would keep the exception, and through it the request, in a cycle with the call.
+        if not context.done():  # It is done if a write has found the client gone.
+            fail(error)

@@ -1,26 +1,23 @@
 """Serves gRPC services on a socket."""
 
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Protocol
 
 import grpc
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from ...pipeline.telemetry.events import emit
-from ..server.access import AccessControl
-from ..server.lifecycle import EngineBackend
 from ..server.wire import MAX_BODY_BYTES
-from .generation import GenerationService
+from .generation import generation_service
 from .health import HealthService
-from .interceptor import AccessInterceptor
+from .interceptor import Access, Services
 from .keepalive import MAX_OPTION, keepalive_options
 
 _LAST_REPLIES_SECONDS = 2
 _OPTIONS = {
     "grpc.max_receive_message_length": MAX_BODY_BYTES,
-    # With it, a second server on the same port would start, and take some of the first one's connections.
+    # A second server on a shared port would start, and take some of the first one's connections.
     "grpc.so_reuseport": 0,
     # The defaults cancel a burst of calls that outruns the event loop, which should be queued or refused.
     "grpc.server.max_pending_requests": MAX_OPTION,
@@ -30,29 +27,16 @@ _OPTIONS = {
 }
 
 
-class Service(Protocol):
-    """Each of its methods runs inside `AccessInterceptor.intercept`."""
-
-    name: str
-
-    def methods(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]: ...
-
-
-ServiceFactory = Callable[[AccessInterceptor], Service]
-
-
 @asynccontextmanager
-async def listening(
-    access: AccessControl[EngineBackend], host: str, port: int, *more: ServiceFactory
-) -> AsyncIterator[str]:
+async def listening(access: Access, host: str, port: int, more: Services | None = None) -> AsyncIterator[str]:
     """Serves generation, health and `more`, and yields the address.
 
     Leaving the block gives replies that are being sent a moment, and then cancels their calls.
     """
-    services = [make(AccessInterceptor(access)) for make in (GenerationService, *more)]
-    handlers = [grpc.method_handlers_generic_handler(each.name, each.methods()) for each in services]
+    services = generation_service(access) | (more or {})
+    handlers = [grpc.method_handlers_generic_handler(name, methods) for name, methods in services.items()]
     server = grpc.aio.server(handlers=handlers, options=list(_OPTIONS.items()))
-    add_HealthServicer_to_server(HealthService(access.lifecycle, [each.name for each in services]), server)
+    add_HealthServicer_to_server(HealthService(access.lifecycle, services), server)
     host = f"[{host}]" if ":" in host else host
     try:
         address = f"{host}:{server.add_insecure_port(f'{host}:{port}')}"

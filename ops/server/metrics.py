@@ -1,7 +1,7 @@
 """An engine's `Stats` as Prometheus metrics. All the work is done when they are scraped."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -42,13 +42,11 @@ _HISTOGRAMS = {
 class Metrics(Collector):
     def __init__(self, lifecycle: Lifecycle[Any]) -> None:
         self.rejected: Counter[str] = Counter()  # The keys are HTTP statuses.
+        self.more: list[Callable[[], Iterator[Metric]]] = []  # Each is called at every scrape.
         self._lifecycle = lifecycle
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)
         ProcessCollector(namespace="headrace", registry=self._registry)
-
-    def add(self, collector: Collector) -> None:
-        self._registry.register(collector)
 
     def scrape(self) -> bytes:
         return generate_latest(self._registry)
@@ -60,6 +58,8 @@ class Metrics(Collector):
             yield from _request_metrics(stats)
             yield from _cache_metrics(stats)
             yield from _stage_metrics(stats)
+        for collect in self.more:
+            yield from collect()
 
 
 def _request_metrics(stats: Stats) -> Iterator[Metric]:

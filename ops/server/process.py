@@ -7,11 +7,12 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Coroutine
+from functools import cache
 from typing import Any, NoReturn
 
 from ...pipeline import HeadraceError
 from ...pipeline.telemetry.events import emit
-from .lifecycle import EngineBackend, EngineLifecycle, Lifecycle
+from .lifecycle import Lifecycle
 
 _CLOSING_SECONDS = 20
 
@@ -39,15 +40,6 @@ def run_server(server: Coroutine[Any, Any, None], lifecycle: Lifecycle[Any]) -> 
     return None
 
 
-async def serve_until_exit(lifecycle: EngineLifecycle, backend: EngineBackend) -> None:
-    """After this the process has a limited time, since closing the engine waits for a step, stuck or not."""
-    resume_gc()
-    try:
-        await lifecycle.serve(backend)
-    finally:
-        start_exit_timer()
-
-
 def resume_gc() -> None:
     """Turns on the garbage collector, and keeps it from walking what imports and loading made."""
     gc.freeze()
@@ -55,6 +47,7 @@ def resume_gc() -> None:
 
 
 def start_exit_timer() -> None:
+    """Gives the process a limited time to close, and then ends it."""
     timer = threading.Timer(_CLOSING_SECONDS, _give_up)
     timer.daemon = True
     timer.start()
@@ -62,14 +55,8 @@ def start_exit_timer() -> None:
 
 def progress_logger() -> Callable[[str, float], None]:
     """Returns a `progress` for `Engine.open`, which logs each phase once."""
-    seen = set()
-
-    def progress(phase: str, share: float) -> None:
-        if phase not in seen:
-            seen.add(phase)
-            emit(logging.INFO, "engine.loading", phase=phase)
-
-    return progress
+    log_once = cache(lambda phase: emit(logging.INFO, "engine.loading", phase=phase))
+    return lambda phase, share: log_once(phase)
 
 
 def _give_up() -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from prometheus_client.core import Metric
-from prometheus_client.registry import Collector
 
 from ...pipeline.handover.prefill import PrefillSide
 from ..server.metrics import field_counters, gauges
@@ -20,14 +19,9 @@ _COUNTERS = {
 }
 
 
-class HandoverMetrics(Collector):
-    def __init__(self, side: PrefillSide) -> None:
-        self._totals = side.totals
-        self._peers = side.peers
-
-    def collect(self) -> Iterator[Metric]:
-        yield from field_counters(self._totals, _COUNTERS)
-        loads = {peer.name: peer.load for peer in self._peers if peer.load is not None}
-        up = {peer.name: peer.name in loads for peer in self._peers}
-        yield gauges("peer_up", "1 while the peer takes requests.", "peer", up)
-        yield gauges("peer_requests", "The load of a peer that is up.", "peer", loads)
+def handover_metrics(side: PrefillSide) -> Iterator[Metric]:
+    yield from field_counters(side.totals, _COUNTERS)
+    loads = {peer.name: peer.load for peer in side.peers if peer.load is not None}
+    up = {peer.name: peer.name in loads for peer in side.peers}
+    yield gauges("peer_up", "1 while the peer takes requests.", "peer", up)
+    yield gauges("peer_requests", "The load of a peer that is up.", "peer", loads)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -11,58 +10,52 @@ from ...pipeline import InvalidRequest, RequestTimeout
 from ...pipeline.handover.decode import DecodeSide
 from ...pipeline.handover.messages import Answer
 from ...pipeline.runtime.mailbox import Aborted
-from ..grpc.interceptor import AccessInterceptor, Context
+from ..grpc.interceptor import Access, Context, Services, intercept
 from .codec import SERVICE, decode_offer, encode_answer, encode_fingerprint
 from .v1 import handover_pb2 as pb
 
 STATUS_SECONDS = 0.25
 
 
-class HandoverService:
-    name = SERVICE
+def handover_service(access: Access, timeout: float) -> Services:
+    lifecycle = access.lifecycle
 
-    def __init__(self, interceptor: AccessInterceptor, timeout: float) -> None:
-        self._interceptor = interceptor
-        self._lifecycle = interceptor.lifecycle
-        self._timeout = timeout
+    def side() -> DecodeSide:
+        assert lifecycle.backend.decode_side
+        return lifecycle.backend.decode_side
 
-    def methods(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
-        # They have no deserializers, so that nothing is parsed before the key is checked.
-        return {
-            "Watch": grpc.unary_stream_rpc_method_handler(self._watch, None, pb.Status.SerializeToString),
-            "Decode": grpc.stream_stream_rpc_method_handler(
-                self._decode, None, pb.DecodeResponse.SerializeToString
-            ),
-        }
-
-    @property
-    def _side(self) -> DecodeSide:
-        assert self._lifecycle.backend.decode_side
-        return self._lifecycle.backend.decode_side
-
-    async def _watch(self, request: bytes, context: Context) -> None:
-        while self._lifecycle.loading:  # This says no more than the probes, which need no key either.
-            await self._report(context, pb.Status(closed=self._lifecycle.closed_reason()))
-        async with self._interceptor.intercept(context, f"{self.name}/Watch"):
-            fingerprint = encode_fingerprint(self._side.fingerprint)
+    async def watch(request: bytes, context: Context) -> None:
+        while lifecycle.loading:  # This says no more than the probes, which need no key either.
+            await context.write(pb.Status(closed=lifecycle.closed_reason()))
+            await asyncio.sleep(STATUS_SECONDS)
+        async with intercept(access, context, f"{SERVICE}/Watch"):
+            fingerprint = encode_fingerprint(side().fingerprint)
         # The loop is outside that block, or a drain would wait for the watch.
-        while stats := self._lifecycle.stats():
+        while stats := lifecycle.stats():
             status = pb.Status(
                 fingerprint=fingerprint,
                 requests=stats.requests_running + stats.requests_waiting,
-                closed=self._lifecycle.closed_reason(),
-                unhealthy=self._lifecycle.unhealthy_reason(),
+                closed=lifecycle.closed_reason(),
+                unhealthy=lifecycle.unhealthy_reason(),
             )
-            await self._report(context, status)
+            await context.write(status)
+            await asyncio.sleep(STATUS_SECONDS)
 
-    async def _report(self, context: Context, status: pb.Status) -> None:
-        await context.write(status)
-        await asyncio.sleep(STATUS_SECONDS)
+    async def decode(requests: AsyncIterator[bytes], context: Context) -> None:
+        async with intercept(access, context, f"{SERVICE}/Decode") as request_id:
+            link = _Downlink(context, timeout)
+            message = await link.read("offer")
+            await side().serve(decode_offer(message.offer, request_id), link)
 
-    async def _decode(self, requests: AsyncIterator[bytes], context: Context) -> None:
-        async with self._interceptor.intercept(context, f"{self.name}/Decode") as request_id:
-            link = _Downlink(context, self._timeout)
-            await self._side.serve(decode_offer((await link.read("offer")).offer, request_id), link)
+    # The methods have no deserializers, so that nothing is parsed before the key is checked.
+    return {
+        SERVICE: {
+            "Watch": grpc.unary_stream_rpc_method_handler(watch, None, pb.Status.SerializeToString),
+            "Decode": grpc.stream_stream_rpc_method_handler(
+                decode, None, pb.DecodeResponse.SerializeToString
+            ),
+        }
+    }
 
 
 class _Downlink:

@@ -12,9 +12,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from headrace.ops.grpc import Client
-from headrace.ops.server.lifecycle import EngineLifecycle
-from headrace.ops.server.metrics import Metrics
-from headrace.ops.split.roles import open_prefill
+from headrace.ops.split.prefill import open_prefill, watching_peers
 from support.commands import PATIENCE, launched
 from support.handover import SETTINGS
 
@@ -89,9 +87,11 @@ def split_servers(model, peers=1, *, prefill_flags=(), decode_flags=()):
 @asynccontextmanager
 async def embedded_prefill(model, *addresses, key=KEY, seconds=PATIENCE, **settings):
     """The prefill role in this process, which starts much sooner than a server."""
-    metrics = Metrics(EngineLifecycle())
-    async with open_prefill(addresses, key, seconds, model, metrics, **SETTINGS | settings) as (engine, _):
-        yield engine
+    async with (
+        open_prefill(model, addresses, key, seconds, **SETTINGS | settings) as side,
+        watching_peers(side),
+    ):
+        yield side.engine
 
 
 def metrics_of(server):

@@ -10,13 +10,14 @@ import grpc
 import pytest
 import typer
 
-from headrace.ops.cli.roles import role_of
+from headrace.ops.cli.serve import check_role
 from headrace.ops.grpc import Client
 from headrace.ops.split.codec import SERVICE, decode_fingerprint, encode_fingerprint
 from headrace.ops.split.v1 import handover_pb2 as pb
 from headrace.pipeline import EngineClosed
 from headrace.pipeline.handover import fingerprint
 from support.checkpoints import random_tokens
+from support.commands import launched
 from support.handover import calls_of_each_kind
 from support.peers import KEY, address_of, embedded_prefill, holding, logged, until_free
 from support.sameness import Answer, until_idle
@@ -232,4 +233,17 @@ async def test_a_prefill_server_checks_what_it_is_answered(model, pair, errors):
 )
 def test_flags_that_do_not_go_together(flags, words):
     with pytest.raises(typer.BadParameter, match=words):
-        role_of(*flags, None)
+        check_role(*flags)
+
+
+def test_a_refused_catalog_ends_a_prefill_server_before_it_tries_its_peers(tiny, tmp_path):
+    (empty := tmp_path / "shop.txt").touch()
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        role = "--role", "prefill", "--decode-peer", f"127.0.0.1:{unanswered.getsockname()[1]}"
+        with launched(
+            tiny, "--port", 0, "--kv-cache-tokens", 256, "--catalog", f"shop={empty}", *role
+        ) as server:
+            assert server.wait() == 1
+    assert "catalog 'shop' is refused" in server.wait_for("server.failed")["error"]
+    assert server.events("peer.lost") == []
