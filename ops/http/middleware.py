@@ -23,8 +23,10 @@ def route_of(scope: Scope) -> str:
 class AccessMiddleware:
     """The requests that it lets in go to the app of the lifecycle's backend."""
 
-    def __init__(self, access: AccessControl[Any]) -> None:
+    def __init__(self, access: AccessControl[Any], *, behind_proxy: bool = False) -> None:
+        """A proxy, which is the gateway or Ray's own, adds the request's id to each reply itself."""
         self._access = access
+        self._behind_proxy = behind_proxy
         self._lifecycle = access.lifecycle
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -32,7 +34,7 @@ class AccessMiddleware:
             return
         headers = Headers(scope=scope)
         request_id = request_id_from(headers.get("x-request-id", ""))
-        reply = _SendWithRequestId(send, request_id)
+        reply = _ReplySend(send, [] if self._behind_proxy else [(b"x-request-id", request_id.encode())])
         path = route_of(scope)
         if path in ("/health", "/ready", "/metrics") and scope["method"] in ("GET", "HEAD"):
             response = await self._probe(path)
@@ -65,16 +67,16 @@ class AccessMiddleware:
         return error_response(HTTPException(503, reason)) if reason else JSONResponse({"status": "ok"})
 
 
-class _SendWithRequestId:
-    """This `Send` is no coroutine, which saves time on each streamed token that passes through it."""
+class _ReplySend:
+    """Adds headers to a reply and notes its status. It is no coroutine, which saves time on each token."""
 
-    def __init__(self, send: Send, request_id: str) -> None:
+    def __init__(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
         self.status: int | None = None
-        self._header = (b"x-request-id", request_id.encode())
+        self._headers = headers
         self._send = send
 
     def __call__(self, message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            message = {**message, "headers": [*message.get("headers", ()), self._header]}
+            message = {**message, "headers": [*message.get("headers", ()), *self._headers]}
         return self._send(message)

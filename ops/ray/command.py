@@ -37,7 +37,7 @@ def serve_replicas(arguments: RayArguments, address: str | None, host: str, port
     async def server() -> None:
         resume_gc()
         async with (
-            listening(GatewayApp(arguments, lifecycle), host, port),
+            listening(GatewayApp(arguments, lifecycle, behind_proxy=False), host, port),
             _connected(arguments, address, name),
         ):
             # From here on there are replicas to take down, so a signal must not exit at once.

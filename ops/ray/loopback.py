@@ -4,8 +4,7 @@ Ray has no setting for two of these things, which is one reason that its version
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from unittest.mock import patch
 
 import ray
@@ -21,11 +20,9 @@ def stay_on_loopback() -> None:
     ray_constants.ENABLE_RAY_CLUSTER = False  # This process has read the variable already.
 
 
-@contextmanager
-def without_api_server() -> Iterator[None]:
-    """With dashboard and usage reports off, it still starts, and probes the clouds' metadata addresses."""
-    with patch.object(Node, "start_api_server", lambda *_, **__: None):
-        yield
+def without_api_server() -> AbstractContextManager[object]:
+    """Ray starts that server even without dashboard and usage reports, and it probes clouds' metadata."""
+    return patch.object(Node, "start_api_server", lambda *_, **__: None)
 
 
 def listen_on_node_address() -> None:

@@ -16,9 +16,10 @@ from .lifecycle import GatewayLifecycle
 class GatewayApp(AccessMiddleware):
     _lifecycle: GatewayLifecycle
 
-    def __init__(self, arguments: RayArguments, lifecycle: GatewayLifecycle) -> None:
+    def __init__(self, arguments: RayArguments, lifecycle: GatewayLifecycle, *, behind_proxy: bool) -> None:
         keys = {"api_key": arguments.api_key, "admin_key": arguments.admin_key}
-        super().__init__(AccessControl(lifecycle, log_content=arguments.log_content, **keys))
+        access = AccessControl(lifecycle, log_content=arguments.log_content, **keys)
+        super().__init__(access, behind_proxy=behind_proxy)
 
     async def scrape(self) -> bytes:
         pages = await self._lifecycle.replica_metrics()

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...logs.setup import configure_logging
 from ...server.catalog_files import catalogs_loaded
@@ -14,7 +14,7 @@ from ..arguments import RayArguments
 from ..loopback import listen_on_node_address
 from .app import GatewayApp
 from .lifecycle import GatewayLifecycle
-from .relay import Relay, drop_request_id
+from .relay import Relay
 
 
 class Ingress:
@@ -23,7 +23,7 @@ class Ingress:
         listen_on_node_address()
         configure_logging(arguments.log_level, form="json")
         lifecycle = GatewayLifecycle(serve.get_replica_context().app_name)
-        self._app = GatewayApp(arguments, lifecycle)
+        self._app = GatewayApp(arguments, lifecycle, behind_proxy=True)
         relay = Relay(replicas, by_prefix=arguments.prefix_cache)
         lifecycle.begin(relay)
         await self._stack.enter_async_context(
@@ -47,9 +47,4 @@ class _AppResponse(Response):
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_without_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                drop_request_id(message)
-            await send(message)
-
-        await self._app(scope, receive, send_without_id)
+        await self._app(scope, receive, send)

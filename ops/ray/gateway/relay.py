@@ -59,20 +59,23 @@ class Relay:
         session = incoming.headers.get("x-session-id", "")
         if not session and self._by_prefix and request.route in _GENERATING:
             session = session_id(request.body)
-        reply = _RelayedSend(scope, send)
+        last_sent = None
         try:
             async with until_disconnect(receive), self._answer(request, session) as answer:
                 async for messages in answer:
                     if request.changed_catalog is not None and messages[0]["status"] == 200:
                         await self._sync_catalogs()
+                    scope["state"]["logged_by_replica"] = True
                     for message in messages:
-                        await reply(message)
+                        last_sent = message
+                        await send(message)
         except BackPressureError:
             raise Overloaded("every replica is busy, and their queue is full") from None
         except TimeoutError:
-            await reply.fail("the server is shutting down")
+            await _break_off(scope, send, last_sent, "the server is shutting down")
         except (ActorDiedError, ActorUnavailableError, DeploymentUnavailableError, TaskCancelledError):
-            await reply.fail("the replica that had this request has stopped. Send it again.")
+            reason = "the replica that had this request has stopped. Send it again."
+            await _break_off(scope, send, last_sent, reason)
 
     @asynccontextmanager
     async def _answer(
@@ -104,35 +107,15 @@ class Relay:
         return [each for each in results if not isinstance(each, BaseException)]
 
 
-class _RelayedSend:
-    """This `Send` takes a replica's reply, which may break off."""
-
-    def __init__(self, scope: Scope, send: Send) -> None:
-        self._state = scope["state"]
-        self._send = send
-        self._begun = self._ended = False
-
-    async def __call__(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self._begun = self._state["logged_by_replica"] = True
-            drop_request_id(message)
-        else:
-            self._ended = not message.get("more_body")
-        await self._send(message)
-
-    async def fail(self, reason: str) -> None:
-        if self._ended:
-            return
-        self._state["logged_by_replica"] = False
-        error = NotServing(reason)
-        if self._begun:  # Then it is a stream of events, since other replies come in one piece.
-            await self._send(event_message(encode_error(error), last=True))
-        raise error
-
-
-def drop_request_id(start: Message) -> None:
-    """The next hop, which is the gateway's middleware or Ray's proxy, adds the same header itself."""
-    start["headers"] = [header for header in start["headers"] if header[0] != b"x-request-id"]
+async def _break_off(scope: Scope, send: Send, last_sent: Message | None, reason: str) -> None:
+    """Ends a replica's reply with an error, unless the whole of it has been sent."""
+    if last_sent and last_sent["type"] == "http.response.body" and not last_sent.get("more_body"):
+        return
+    scope["state"]["logged_by_replica"] = False
+    error = NotServing(reason)
+    if last_sent:  # Then it is a stream of events, since other replies come in one piece.
+        await send(event_message(encode_error(error), last=True))
+    raise error
 
 
 def _read(file: Path) -> bytes:

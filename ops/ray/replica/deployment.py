@@ -48,8 +48,9 @@ class Replica:
         )
         self._lifecycle = EngineLifecycle(stuck_seconds=arguments.stuck_seconds)
         self._lifecycle.begin(EngineBackend(engine, app))
-        # It has no API key, since the gateway checks that.
-        self._app = AccessMiddleware(AccessControl(self._lifecycle, log_content=arguments.log_content))
+        # A replica has no API key, since the gateway checks that.
+        access = AccessControl(self._lifecycle, log_content=arguments.log_content)
+        self._app = AccessMiddleware(access, behind_proxy=True)
         self._stack.callback(asyncio.create_task(self._poll_catalog_log()).cancel)
         resume_gc()
         emit(logging.INFO, "replica.ready", pid=os.getpid())
