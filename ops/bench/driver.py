@@ -16,7 +16,7 @@ _WARM_UP_TOKENS = 4
 
 @dataclass(slots=True)
 class Reply:
-    """Its times are those of `perf_counter`."""
+    """What came back for one request, and when. Its times are those of `perf_counter`."""
 
     wanted_tokens: int
     sent: float

@@ -118,9 +118,10 @@ def bench(
 
 
 def _check_target(context: typer.Context, url: str | None) -> None:
-    """A variable may be meant for a server in the same shell, so only flags are refused."""
+    """Refuses the other kind of target's flags. A variable may be meant for a server in the same shell."""
     for name in ["api_key"] if url is None else Settings.model_fields:
-        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+        source = context.get_parameter_source(name)
+        if source and source.name == "COMMANDLINE":
             reason = "needs --url" if url is None else "sets up an engine in process. Give it to the server."
             raise BenchError(f"--{name.replace('_', '-')} {reason}")
     if url is not None:

@@ -25,9 +25,8 @@ def with_flags(
     model: type[BaseModel], *, variables: bool = True, **more: Any
 ) -> Callable[[Command], Command]:
     """Adds a flag for each of the model's fields to a command, which receives them in its `**keywords`."""
-    kinds = get_type_hints(
-        model
-    )  # These lack the bounds that pydantic nests in them, which Typer cannot read.
+    # These types lack the bounds that pydantic nests in them, which Typer cannot read.
+    kinds = get_type_hints(model)
 
     def decorate(command: Command) -> Command:
         parameters = [

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from ...pipeline import Engine, GenerationConfig, InvalidRequest, Result
 from ...pipeline.admission.prompts.reader import Prompt
+from ..server.options import option
 from .engine import DEFAULT_MODEL, Model, console, open_engine, report, run
 from .flags import take_flags, with_engine_flags, with_flags
 
@@ -22,15 +23,11 @@ _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _Sampling(BaseModel):
-    max_new_tokens: int | None = Field(
-        None, description="Default: until the model stops or the context is full."
-    )
-    temperature: float | None = Field(None, description="0 is greedy. Default: the checkpoint's, else 1.")
-    top_k: int | None = Field(None, description="Sample among this many likeliest tokens.")
-    top_p: float | None = Field(
-        None, description="Sample among the likeliest tokens that make up this share."
-    )
-    seed: int | None = Field(None, description="The same seed gives the same answer.")
+    max_new_tokens: int | None = option(None, "Default: until the model stops or the context is full.")
+    temperature: float | None = option(None, "0 is greedy. Default: the checkpoint's, else 1.")
+    top_k: int | None = option(None, "Sample among this many likeliest tokens.")
+    top_p: float | None = option(None, "Sample among the likeliest tokens that make up this share.")
+    seed: int | None = option(None, "The same seed gives the same answer.")
 
 
 @with_engine_flags
@@ -79,7 +76,7 @@ def chat(
 
 
 def _image_part(path: Path) -> dict[str, Any]:
-    """The engine tells the format from the bytes."""
+    """Returns a message's part for the file. It names no format, which the engine tells from the bytes."""
     data = base64.b64encode(path.read_bytes()).decode()
     return {"type": "image_url", "image_url": {"url": f"data:;base64,{data}"}}
 
@@ -146,5 +143,5 @@ async def _answer(engine: Engine, prompt: Prompt, config: GenerationConfig) -> R
 
 
 def _printable(text: str) -> str:
-    """A model's text must not steer the terminal."""
+    """Spells out control codes on a terminal, which a model's text must not steer."""
     return _CONTROL_CODES.sub(lambda code: repr(code[0])[1:-1], text) if sys.stdout.isatty() else text

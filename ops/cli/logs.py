@@ -37,7 +37,8 @@ def logs(
             return request is None
         return _RANKS.get(record["level"], len(_RANKS)) >= _RANKS[level] and _is_about(record, request)
 
-    lines = sys.stdin.buffer if file == Path("-") else (reading.follow if follow else reading.read)(file)
+    read = reading.follow if follow else reading.read
+    lines = sys.stdin.buffer if file == Path("-") else read(file)
     try:
         (_summarise if summary else _show)(filter(wanted, map(reading.parse, lines)))
     except BrokenPipeError:

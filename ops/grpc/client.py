@@ -91,30 +91,17 @@ class Client(GenerationAPI["RemoteStream"]):
 class RemoteStream:
     """A running request, with the attributes of the engine's `Stream`."""
 
+    request_id: str = ""
+    prompt_token_ids: list[int]
+    catalog_version: str | None
+    weights_version: str | int
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
     def __init__(self) -> None:
-        self._started = pb.Started()  # The server's comes before a caller gets the stream.
         self._updates: deque[Update] = deque()
         self._ending: Result | HeadraceError | None = None
         self._changed = asyncio.Event()
-
-    @property
-    def request_id(self) -> str:
-        return self._started.request_id
-
-    @property
-    def prompt_token_ids(self) -> list[int]:
-        return self._started.prompt_token_ids[:]
-
-    @property
-    def catalog_version(self) -> str | None:
-        return self._started.catalog_version or None
-
-    @property
-    def weights_version(self) -> str | int:
-        return decode_label(self._started.weights_version)
 
     def __aiter__(self) -> "RemoteStream":
         return self
@@ -155,8 +142,11 @@ class RemoteStream:
 
     def _take(self, response: pb.GenerateResponse) -> None:
         match response.WhichOneof("event"):
-            case "started":
-                self._started = response.started
+            case "started":  # It comes before a caller gets the stream.
+                self.request_id = response.started.request_id
+                self.prompt_token_ids = response.started.prompt_token_ids[:]
+                self.catalog_version = response.started.catalog_version or None
+                self.weights_version = decode_label(response.started.weights_version)
             case "prompt_scores":
                 self.prompt_logprobs, self.prompt_top_logprobs = decode_scores(response.prompt_scores)
             case "update":

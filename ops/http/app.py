@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the application that has the API's routes."""
 
 from collections.abc import Sequence
 from importlib.metadata import version

@@ -25,8 +25,8 @@ class ChatHandler(GenerationHandler):
         request, rest = ChatRequest.split(body)
         options = engine_options(rest, request.use_beam_search, served.engine.info)
         options |= {"top_logprobs": request.top_logprobs, "tools": request.tools}
-        self._tools = ToolPlan.of(served.engine, request, options)
-        config = GenerationConfig(**{**options, **self._tools.options})
+        self._tools = ToolPlan(served.engine, request, options)
+        config = GenerationConfig(**options | self._tools.overrides)
         _check(request, config)
         super().__init__(served, request, [request.messages], config)
         self._with_logprobs = request.logprobs

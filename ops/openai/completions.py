@@ -33,7 +33,8 @@ class CompletionHandler(GenerationHandler):
         self._request, rest = CompletionRequest.split(body)
         options = engine_options(rest, self._request.use_beam_search, served.engine.info)
         options["top_logprobs"] = self._request.logprobs
-        if self._request.echo and self._request.logprobs is not None:
+        self._with_logprobs = self._request.logprobs is not None
+        if self._request.echo and self._with_logprobs:
             options["prompt_logprobs"] = True
         if options.keys().isdisjoint(_ITEM_OPTIONS):
             options.setdefault("max_new_tokens", DEFAULT_MAX_TOKENS)
@@ -52,11 +53,8 @@ class CompletionHandler(GenerationHandler):
 
     def _writer(self, number: int) -> "_CompletionWriter":
         echo = (self._echoes[number], self._streams[number]) if self._echoes else None
-        if self._request.logprobs is None:
-            return _CompletionWriter(self._engine, echo, offsets=None)
-        return _CompletionWriter(
-            self._engine, echo, TextOffsets(self._engine, self._config.skip_special_tokens)
-        )
+        offsets = TextOffsets(self._engine, self._config.skip_special_tokens) if self._with_logprobs else None
+        return _CompletionWriter(self._engine, echo, offsets)
 
     def _check_echo(self) -> None:
         tokens = sum(len(stream.prompt_token_ids) for stream in self._streams)

@@ -10,24 +10,24 @@ from ..logs.render import Level
 from .lifecycle import GRACE_SECONDS, STUCK_SECONDS
 
 
-def _option(default: object, meaning: str, *, secret: bool = False, **flag: Any) -> Any:
+def option(default: object, meaning: str, *, secret: bool = False, **flag: Any) -> Any:
     """Returns a field that carries `flag`, the keywords of its `typer.Option`."""
     return Field(default, description=meaning, ge=flag.get("min"), repr=not secret, json_schema_extra=flag)
 
 
 class ServerOptions(Validated):
-    log_level: Level = _option("info", "debug adds each step.", case_sensitive=False)
-    replicas: Integer | None = _option(None, "Run this many engines, on Ray Serve.", min=1)
-    replica_requests: Integer | None = _option(
+    log_level: Level = option("info", "debug adds each step.", case_sensitive=False)
+    replicas: Integer | None = option(None, "Run this many engines, on Ray Serve.", min=1)
+    replica_requests: Integer | None = option(
         None, "What a replica takes at once. Default: 32; CUDA: 256.", min=1
     )
-    served_model_name: list[str] = _option([], "The model's name in the API. May be repeated.")
-    api_key: str | None = _option(None, "Guards every route but the probes.", secret=True)
-    admin_key: str | None = _option(None, "Lets its bearer put and delete catalogs.", secret=True)
-    catalog: list[str] = _option([], "A catalog to serve. May be repeated.", metavar="NAME=FILE")
-    watch_catalogs: StrictBool = _option(False, "Read a catalog's file when it changes.")
-    grace_seconds: Integer = _option(GRACE_SECONDS, "For running requests, after SIGTERM.", min=0)
-    stuck_seconds: Integer = _option(STUCK_SECONDS, "A longer step fails /health.", min=1)
+    served_model_name: list[str] = option([], "The model's name in the API. May be repeated.")
+    api_key: str | None = option(None, "Guards every route but the probes.", secret=True)
+    admin_key: str | None = option(None, "Lets its bearer put and delete catalogs.", secret=True)
+    catalog: list[str] = option([], "A catalog to serve. May be repeated.", metavar="NAME=FILE")
+    watch_catalogs: StrictBool = option(False, "Read a catalog's file when it changes.")
+    grace_seconds: Integer = option(GRACE_SECONDS, "For running requests, after SIGTERM.", min=0)
+    stuck_seconds: Integer = option(STUCK_SECONDS, "A longer step fails /health.", min=1)
 
 
 class CommandSettings(Settings):

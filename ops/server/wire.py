@@ -13,7 +13,7 @@ Json = dict[str, Any]
 
 
 def decode(data: bytes | bytearray, what: str = "the body") -> Json:
-    """The parser also refuses lone surrogates, and nesting deeper than 200 levels."""
+    """Parses an object. It refuses NaN, lone surrogates, and nesting deeper than 200 levels."""
     try:
         fields = from_json(data, allow_inf_nan=False)
     except ValueError as error:

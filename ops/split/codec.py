@@ -43,7 +43,7 @@ def encode_offer(offer: Offer) -> pb.Offer:
 
 
 def decode_offer(message: pb.Offer, request_id: str) -> Offer:
-    """Its lists have the limits of a client's, since they are read on the event loop too."""
+    """Holds the offer's lists to a client's limits, since they too are read on the event loop."""
     refuse_unknown_fields(message.options)
     outputs = each(lambda entry: (entry[0], tuple(decode_ids(entry[1]))))
     return Offer(

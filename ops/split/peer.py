@@ -49,9 +49,8 @@ class RemotePeer:
         options = _OPTIONS | keepalive_options(interval=timeout, timeout=timeout)
         self._channel = grpc.aio.insecure_channel(address, list(options.items()))
         self._calls: set[asyncio.Timeout] = set()  # Expiring one of these ends the request that it is around.
-        self._other_requests: int | None = (
-            None  # These came from elsewhere. It is None while the peer is out.
-        )
+        # These requests came from elsewhere. The count is None while the peer takes no more.
+        self._other_requests: int | None = None
         self._state: str | None = None  # This is the last event that was logged of the peer.
         self._error: str | None = None
 

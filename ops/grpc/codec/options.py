@@ -39,7 +39,7 @@ def encode_options(config: GenerationConfig) -> pb.Options:
 
 def decode_options(options: pb.Options) -> GenerationConfig:
     given = {field.name: value for field, value in options.ListFields()}
-    return GenerationConfig(**{name: converted(name, _codec(name).decode, given[name]) for name in given})
+    return GenerationConfig(**{name: converted(name, _CODECS[name].decode, given[name]) for name in given})
 
 
 class _Codec(NamedTuple):
@@ -47,12 +47,8 @@ class _Codec(NamedTuple):
     decode: Callable[[Any], Any] = lambda value: value
 
 
-def _codec(name: str) -> _Codec:
-    return _CODECS.get(name, _Codec())
-
-
 def _encode_option(name: str, value: object) -> pb.Options:
-    return pb.Options(**{name: _codec(name).encode(value)})
+    return pb.Options(**{name: _CODECS[name].encode(value)})
 
 
 def _decode_early_stopping(number: int) -> object:
@@ -98,8 +94,8 @@ def _decode_embedding(span: pb.InputEmbedding) -> InputEmbedding:
 _LIST = _Codec(decode=each(lambda entry: entry))
 _JSON = _Codec(encode_json, decode_json)
 
-# The options that are not listed are single numbers, flags and strings.
-_CODECS = {
+# The options that are not listed are single numbers, flags and strings, which travel as they are.
+_CODECS = dict.fromkeys(pb.Options.DESCRIPTOR.fields_by_name, _Codec()) | {
     "seed": _Codec(encode=lambda seed: seed % 2**64),
     "logit_bias": _Codec(decode=dict),
     "stop": _LIST,

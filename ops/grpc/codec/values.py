@@ -124,7 +124,7 @@ def converted(field: str, convert: Callable[[Any], T], value: object) -> T:
 
 
 def refuse_unknown_fields(message: Message) -> None:
-    """Looks at every depth. Protobuf would pass over them, and drop a newer client's option."""
+    """Refuses unknown fields at any depth. Protobuf would skip them, and drop a newer client's option."""
     known = type(message)()
     known.CopyFrom(message)
     known.DiscardUnknownFields()

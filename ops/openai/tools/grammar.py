@@ -58,7 +58,7 @@ def _arguments(tool: Tool, choice: ToolChoice) -> str:
 
 
 def _lexemes(*texts: str) -> str:
-    """The texts are cut as JSON's lexemes are: the lexer never goes back, and would miss a JSON answer."""
+    """Makes each text a lexeme, as JSON has them. The lexer never goes back, and would miss a JSON answer."""
     return " ".join(map(literal, texts))
 
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ....pipeline import Engine, InvalidRequest
@@ -15,30 +14,23 @@ from .grammar import call_grammar, is_tagged
 from .parser import ReplyParser
 
 
-@dataclass(frozen=True, slots=True)
 class ToolPlan:
-    options: Mapping[str, Any]  # These override the request's own engine options.
-    _markup: Markup
-    _choice: ToolChoice
-
-    @classmethod
-    def of(cls, engine: Engine, request: ChatRequest, options: Mapping[str, Any]) -> "ToolPlan":
-        """`options` are the request's own engine options."""
-        markup = markup_of(engine)
-        choice = ToolChoice.of(request.tools, request.tool_choice, request.parallel_tool_calls)
+    def __init__(self, engine: Engine, request: ChatRequest, options: Mapping[str, Any]) -> None:
+        """`options` are the request's own engine options, which `overrides` then goes over."""
+        self._markup = markup = markup_of(engine)
+        self._choice = choice = ToolChoice.of(request.tools, request.tool_choice, request.parallel_tool_calls)
         if choice.tools and not (choice.required or markup.call_form):
             message = (
                 'tool_choice is "auto", but the form in which this model calls tools is unknown. '
                 'Name a function, or give "required" or "none".'
             )
             raise InvalidRequest(message, "tool_choice")
-        extra = _grammar_options(choice, markup, options) if choice.tools else {}
+        self.overrides = _grammar_options(choice, markup, options) if choice.tools else {}
         tags = list(markup.thinking_tags or ())
         if choice.tools and is_tagged(markup):
             tags += [CALL_OPENS, CALL_CLOSES]
         if any(markup.added.get(tag) in markup.special for tag in tags):
-            extra["skip_special_tokens"] = False  # The parser has to see the tags.
-        return cls(extra, markup, choice)
+            self.overrides["skip_special_tokens"] = False  # The parser has to see the tags.
 
     def parser(self, prompt_token_ids: Sequence[int]) -> ReplyParser:
         """The prompt tells whether the template has already opened the thinking tag."""

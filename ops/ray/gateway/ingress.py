@@ -40,7 +40,7 @@ class Ingress:
 
 
 class _AppResponse(Response):
-    """Serve calls a response as an ASGI app, with the request unread."""
+    """Wraps an ASGI app as a response, which Serve then calls with the request unread."""
 
     def __init__(self, app: ASGIApp) -> None:
         super().__init__()

@@ -48,7 +48,7 @@ class GatewayLifecycle(Lifecycle[Relay]):
         await self._poll_until(lambda status: self.draining or _started(status))
 
     async def wait_drained(self) -> None:
-        """Keeps the probes up to date meanwhile. Raises `EngineClosed` if the application is deleted."""
+        """Updates the probes until the drain ends. Raises `EngineClosed` if the application is deleted."""
         await self._poll_until(lambda _: self._drained())
 
     async def _poll_until(self, done: Callable[[ApplicationStatusOverview | None], bool]) -> None:
