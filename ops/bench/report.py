@@ -8,10 +8,8 @@ from functools import partial
 from itertools import pairwise
 from typing import get_args
 
-import numpy as np
-
 from ..logs.render import printable
-from ..logs.summary import PERCENTILES, table_row
+from ..logs.summary import PERCENTILES, percentiles, table_row
 from ..server.wire import Json
 from . import limit
 from .costs import Costs
@@ -38,6 +36,7 @@ def summarise(target: Json, load: Load, rounds: Sequence[Round]) -> Json:
         name: sum(getattr(reply, name) for reply in answered) for name in _COUNTS
     }
     seconds = [each.seconds for each in rounds]
+    samples = latencies(load, rounds)
     outcomes = Counter(reply.outcome for reply in replies)
     return {
         "target": target,
@@ -48,7 +47,7 @@ def summarise(target: Json, load: Load, rounds: Sequence[Round]) -> Json:
         "errors": dict(Counter(reply.error for reply in replies if reply.error).most_common()),
         "totals": totals,
         "per_second": {name: total / sum(seconds) for name, total in totals.items()},
-        "latency_ms": {name: _percentiles(values) for name, values in latencies(load, rounds).items()},
+        "latency_ms": {name: percentiles(values) if values else None for name, values in samples.items()},
         "limit": None,
         "requests": [
             _record(number, each.started, reply)
@@ -106,13 +105,6 @@ def lines(report: Json) -> Iterator[str]:
         yield ""
         yield f"The machine multiplies at {operations:,.0f} GFLOP/s and reads {reads:,.1f} GB/s."
         yield f"That allows {reached['seconds']:,.2f} s. The run reached {reached['share']:.0%} of the limit."
-
-
-def _percentiles(values: list[float]) -> dict[str, float] | None:
-    if not values:
-        return None
-    found = np.percentile(values, list(PERCENTILES.values()), method="inverted_cdf")
-    return dict(zip(PERCENTILES, found.tolist(), strict=True))
 
 
 def _record(number: int, started: float, reply: Reply) -> Json:

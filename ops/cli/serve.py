@@ -67,7 +67,8 @@ def serve(
         )
     else:
         refuse_given("needs --replicas", ray_address=ray_address, replica_requests=options.replica_requests)
-    check_role(role, decode_peer or [], peer_timeout, grpc_port)
+    peers = decode_peer or []
+    check_role(role, peers, peer_timeout, grpc_port)
     if role != "both":
         with blaming("--role", ModuleNotFoundError):
             from ..split.metrics import handover_metrics
@@ -94,19 +95,21 @@ def serve(
                 more = handover_service(access, timeout) if role == "decode" else None
                 await enter(grpc.listening(access, host, grpc_port, more))
             prefill = decode = None
-            if decode_peer:
-                prefill = await enter(open_prefill(model, decode_peer, options.api_key, timeout, **settings))
+            if role == "prefill":
+                prefill = await enter(open_prefill(model, peers, options.api_key, timeout, **settings))
                 engine = prefill.engine
             elif role == "decode":
                 decode = await enter(DecodeSide.open(model, **settings))
                 engine = decode.engine
             else:
                 engine = await enter(Engine.open(model, **settings))
-            await enter(catalogs_loaded(engine, files, options.watch_catalogs))
+            await enter(catalogs_loaded(engine.set_catalog, files, options.watch_catalogs))
             if prefill:
                 access.metrics.more.append(partial(handover_metrics, prefill))
                 await enter(watching_peers(prefill))
-            app = create_app(engine, served_model_names=options.served_model_name, admin_key=options.admin_key)
+            app = create_app(
+                engine, served_model_names=options.served_model_name, admin_key=options.admin_key
+            )
             resume_gc()
             stack.callback(start_exit_timer)  # Closing the engine waits for a step, stuck or not.
             await lifecycle.serve(EngineBackend(engine, app, decode))

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 
 from .render import Record
@@ -42,9 +42,8 @@ class Summary:
         yield ""
         yield table_row("of the finished", *PERCENTILES)
         for name, values in self._latencies.items():
-            if ranked := sorted(values):
-                ranks = (math.ceil(len(ranked) * share / 100) for share in PERCENTILES.values())
-                yield table_row(name, *(f"{ranked[rank - 1]:,.1f}" for rank in ranks))
+            if values:
+                yield table_row(name, *(f"{value:,.1f}" for value in percentiles(values).values()))
         if self._unread:
             yield f"\nLines left out, as they are not readable events: {self._unread:,}"
 
@@ -66,6 +65,12 @@ def _number(value: object) -> float:
     if not (isinstance(value, int | float) and 0 <= value < math.inf):
         raise ValueError(value)
     return float(value)
+
+
+def percentiles(values: Iterable[float]) -> dict[str, float]:
+    """Returns the value of the nearest rank for each of `PERCENTILES`."""
+    ranked = sorted(values)
+    return {name: ranked[math.ceil(len(ranked) * share / 100) - 1] for name, share in PERCENTILES.items()}
 
 
 def table_row(name: str, *cells: str, width: int = 11) -> str:

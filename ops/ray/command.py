@@ -48,7 +48,8 @@ def serve_replicas(arguments: RayArguments, address: str | None, host: str, port
             await lifecycle.wait_started()
             if lifecycle.draining:
                 return
-            async with catalogs_loaded(relay, arguments.catalog_files(), arguments.watch_catalogs):
+            files = arguments.catalog_files()
+            async with catalogs_loaded(relay.set_catalog, files, arguments.watch_catalogs):
                 lifecycle.open()
                 emit(logging.INFO, "server.ready")
                 try:

@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from ...pipeline import CatalogInfo, EngineClosed, InvalidRequest
 from ...pipeline.telemetry.events import emit
@@ -14,12 +13,7 @@ from ...pipeline.telemetry.events import emit
 POLL_SECONDS = 0.5
 
 Stamp = tuple[int, ...] | None  # It changes whenever the file does, and is None for a missing file.
-
-
-class CatalogStore(Protocol):
-    """An engine is one, and so is the gateway to several."""
-
-    async def set_catalog(self, name: str, items: Path) -> CatalogInfo: ...
+SetCatalog = Callable[[str, Path], Awaitable[CatalogInfo]]  # An engine has one, and so has a gateway.
 
 
 @dataclass(slots=True)
@@ -31,21 +25,21 @@ class CatalogFile:
     _at_last_read: Stamp = None  # A read counts whether or not the engine refused the items.
     _at_last_poll: Stamp = None
 
-    async def load(self, store: CatalogStore) -> None:
+    async def load(self, set_catalog: SetCatalog) -> None:
         # The stamp comes first, so that a change during the read counts as a new one.
         self._at_last_read = self._at_last_poll = await asyncio.to_thread(self._stamp)
         try:
-            info = await store.set_catalog(self.name, self.path)
+            info = await set_catalog(self.name, self.path)
         except InvalidRequest as error:
             raise InvalidRequest(f"catalog {self.name!r} is refused: {error}", error.field) from None
         emit(logging.INFO, "catalog.loaded", catalog=info.name, items=info.items, version=info.version)
 
-    async def poll(self, store: CatalogStore) -> None:
+    async def poll(self, set_catalog: SetCatalog) -> None:
         """Reads a file that has changed and has since stood still, so not one that is being written."""
         before, self._at_last_poll = self._at_last_poll, await asyncio.to_thread(self._stamp)
         if self._at_last_poll == before != self._at_last_read:
             try:
-                await self.load(store)
+                await self.load(set_catalog)
             except InvalidRequest as error:
                 emit(logging.ERROR, "catalog.refused", error=str(error))
 
@@ -72,7 +66,7 @@ def parse_catalog_files(pairs: Iterable[str]) -> list[CatalogFile]:
 
 @asynccontextmanager
 async def catalogs_loaded(
-    store: CatalogStore, files: Sequence[CatalogFile], watched: bool
+    set_catalog: SetCatalog, files: Sequence[CatalogFile], watched: bool
 ) -> AsyncIterator[None]:
     """Loads the files before the block and, if they are `watched`, polls them during it."""
 
@@ -80,10 +74,10 @@ async def catalogs_loaded(
         while watched:
             await asyncio.sleep(POLL_SECONDS)
             for file in files:
-                await file.poll(store)
+                await file.poll(set_catalog)
 
     for file in files:
-        await file.load(store)
+        await file.load(set_catalog)
     watcher = asyncio.create_task(watch())
     try:
         yield

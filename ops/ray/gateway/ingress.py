@@ -27,7 +27,7 @@ class Ingress:
         relay = Relay(replicas, by_prefix=arguments.prefix_cache)
         lifecycle.begin(relay)
         await self._stack.enter_async_context(
-            catalogs_loaded(relay, arguments.catalog_files(), arguments.watch_catalogs)
+            catalogs_loaded(relay.set_catalog, arguments.catalog_files(), arguments.watch_catalogs)
         )
         lifecycle.open()
         self._stack.callback(asyncio.create_task(lifecycle.wait_drained()).cancel)

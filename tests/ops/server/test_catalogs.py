@@ -75,7 +75,7 @@ async def test_a_watched_file_is_read_once_it_stands_still(engine, tmp_path, cap
     async def polls(count):
         caplog.clear()
         for _ in range(count):
-            await file.poll(engine)
+            await file.poll(engine.set_catalog)
         events = [each for each in caplog.records if getattr(each, "event", "").startswith("catalog.")]
         return [each.items if each.event == "catalog.loaded" else each.error for each in events]
 
@@ -89,7 +89,7 @@ async def test_a_watched_file_is_read_once_it_stands_still(engine, tmp_path, cap
     mount("first", "text\na\n")
     (path := tmp_path / "a.csv").symlink_to("data/a.csv")
     file = CatalogFile("shop", path)
-    await file.load(engine)
+    await file.load(engine.set_catalog)
     assert await polls(3) == []
     mount("second", "text\na\nb\n")
     assert await polls(3) == [2]
