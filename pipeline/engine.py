@@ -57,7 +57,7 @@ class Engine(GenerationAPI[Stream]):
 
         `progress(phase, share)` hears how far loading has come.
         """
-        async with EngineCore.open(model, progress, settings) as core:
+        async with EngineCore.open(model, progress, **settings) as core:
             yield cls(core)
 
     @asynccontextmanager
@@ -91,9 +91,8 @@ class Engine(GenerationAPI[Stream]):
             chat_template_kwargs=chat_template_kwargs,
             tools=tools,
         )
-        return list(
-            await self._core.admitter.run(lambda admission: admission.prompts.token_ids(prompt, config))
-        )
+        ids = await self._core.admitter.run(lambda admission: admission.prompts.token_ids(prompt, config))
+        return list(ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """Returns the text of token ids."""

@@ -80,7 +80,7 @@ class Settings(Validated):
 
     @property
     def asks_for_native(self) -> bool:
-        """Then `device="auto"` is the CPU, even beside a GPU."""
+        """Whether `device="auto"` has to be the CPU, even beside a GPU."""
         return self.kernels == "native" or self.instruction_level != "auto"
 
     @field_validator("device")

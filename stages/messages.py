@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import anyio
 
@@ -65,22 +65,11 @@ class Drain:
 
 
 @dataclass(frozen=True, slots=True)
-class Prefill:
-    """The scheduler computes the transfer's prompt, and holds its blocks."""
+class Transfer:
+    """The scheduler computes the transfer's prompt, reserves blocks for it, or lets go of its blocks."""
 
+    action: Literal["prefill", "reserve", "discard"]
     transfer: KVTransfer
 
 
-@dataclass(frozen=True, slots=True)
-class Reserve:
-    """The scheduler holds blocks for the transfer's prompt: those that are cached, and blank ones."""
-
-    transfer: KVTransfer
-
-
-@dataclass(frozen=True, slots=True)
-class Discard:
-    transfer: KVTransfer
-
-
-Command = Submit | Abort | Drain | Prefill | Reserve | Discard
+Command = Submit | Abort | Drain | Transfer

@@ -47,9 +47,8 @@ class Llama(Decoder):
 
     def declare(self, config: Any, context: int) -> None:
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self._heads = AttentionHeads(
-            queries=config.num_attention_heads, keys=config.num_key_value_heads, size=size
-        )
+        queries, keys = config.num_attention_heads, config.num_key_value_heads
+        self._heads = AttentionHeads(queries=queries, keys=keys, size=size)
         table = partial(rotary_table, config, size, context, self.kernels.device, self.partial_rotary)
         self._rotary_table = cache(table)
         self.embedding = self.weights.table("embed_tokens", config.vocab_size, config.hidden_size)

@@ -35,9 +35,8 @@ def rotary_table(
             f"{head_size} dimensions; this architecture needs {rule}"
         )
     if not frequencies.isfinite().all():
-        raise LoadError(
-            f"the rotary parameters give frequencies that are not finite: {config.rope_parameters}"
-        )
+        message = f"the rotary parameters give frequencies that are not finite: {config.rope_parameters}"
+        raise LoadError(message)
     angles = torch.outer(torch.arange(context, dtype=torch.float32, device="cpu"), frequencies)
     return (torch.cat([angles.cos(), angles.sin()], dim=1) * gain).to(device)
 

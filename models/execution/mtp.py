@@ -29,9 +29,8 @@ class MtpRunner:
         """Each row has a second table: the model's, or -1s to go on from the layer's own last state."""
         blocks, slots = _places(batch, 1, batch.positions)
         own = self._predictor_states[_places(batch, 0, (batch.positions - 1).clamp(min=0))]
-        self._inputs[: len(blocks)] = torch.where(
-            blocks[:, None] >= 0, self._target_states[blocks, slots], own
-        )
+        from_target = blocks[:, None] >= 0
+        self._inputs[: len(blocks)] = torch.where(from_target, self._target_states[blocks, slots], own)
         return _keep(self._predictor.forward(batch), self._predictor_states, batch)
 
 

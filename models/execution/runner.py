@@ -23,9 +23,8 @@ class Runner:
         self.limits = limits
         self.groups = groups
         # Processors leave a step's logits here.
-        self.processed = torch.empty(
-            limits.rows, model.vocab_size, dtype=torch.float32, device=kernels.device
-        )
+        shape = limits.rows, model.vocab_size
+        self.processed = torch.empty(shape, dtype=torch.float32, device=kernels.device)
         self.caches = caches = [new_cache(kernels, group, model.layers_of(group.spec)) for group in groups]
 
         def forward(batch: Batch) -> ForwardOutputs:
@@ -51,9 +50,8 @@ async def warm_up(runner: Runner, device: Device) -> None:
     lengths = [min(limits.context, left) for left in range(limits.tokens, 0, -limits.context)]
     for step in (lengths[: limits.rows], [1] * limits.rows):
         # Every row writes to block 0, which nobody owns yet.
-        rows = [
-            Row(0, (0,) * length, ((0,) * max(2, blocks_for(length)),) * limits.groups) for length in step
-        ]
+        tables = (((0,) * max(2, blocks_for(length)),) * limits.groups for length in step)
+        rows = [Row(0, (0,) * length, table) for length, table in zip(step, tables, strict=True)]
         await _rehearse(runner, device, rows)
 
 

@@ -165,17 +165,15 @@ def _eos_token_ids(config: Any, generation: Mapping[str, Any]) -> frozenset[int]
         return frozenset()
     ids = given if isinstance(given, list) else [given]
     if not all(isinstance(each, int) for each in ids):
-        raise LoadError(
-            f"the checkpoint's eos_token_id is {given!r}; it has to be a token id or a list of them"
-        )
+        message = f"the checkpoint's eos_token_id is {given!r}; it has to be a token id or a list of them"
+        raise LoadError(message)
     return frozenset(ids)
 
 
 def _check_supported(model: str, config: Mapping[str, Any], model_types: Collection[str]) -> None:
     model_type = config.get("model_type")
     if str(model_type) not in model_types:
-        raise LoadError(
-            f"{model} has the architecture {model_type!r}; Headrace runs {', '.join(model_types)}."
-        )
+        message = f"{model} has the architecture {model_type!r}; Headrace runs {', '.join(model_types)}."
+        raise LoadError(message)
     if config.get("quantization_config"):
         raise LoadError(f"{model} is a quantised checkpoint. Use its unquantised original.")

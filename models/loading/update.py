@@ -51,9 +51,8 @@ def checked_update(source: NewWeights, weights: Weights, checkpoint: Checkpoint)
         _check_config(folder, checkpoint.config)
     else:
         named = _named_tensors(source)
-        tensors = {
-            name: tensor for given, tensor in named.items() if (name := checkpoint.decoder_name(given))
-        }
+        renamed = ((checkpoint.decoder_name(given), tensor) for given, tensor in named.items())
+        tensors = {name: tensor for name, tensor in renamed if name}
     if unused := weights.check(tensors):
         raise LoadError(f"the model has no place for {len(unused):,} of the tensors, such as {unused[0]!r}")
     return tensors

@@ -36,9 +36,8 @@ class Idefics3:
         self.pieces: Sequence[Callable[[Any], Any]] = [self._embed, *layers, self._project]
 
     def layout(self, image: "Image", tiled: bool) -> ImageLayout:
-        _, rows, columns = self._processor.get_number_of_image_patches(
-            image.height, image.width, self._options(tiled)
-        )
+        options = self._options(tiled)
+        _, rows, columns = self._processor.get_number_of_image_patches(image.height, image.width, options)
         tile = "<image>" * self.tile_tokens
         lines = [
             "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns)) + "\n"

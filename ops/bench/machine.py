@@ -40,9 +40,8 @@ def measure(device: torch.device, threads: int, weight_bytes: int, seconds: floa
     operations, reads = [], []
     for new_kernels, dtype in _kernel_sets(device):
         for shape in _PRODUCTS[device.type]:
-            operations.append(
-                2 * math.prod(shape) * _products_per_second(new_kernels, shape, workers, seconds)
-            )
+            products = _products_per_second(new_kernels, shape, workers, seconds)
+            operations.append(2 * math.prod(shape) * products)
         column_bytes = _READ_DEPTH * dtype.itemsize
         columns = math.ceil(min(weight_bytes, _MOST_READ_BYTES) / workers / column_bytes)
         passes = _products_per_second(new_kernels, (1, columns, _READ_DEPTH), workers, seconds)

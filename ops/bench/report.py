@@ -32,9 +32,8 @@ def summarise(target: Json, load: Load, rounds: Sequence[Round]) -> Json:
     """A failed request's time counts, and nothing else of it does."""
     replies = [reply for each in rounds for reply in each.replies]
     answered = [reply for reply in replies if not reply.error]
-    totals = {"requests": len(answered)} | {
-        name: sum(getattr(reply, name) for reply in answered) for name in _COUNTS
-    }
+    totals = {"requests": len(answered)}
+    totals |= {name: sum(getattr(reply, name) for reply in answered) for name in _COUNTS}
     seconds = [each.seconds for each in rounds]
     samples = latencies(load, rounds)
     outcomes = Counter(reply.outcome for reply in replies)

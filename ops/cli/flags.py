@@ -29,9 +29,8 @@ def with_flags(
     kinds = get_type_hints(model)
 
     def decorate(command: Command) -> Command:
-        parameters = [
-            each for each in signature(command).parameters.values() if each.kind != each.VAR_KEYWORD
-        ]
+        declared = signature(command).parameters.values()
+        parameters = [each for each in declared if each.kind != each.VAR_KEYWORD]
         for name, field in model.model_fields.items():
             own: Any = field.json_schema_extra or {}
             option = flag(name if variables else None, field.description, **own, **more)

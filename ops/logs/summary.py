@@ -48,9 +48,8 @@ class Summary:
             yield f"\nLines left out, as they are not readable events: {self._unread:,}"
 
     def _add_request(self, outcome: str, record: Record) -> None:
-        numbers = {
-            name: _number(record[name]) for name in _TOKENS + _LATENCIES if record.get(name) is not None
-        }
+        present = (name for name in _TOKENS + _LATENCIES if record.get(name) is not None)
+        numbers = {name: _number(record[name]) for name in present}
         ended = datetime.fromisoformat(record["timestamp"]).timestamp()
         self._first = min(self._first, ended - numbers.get("total_ms", 0) / 1000)
         self._last = max(self._last, ended)

@@ -119,12 +119,10 @@ def _prompts(prompt: Any) -> list[Prompt]:
 def _check(request: CompletionRequest, prompts: int, config: GenerationConfig) -> None:
     n = config.num_return_sequences
     if prompts * n > MAX_CHOICES:
-        raise InvalidRequest(
-            f"n is {n:,} for each of {prompts:,} prompts; the limit is {MAX_CHOICES:,} in all", "n"
-        )
+        message = f"n is {n:,} for each of {prompts:,} prompts; the limit is {MAX_CHOICES:,} in all"
+        raise InvalidRequest(message, "n")
     if request.best_of not in (None, n):
-        raise InvalidRequest(
-            "best_of has to equal n. Rank n choices by cum_logprob, or use beams.", "best_of"
-        )
+        message = "best_of has to equal n. Rank n choices by cum_logprob, or use beams."
+        raise InvalidRequest(message, "best_of")
     if config.return_hidden_states and prompts > 1:
         raise InvalidRequest("return_hidden_states takes one prompt a request", "return_hidden_states")

@@ -80,9 +80,8 @@ class TextOffsets:
 
     def _pieces(self, tokens: Sequence[int], skip_special_tokens: bool) -> Iterator[str]:
         for token in tokens:
-            yield self._decoder.decode(
-                self._engine.token_bytes(token, skip_special_tokens=skip_special_tokens)
-            )
+            data = self._engine.token_bytes(token, skip_special_tokens=skip_special_tokens)
+            yield self._decoder.decode(data)
 
 
 def _label(token: int, data: bytes) -> str:

@@ -68,9 +68,8 @@ def encode_answer(answer: Answer) -> pb.DecodeResponse:
             return pb.DecodeResponse(blocks_wanted=pb.BlocksWanted(groups=groups))
         case Progress(updates, state):
             tensor = None if state is None else encode_tensor(state)
-            return pb.DecodeResponse(
-                progress=pb.Progress(updates=map(encode_update, updates), hidden_state=tensor)
-            )
+            progress = pb.Progress(updates=map(encode_update, updates), hidden_state=tensor)
+            return pb.DecodeResponse(progress=progress)
 
 
 def decode_answer(message: pb.DecodeResponse) -> Answer:

@@ -3,12 +3,12 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
 from ...models.errors import LoadError
 from ...models.loading.checkpoint import Checkpoint
+from ...stages.decoding.distinct.processor import DistinctItems
 from ...stages.processors.catalog.catalog import Catalog
 from ...stages.processors.interface import Constraint, LogitsProcessor
 from ...stages.requests.block_hashes import BlockHashes
@@ -19,12 +19,11 @@ from ...stages.requests.request import AdmittedRequest
 from ..catalogs.building import CatalogBuilder
 from ..catalogs.registry import CatalogRegistry
 from ..settings import Settings
-from ..text.detokenizer import IncrementalDetokenizer
 from ..text.markup import Markup
 from ..text.tokenizer import Tokenizer
 from .capacity import CapacityCheck
 from .grammars.compiler import GrammarCompiler
-from .items import item_constraint, item_output_limit, item_processor
+from .items import item_constraint, item_output_limit
 from .processors import processors_for
 from .prompts.image_inputs import ImageInput
 from .prompts.reader import Prompt, PromptReader
@@ -85,13 +84,13 @@ class Admission:
         if config.stop and not self._tokenizer:
             raise InvalidRequest("stop strings need a tokenizer, and this checkpoint has none", "stop")
         # A catalog's items may contain end-of-sequence tokens.
-        stop_token_ids = frozenset(config.stop_token_ids).union(
-            () if config.ignore_eos or catalog else self._eos_token_ids
-        )
+        eos_token_ids = () if config.ignore_eos or catalog else self._eos_token_ids
+        stop_token_ids = frozenset([*config.stop_token_ids, *eos_token_ids])
         mask: LogitsProcessor[Any] | None = None
         constraint: Constraint[Any] | None = None
         if items := item_constraint(config, catalog, self._capacity.info.vocab_size, stop_token_ids):
-            mask, constraint = item_processor(config, items), items
+            mask = DistinctItems(items) if config.in_turn else items
+            constraint = items
         elif output := output_format(config.response_format, config.structured_outputs):
             mask = self._compiler.grammar(output)
         if reasoning:
@@ -101,12 +100,6 @@ class Admission:
             states = tuple(processor.start(token_ids) for processor in processors)
         except BaseException as error:  # On this thread even an exit is the processor's own.
             raise processor_fault(error) from error
-        new_detokenizer = None
-        if self._tokenizer:
-            text_options = config.stop, config.skip_special_tokens
-            new_detokenizer = partial(
-                IncrementalDetokenizer, self._tokenizer.backend, token_ids, *text_options
-            )
         return AdmittedRequest(
             prompt=token_ids,
             config=config,
@@ -119,7 +112,7 @@ class Admission:
             catalog=catalog,
             chat=chat,
             spans=expanded.spans,
-            new_detokenizer=new_detokenizer,
+            tokenizer=self._tokenizer and self._tokenizer.backend,
         )
 
     def with_hashes(self, request: AdmittedRequest) -> AdmittedRequest:

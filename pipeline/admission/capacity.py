@@ -59,10 +59,9 @@ class CapacityCheck:
             raise ContextExceeded(f"{asked}; this model takes {context:,} in all. Ask for less.", field)
         if group := self._too_small(prompt_tokens, new_tokens, width):
             each = f" for each of {width:,} sequences ({width_field})" if width > 1 else ""
-            paged = isinstance(group.spec, AttentionSpec)
-            holds = (
-                f"{group.blocks * BLOCK_TOKENS:,} tokens" if paged else f"{group.blocks:,} recurrent states"
-            )
+            holds = f"{group.blocks:,} recurrent states"
+            if isinstance(group.spec, AttentionSpec):
+                holds = f"{group.blocks * BLOCK_TOKENS:,} tokens"
             remedy = "Ask for less or raise kv_cache_tokens."
             raise InvalidRequest(f"{asked}{each}; the cache holds {holds}. {remedy}", field)
 

@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ...stages.decoding.distinct.processor import DistinctItems
 from ...stages.processors.catalog.availability import TakenItems, UnbannedItems
 from ...stages.processors.catalog.catalog import Catalog
 from ...stages.processors.catalog.combos import TokenCombos
 from ...stages.processors.catalog.constraint import WholeItems
 from ...stages.processors.catalog.tree import Int32Array
 from ...stages.processors.catalog.trie import ItemTrie, Node
-from ...stages.processors.interface import LogitsProcessor
 from ...stages.requests.config import GenerationConfig
 from ...stages.requests.errors import InvalidRequest
 from .capacity import CapacityCheck
@@ -37,10 +35,6 @@ def item_constraint(
             taken.take(path)
         return WholeItems(combos, taken, config.max_items, may_end_after)
     return None
-
-
-def item_processor(config: GenerationConfig, constraint: WholeItems[Any]) -> LogitsProcessor[Any]:
-    return DistinctItems(constraint) if config.in_turn else constraint
 
 
 def item_output_limit(

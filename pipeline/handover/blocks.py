@@ -15,41 +15,38 @@ from ...stages.requests.transfer import KVTransfer
 from .messages import PIECE_BYTES, PeerError
 
 
-class Blocks:
-    def __init__(self, runner: Runner) -> None:
-        pairs = zip(runner.caches, runner.groups, strict=True)
-        self._groups = [BlockCopier(memory, group.spec, runner.kernels.name) for memory, group in pairs]
+def read_blocks(runner: Runner, transfer: KVTransfer, missing: Sequence[Sequence[int]]) -> Iterator[bytes]:
+    if len(missing) != len(transfer.blocks) or not all(map(_ascending_within, missing, transfer.blocks)):
+        raise PeerError("it asked for blocks that the prompt does not have")
+    for copier, layers, blocks in _slabs(runner, transfer, missing):
+        count = max(1, PIECE_BYTES // copier.slab_bytes())
+        for start in range(0, len(blocks), count):
+            yield copier.read(layers[start : start + count], blocks[start : start + count])
 
-    def read(self, transfer: KVTransfer, missing: Sequence[Sequence[int]]) -> Iterator[bytes]:
-        if len(missing) != len(transfer.blocks) or not all(map(_ascending_within, missing, transfer.blocks)):
-            raise PeerError("it asked for blocks that the prompt does not have")
-        for copier, layers, blocks in self._slabs(transfer, missing):
-            count = max(1, PIECE_BYTES // copier.slab_bytes())
-            for start in range(0, len(blocks), count):
-                yield copier.read(layers[start : start + count], blocks[start : start + count])
 
-    async def write(
-        self, transfer: KVTransfer, receive: Callable[[], Awaitable[bytes]], kernels: str
-    ) -> None:
-        """`kernels` names the sender's set."""
-        for copier, layers, blocks in self._slabs(transfer, transfer.missing):
-            size = copier.slab_bytes(kernels)
-            while len(blocks):
-                piece = await receive()
-                count, rest = divmod(len(piece), size)
-                if rest or not 1 <= count <= len(blocks):
-                    due = f"1 to {len(blocks):,} slabs of {size:,} bytes"
-                    raise InvalidRequest(f"a piece of the cache has {len(piece):,} bytes; {due} are due")
-                copier.write(layers[:count], blocks[:count], piece, kernels)
-                layers, blocks = layers[count:], blocks[count:]
+async def write_blocks(
+    runner: Runner, transfer: KVTransfer, receive: Callable[[], Awaitable[bytes]], sender_kernels: str
+) -> None:
+    for copier, layers, blocks in _slabs(runner, transfer, transfer.missing):
+        size = copier.slab_bytes(sender_kernels)
+        while len(blocks):
+            piece = await receive()
+            count, rest = divmod(len(piece), size)
+            if rest or not 1 <= count <= len(blocks):
+                due = f"1 to {len(blocks):,} slabs of {size:,} bytes"
+                raise InvalidRequest(f"a piece of the cache has {len(piece):,} bytes; {due} are due")
+            copier.write(layers[:count], blocks[:count], piece, sender_kernels)
+            layers, blocks = layers[count:], blocks[count:]
 
-    def _slabs(
-        self, transfer: KVTransfer, missing: Sequence[Sequence[int]]
-    ) -> Iterator[tuple[BlockCopier, Indices, Indices]]:
-        """Yields each group's copier, with the layer and the block of each slab."""
-        for copier, held, places in zip(self._groups, transfer.blocks, missing, strict=True):
-            blocks = np.array([held[place] for place in places], np.int64)
-            yield copier, np.arange(copier.layers).repeat(len(blocks)), np.tile(blocks, copier.layers)
+
+def _slabs(
+    runner: Runner, transfer: KVTransfer, missing: Sequence[Sequence[int]]
+) -> Iterator[tuple[BlockCopier, Indices, Indices]]:
+    """Yields each group's copier, with the layer and the block of each slab."""
+    for group, (held, places) in enumerate(zip(transfer.blocks, missing, strict=True)):
+        copier = BlockCopier(runner.caches[group], runner.groups[group].spec, runner.kernels.name)
+        blocks = np.array([held[place] for place in places], np.int64)
+        yield copier, np.arange(copier.layers).repeat(len(blocks)), np.tile(blocks, copier.layers)
 
 
 def _ascending_within(places: Sequence[int], blocks: Sequence[int]) -> bool:

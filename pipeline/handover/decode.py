@@ -12,7 +12,7 @@ import numpy as np
 
 from ...models.errors import HeadraceError
 from ...stages.decoding.registry import decoding_for
-from ...stages.messages import Discard, Reserve
+from ...stages.messages import Transfer
 from ...stages.processors.catalog.catalog import Catalog
 from ...stages.requests.config import GenerationConfig
 from ...stages.requests.errors import InvalidRequest, Overloaded
@@ -23,8 +23,7 @@ from ..admission.admission import Admission
 from ..engine import Engine
 from ..runtime.core import EngineCore
 from ..runtime.mailbox import Mailbox
-from ..startup.loading import Progress as LoadingProgress
-from .blocks import Blocks
+from .blocks import write_blocks
 from .catalogs import ReceivedCatalogs
 from .fingerprint import FIXED_WEIGHTS, Fingerprint, fingerprint_of
 from .messages import BlocksWanted, Downlink, Offer, Progress, receive_whole
@@ -40,11 +39,9 @@ class DecodeSide:
 
     @classmethod
     @asynccontextmanager
-    async def open(
-        cls, model: str | os.PathLike[str], *, progress: LoadingProgress | None = None, **settings: Any
-    ) -> AsyncIterator["DecodeSide"]:
+    async def open(cls, model: str | os.PathLike[str], **settings: Any) -> AsyncIterator["DecodeSide"]:
         """Opens an engine that takes over other engines' requests, beside its own."""
-        async with EngineCore.open(model, progress, settings) as core:
+        async with EngineCore.open(model, **settings) as core:
             yield cls(core, await fingerprint_of(core))
 
     async def serve(self, offer: Offer, link: Downlink) -> None:
@@ -74,12 +71,12 @@ class DecodeSide:
         mailbox.unread_updates()  # The sender knows that those sequences have ended.
 
         def abort() -> None:
-            self._core.send(Discard(transfer))
+            self._core.send(Transfer("discard", transfer))
             transfer.ready.set()
             mailbox.released()
 
         mailbox.on_abort(abort)
-        self._core.send(Reserve(transfer))
+        self._core.send(Transfer("reserve", transfer))
         return transfer
 
     async def _receive_spans(self, offer: Offer, link: Downlink) -> Iterator[InputEmbedding]:
@@ -113,7 +110,7 @@ class DecodeSide:
             raise Overloaded("the cache has no room for the request now (kv_cache_tokens)")
         await link.send(BlocksWanted(transfer.missing))
         check_held()
-        await Blocks(self._core.loaded.runner).write(transfer, receive, kernels)
+        await write_blocks(self._core.loaded.runner, transfer, receive, kernels)
         check_held()
 
 

@@ -13,7 +13,6 @@ from ...models.kernels.layouts import BLOCK_LAYOUTS
 from ...models.loading.checkpoint import Checkpoint, TensorFiles, bare_name
 from ...models.step.limits import BLOCK_TOKENS
 from ..runtime.core import EngineCore
-from ..text.tokenizer import Tokenizer
 
 # Raise it whenever a message, a slab's layout or the meaning of an option changes.
 PROTOCOL = 1
@@ -46,9 +45,8 @@ class Fingerprint:
 
     def _differences(self, other: "Fingerprint", names: list[str]) -> str | None:
         pairs = ((name, getattr(self, name), getattr(other, name)) for name in names)
-        found = [
-            f"{name} ({own!r} here, {theirs[:200]!r} there)" for name, own, theirs in pairs if own != theirs
-        ]
+        differing = [(name, own, theirs[:200]) for name, own, theirs in pairs if own != theirs]
+        found = [f"{name} ({own!r} here, {theirs!r} there)" for name, own, theirs in differing]
         return f"the peers differ in {', '.join(found)}" if found else None
 
 
@@ -56,11 +54,15 @@ async def fingerprint_of(core: EngineCore) -> Fingerprint:
     """Reads the whole checkpoint again, off the event loop."""
     loaded, model = core.loaded, core.loaded.runner.model
     groups = (f"{model.layers_of(spec)} layers of {_describe(spec)}" for spec in model.cache_specs)
+    config, tokenizer = loaded.checkpoint.config.to_dict(), loaded.tokenizer
+    essential = {name: value for name, value in config.items() if name not in _INCIDENTAL}
     return Fingerprint(
         protocol_version=str(PROTOCOL),
-        weights=await asyncio.to_thread(_of_weights, loaded.checkpoint),
-        configuration=_of_configuration(loaded.checkpoint),
-        tokenizer=await core.admitter.run(lambda _: _of_tokenizer(loaded.tokenizer)),
+        weights=await asyncio.to_thread(_hash_weights, loaded.checkpoint),
+        configuration=_digest([essential, sorted(loaded.checkpoint.eos_token_ids)]),
+        tokenizer=await core.admitter.run(lambda _: _digest(tokenizer.backend.get_vocab()))
+        if tokenizer
+        else "none",
         dtype=loaded.info.dtype,
         quantize=loaded.info.quantize or "none",
         cache_layout="; ".join([f"{sys.byteorder}-endian blocks of {BLOCK_TOKENS}", *groups]),
@@ -75,7 +77,7 @@ def _describe(spec: CacheSpec) -> str:
     return f"{spec.floats} floats"
 
 
-def _of_weights(checkpoint: Checkpoint) -> str:
+def _hash_weights(checkpoint: Checkpoint) -> str:
     """Hashes tensor by tensor, so that it does not matter how they are spread over files."""
     digest, tensors = hashlib.sha256(), TensorFiles(checkpoint.folder)
     for name in sorted(tensors, key=bare_name):
@@ -83,15 +85,6 @@ def _of_weights(checkpoint: Checkpoint) -> str:
         digest.update(f"{bare_name(name)} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
-
-
-def _of_configuration(checkpoint: Checkpoint) -> str:
-    values = {name: value for name, value in checkpoint.config.to_dict().items() if name not in _INCIDENTAL}
-    return _digest([values, sorted(checkpoint.eos_token_ids)])
-
-
-def _of_tokenizer(tokenizer: Tokenizer | None) -> str:
-    return _digest(tokenizer.backend.get_vocab()) if tokenizer else "none"
 
 
 def _digest(value: object) -> str:

@@ -1,30 +1,30 @@
 """The side that callers talk to: it computes each prompt, hands the request over, and relays its output."""
 
 import asyncio
-import logging
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from logging import INFO, WARNING
 from typing import Any
 
 from ...models.errors import HeadraceError
-from ...stages.messages import Discard, Prefill
+from ...stages.messages import Transfer
 from ...stages.requests.config import GenerationConfig
-from ...stages.requests.errors import EngineClosed, RequestFailed
+from ...stages.requests.errors import EngineClosed, request_failed
 from ...stages.requests.output_options import output_format
 from ...stages.requests.request import Request, ResumeState
 from ...stages.requests.transfer import KVTransfer
 from ..engine import Engine
 from ..runtime.core import EngineCore
 from ..runtime.mailbox import Mailbox
-from ..startup.loading import Progress as LoadingProgress
 from ..telemetry.events import emit, milliseconds
-from .blocks import Blocks
+from .blocks import read_blocks
 from .catalogs import pack
 from .fingerprint import FIXED_WEIGHTS, Fingerprint, fingerprint_of
-from .messages import BlocksWanted, CatalogWanted, Offer, Peer, PeerError, Progress, Uplink, send_whole
+from .messages import BlocksWanted, CatalogWanted, Offer, Peer, PeerError, Progress, send_whole
 from .resume import OutputRelay, resume_state
 
 # Admission has done all that these ask for, or this side sees to them.
@@ -60,15 +60,10 @@ class PrefillSide:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls,
-        model: str | os.PathLike[str],
-        connect: Callable[[Fingerprint], Sequence[Peer]],
-        *,
-        progress: LoadingProgress | None = None,
-        **settings: Any,
+        cls, model: str | os.PathLike[str], connect: Callable[[Fingerprint], Sequence[Peer]], **settings: Any
     ) -> AsyncIterator["PrefillSide"]:
         """Opens an engine whose requests go to the peers that `connect` gives."""
-        async with EngineCore.open(model, progress, settings) as core:
+        async with EngineCore.open(model, **settings) as core:
             fingerprint = await fingerprint_of(core)
             yield cls(core, fingerprint, connect(fingerprint))
 
@@ -92,6 +87,7 @@ class _Handover:
         self._core = side.core
         self._request = request
         self._mailbox = mailbox
+        self._log = partial(emit, request_id=mailbox.request_id)
         self._relay = OutputRelay(request, side.engine.info)
         self._transfer: KVTransfer | None = None
         self._local = False  # The scheduler has the request, and will release it.
@@ -114,12 +110,12 @@ class _Handover:
             except PeerError as error:
                 self._side.totals.failovers += 1
                 given = sum(map(len, self._relay.outputs.values()))
-                self._log(logging.WARNING, "request.failover", peer, error=str(error), output_tokens=given)
+                self._log(WARNING, "request.failover", peer=peer.name, error=str(error), output_tokens=given)
         await self._decode_here()
 
     async def _prefill(self) -> KVTransfer:
         transfer = self._transfer = KVTransfer.of(self._request)
-        self._core.send(Prefill(transfer))
+        self._core.send(Transfer("prefill", transfer))
         await transfer.ready.wait()
         # The caller has the prompt's scores now, and the totals have its tokens.
         config = self._request.config.model_copy(update={"prompt_logprobs": False})
@@ -137,27 +133,22 @@ class _Handover:
                 answer = await link.receive()
             if not isinstance(answer, BlocksWanted):
                 raise PeerError(f"it sent {type(answer).__name__} in place of BlocksWanted")
-            size = await self._send_blocks(link, transfer, answer)
-            self._count(peer, transfer, answer, size, time.perf_counter() - began)
+            size = 0
+            for piece in read_blocks(self._core.loaded.runner, transfer, answer.missing):
+                await link.send(piece)
+                size += len(piece)
+            self._discard()
+            self._count(peer, transfer, sum(map(len, answer.missing)), size, time.perf_counter() - began)
             while self._mailbox.listening:
-                if not isinstance(answer := await link.receive(), Progress):
+                answer = await link.receive()
+                if not isinstance(answer, Progress):
                     raise PeerError(f"it sent {type(answer).__name__} in place of Progress")
                 self._relay.add(answer)
 
-    async def _send_blocks(self, link: Uplink, transfer: KVTransfer, wanted: BlocksWanted) -> int:
-        size = 0
-        for piece in Blocks(self._core.loaded.runner).read(transfer, wanted.missing):
-            await link.send(piece)
-            size += len(piece)
-        self._discard()
-        return size
-
     async def _decode_here(self) -> None:
-        request, relay = self._request, self._relay
-        if relay.outputs:
-            resume = await self._core.admitter.run(
-                lambda _: resume_state(self._request, relay.outputs, relay.ended)
-            )
+        request, outputs, ended = self._request, self._relay.outputs, self._relay.ended
+        if outputs:
+            resume = await self._core.admitter.run(lambda _: resume_state(self._request, outputs, ended))
             request = replace(request, resume=resume)
         self._side.totals.local_decodes += 1
         self._core.submit(request, self._mailbox, self._transfer)
@@ -179,7 +170,7 @@ class _Handover:
 
     def _discard(self) -> None:
         if self._transfer:
-            self._core.send(Discard(self._transfer))
+            self._core.send(Transfer("discard", self._transfer))
             self._transfer = None
 
     def _end(self, task: asyncio.Task[None]) -> None:
@@ -189,15 +180,11 @@ class _Handover:
         if task.cancelled():  # By the caller, who has an error then, or by a transport that closes.
             self._mailbox.fail(EngineClosed("the engine is closing"))
         elif cause := task.exception():
-            error = RequestFailed(f"it could not be handed over: {cause!r}")
-            error.__cause__ = cause
+            error = request_failed("it could not be handed over:", cause)
             self._mailbox.fail(cause if isinstance(cause, HeadraceError) else error)
         self._mailbox.released()
 
-    def _count(
-        self, peer: Peer, transfer: KVTransfer, wanted: BlocksWanted, size: int, seconds: float
-    ) -> None:
-        sent = sum(map(len, wanted.missing))
+    def _count(self, peer: Peer, transfer: KVTransfer, sent: int, size: int, seconds: float) -> None:
         spared = sum(map(len, transfer.blocks)) - sent
         totals = self._side.totals
         totals.handovers += 1
@@ -206,10 +193,7 @@ class _Handover:
         totals.sent_bytes += size
         totals.handover_seconds += seconds
         sizes = {"sent_blocks": sent, "spared_blocks": spared, "sent_bytes": size}
-        self._log(logging.INFO, "request.handed_over", peer, **sizes, handover_ms=milliseconds(seconds))
-
-    def _log(self, level: int, event: str, peer: Peer, **fields: object) -> None:
-        emit(level, event, request_id=self._mailbox.request_id, peer=peer.name, **fields)
+        self._log(INFO, "request.handed_over", peer=peer.name, **sizes, handover_ms=milliseconds(seconds))
 
 
 def _admitted_config(request: Request) -> GenerationConfig:

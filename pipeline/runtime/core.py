@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -56,7 +56,7 @@ class EngineCore:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, model: str | os.PathLike[str], progress: Progress | None, keywords: Mapping[str, Any]
+        cls, model: str | os.PathLike[str], /, progress: Progress | None = None, **keywords: Any
     ) -> AsyncIterator["EngineCore"]:
         if not (progress is None or callable(progress)):
             raise LoadError("progress has to be a function of (phase, share)")

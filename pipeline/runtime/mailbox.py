@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,12 +28,6 @@ def check_loop(loop: asyncio.AbstractEventLoop) -> None:
         )
 
 
-@dataclass(slots=True)
-class _Output:
-    deltas: list[Delta] = field(default_factory=list)
-    read: int = 0  # How many of them updates have carried.
-
-
 class Mailbox:
     """A request's `Recipient`. Deltas pile up here, so the updates of a slow caller merge."""
 
@@ -57,9 +50,9 @@ class Mailbox:
         self._stopwatch = stopwatch
         self._on_release = on_release
         self._abort: Callable[[], object] | None = None
-        self._outputs = [_Output() for _ in range(config.num_return_sequences)]
+        self._outputs: list[list[Delta]] = [[] for _ in range(config.num_return_sequences)]
         self._unfinished = len(self._outputs)
-        self._unread: dict[int, None] = {}  # An ordered set of sequence indices.
+        self._unread: dict[int, int] = {}  # Where each sequence's unread deltas start, the oldest first.
         self._scores: list[Token] = []
         self._cached_tokens = 0
         self._changed = asyncio.Event()
@@ -88,12 +81,12 @@ class Mailbox:
         self._unfinished = sequences
 
     def add_delta(self, index: int, delta: Delta) -> None:
-        self._outputs[index].deltas.append(delta)
+        self._unread.setdefault(index, len(self._outputs[index]))
+        self._outputs[index].append(delta)
         if delta.finish:
             self._unfinished -= 1
         if delta.token:
             self._stopwatch.token(index)
-        self._unread[index] = None
         self._changed.set()
 
     def fail(self, error: Exception) -> None:
@@ -123,10 +116,7 @@ class Mailbox:
         return [self._take(index) for index in list(self._unread)]
 
     def _take(self, index: int) -> Update:
-        del self._unread[index]
-        output = self._outputs[index]
-        start, output.read = output.read, len(output.deltas)
-        return Update(**self._fields(index, start))
+        return Update(**self._fields(index, self._unread.pop(index)))
 
     async def result(self) -> Result:
         await self._ended.wait()
@@ -157,19 +147,19 @@ class Mailbox:
         return self._config.prompt_logprobs and len(self._scores) >= len(self.prompt) - 1
 
     def usage(self) -> Usage:
-        tokens = sum(1 for output in self._outputs for each in output.deltas if each.token)
+        tokens = sum(1 for output in self._outputs for each in output if each.token)
         return Usage(prompt_tokens=len(self.prompt), cached_tokens=self._cached_tokens, output_tokens=tokens)
 
     def finish_reason(self) -> FinishReason:
         """Why the request as a whole has finished: `length` if any of its sequences was cut short."""
-        finishes = (output.deltas[-1].finish for output in self._outputs)
+        finishes = (output[-1].finish for output in self._outputs)
         return "length" if any(each and each.finish_reason == "length" for each in finishes) else "stop"
 
     def texts(self) -> list[str]:
-        return ["".join(each.text for each in output.deltas) for output in self._outputs]
+        return ["".join(each.text for each in output) for output in self._outputs]
 
     def _fields(self, index: int, start: int) -> dict[str, Any]:
-        deltas = self._outputs[index].deltas[start:]
+        deltas = self._outputs[index][start:]
         tokens, finish = [each.token for each in deltas if each.token], deltas[-1].finish
         top = [dict(token.top_logprobs) for token in tokens if self._config.top_logprobs]
         return {

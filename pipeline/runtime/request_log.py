@@ -38,7 +38,7 @@ class RequestLog:
         outcome: Outcome
         if error is None:
             outcome, level = "finished", logging.INFO
-            self._timings.total.add(watch.stop())
+            self._timings.latencies["total"].add(watch.stop())
         elif isinstance(error, Aborted):
             outcome, level = "aborted", logging.INFO
         elif isinstance(error, RequestTimeout | EngineClosed):  # `engine.failed` has a fault's traceback.

@@ -21,7 +21,7 @@ from ...stages.scheduler.scheduler import Scheduler
 from ...stages.scheduler.stage import run_scheduler
 from ...stages.step.buffers import StagingBuffers
 from ...stages.step.meter import StageMeter
-from ...stages.step.trace import TracedDevice, TracedMeter
+from ...stages.step.trace import TracedDevice
 from ..settings import Settings
 from ..startup.loading import Loaded
 from ..telemetry.logs import StepLog
@@ -77,14 +77,12 @@ class Pipeline:
         # Every queue holds the steps in flight. The scheduler empties its own at each turn, and between two
         # turns an admitted request sends it at most a submit, an abort, and two commands about a transfer.
         # One more is for a drain.
-        capacities = {"scheduler": settings.steps_in_flight + 4 * settings.max_requests + 1}
-        capacities |= dict.fromkeys(self.stages, settings.steps_in_flight)
-        self._queues = {
-            name: anyio.create_memory_object_stream[Any](size) for name, size in capacities.items()
-        }
+        sizes = {"scheduler": settings.steps_in_flight + 4 * settings.max_requests + 1}
+        sizes |= dict.fromkeys(self.stages, settings.steps_in_flight)
+        self._queues = {name: anyio.create_memory_object_stream[Any](size) for name, size in sizes.items()}
         self._meters = {
-            name: TracedMeter(device.trace, name) if isinstance(device, TracedDevice) else StageMeter()
-            for name in capacities
+            name: device.trace.meter(name) if isinstance(device, TracedDevice) else StageMeter()
+            for name in sizes
         }
 
     def send(self, message: Command) -> None:
@@ -114,12 +112,12 @@ class Pipeline:
             requests_waiting=len(self.scheduler.queues.waiting),
             blocks_total=sum(pool.total for pool in pools),
             blocks_used=sum(pool.total - pool.free for pool in pools),
-            blocks_cached=sum(pool.idle for pool in pools),
+            blocks_cached=sum(len(pool.evictable) for pool in pools),
             stalled_seconds=self._stalled_seconds(),
             **asdict(self.scheduler.totals),
             computed_rows=self._step_log.rows,
             requests_ended=dict(self.timings.outcomes),
-            latencies=self.timings.histograms(),
+            latencies={name: latency.histogram() for name, latency in self.timings.latencies.items()},
             stages={
                 name: StageStats(
                     steps=meter.steps,

@@ -70,9 +70,8 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             loop.call_soon_threadsafe(progress, "weights", share)
 
         try:
-            decoder, limits = await device.compute(
-                partial(_load_model, checkpoint, placement, settings, weights_progress)
-            ).wait()
+            load_model = partial(_load_model, checkpoint, placement, settings, weights_progress)
+            decoder, limits = await device.compute(load_model).wait()
             kernels = decoder.kernels
             encoder = await device.compute(partial(_load_encoder, checkpoint, kernels)).wait()
             progress("warm-up", 0.0)
@@ -85,9 +84,8 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
                 if speculation.runner:
                     await warm_up(speculation.runner, device)
             # Importing the tokenizer needs the GIL and warm-up does not, so they go side by side.
-            tokenizer, _ = await asyncio.gather(
-                asyncio.to_thread(_load_tokenizer, checkpoint), warm_up(runner, device)
-            )
+            load_tokenizer = asyncio.to_thread(_load_tokenizer, checkpoint)
+            tokenizer, _ = await asyncio.gather(load_tokenizer, warm_up(runner, device))
         except torch.OutOfMemoryError as error:
             remedy = "Lower kv_cache_tokens, max_step_tokens or max_step_rows, or use a smaller model."
             raise LoadError(f"{model} does not fit on {device.torch_device}. {remedy} {error}") from error
@@ -111,7 +109,9 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
         if trace:
             device = TracedDevice(device, trace)
         if encoder:
-            images = await asyncio.to_thread(_start_images, encoder, device, info)
+            from ..admission.prompts.image_features import ImageFeatures  # Text models do without pillow.
+
+            images = await asyncio.to_thread(ImageFeatures, encoder, device, info.hidden_size, info.threads)
             opened.callback(images.close)
         admission = Admission(checkpoint, tokenizer, CapacityCheck(info, groups, limits.tokens), settings)
         yield Loaded(
@@ -144,13 +144,6 @@ def _load_encoder(checkpoint: Checkpoint, kernels: Kernels) -> ImageEncoder | No
     # Without instructions for it, torch's bfloat16 is several times slower than its float32.
     as_decoder = kernels.device.type == "cuda" or kernels.level == "avx512_bf16"
     return ENCODERS[model_type](checkpoint, kernels.device, kernels.dtype if as_decoder else torch.float32)
-
-
-def _start_images(encoder: ImageEncoder, device: Device, info: EngineInfo) -> "ImageFeatures":
-    # It imports pillow, which text models do without.
-    from ..admission.prompts.image_features import ImageFeatures
-
-    return ImageFeatures(encoder, device, info.hidden_size, info.threads)
 
 
 def _load_model(

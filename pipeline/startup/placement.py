@@ -113,9 +113,8 @@ def _triton_kernels(where: torch.device) -> Callable[[torch.device, torch.dtype]
     if where.type == "cuda" and knobs.runtime.interpret:
         raise LoadError("CUDA graphs cannot capture Triton's interpreter. Unset TRITON_INTERPRET.")
     if where.type == "cpu" and not knobs.runtime.interpret:
-        raise LoadError(
-            "the Triton kernels need a CUDA device, or TRITON_INTERPRET=1 for Triton's interpreter"
-        )
+        message = "the Triton kernels need a CUDA device, or TRITON_INTERPRET=1 for Triton's interpreter"
+        raise LoadError(message)
     from ...models.kernels.triton.kernels import TritonKernels
 
     return TritonKernels

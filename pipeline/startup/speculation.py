@@ -50,7 +50,6 @@ class Speculation:
         if not runner:
             return NgramDrafter(self.budget)
         model = DraftModel(
-            index=1,
             limits=runner.limits,
             groups=runner.groups,
             vocab_size=min(vocab_size, runner.model.vocab_size),
@@ -93,9 +92,8 @@ def _draft_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, bl
 
 def _mtp_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, blocks: int) -> Runner:
     if not (isinstance(model, Glm4Moe) and checkpoint.config.num_mtp_layers):
-        raise LoadError(
-            "speculate is 'mtp', which needs a glm4_moe checkpoint with such a layer. Try 'ngram'."
-        )
+        message = "speculate is 'mtp', which needs a glm4_moe checkpoint with such a layer. Try 'ngram'."
+        raise LoadError(message)
     predictor = MultiTokenPredictor(checkpoint.config, model, limits.context, limits.tokens)
     predictor.weights.load(checkpoint.decoder_tensors(), lambda share: None)
     # Each row has its own table, and the model's for the hidden states.
@@ -116,9 +114,8 @@ def _open_draft(name: str, target: Checkpoint) -> Checkpoint:
     except LoadError as error:
         raise LoadError(f"speculate takes ngram, mtp or a draft model: {error}") from error
     if _vocabulary(draft) != _vocabulary(target):
-        raise LoadError(
-            f"the draft model {name} has another tokenizer than the model. Choose one of its family."
-        )
+        message = f"the draft model {name} has another tokenizer than the model. Choose one of its family."
+        raise LoadError(message)
     return draft
 
 

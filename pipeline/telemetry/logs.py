@@ -3,22 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import fields
 from typing import Any
 
 from ...stages.messages import Sampled, Settled
+from ...stages.scheduler.scheduler import Totals
 from .events import emit, logger, milliseconds
 from .reports import Stats
-
-# The totals of `Stats` that `engine.stats` gives as rates.
-_RATES = (
-    "prompt_tokens",
-    "cached_tokens",
-    "computed_tokens",
-    "output_tokens",
-    "drafted_tokens",
-    "accepted_tokens",
-    "preemptions",
-)
 
 
 class StatsLog:
@@ -37,7 +28,8 @@ class StatsLog:
         self._timer = self._loop.call_later(self._interval, self._end, stats, self._loop.time())
 
     def _end(self, before: Stats, began: float) -> None:
-        self._begin(now := self._stats())
+        now = self._stats()
+        self._begin(now)
         if now.requests_running or now.requests_waiting or now.stages != before.stages:
             emit(logging.INFO, "engine.stats", **_load(before, now, self._loop.time() - began))
 
@@ -50,7 +42,7 @@ def _load(before: Stats, now: Stats, seconds: float) -> dict[str, Any]:
     return {
         "requests_running": now.requests_running,
         "requests_waiting": now.requests_waiting,
-        **{f"{total}_per_s": round(gained(total) / seconds, 1) for total in _RATES},
+        **{f"{total.name}_per_s": round(gained(total.name) / seconds, 1) for total in fields(Totals)},
         "steps_per_s": round(steps / seconds, 1),
         "batch_rows": round(gained("computed_rows") / max(steps, 1), 1),
         "batch_tokens": round(gained("computed_tokens") / max(steps, 1), 1),

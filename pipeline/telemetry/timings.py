@@ -1,4 +1,4 @@
-"""How requests have ended, and how long they took. Plain counts, which are read only on demand."""
+"""Timings count how requests have ended and how long they took. They are read only on demand."""
 
 import time
 from bisect import bisect_left
@@ -8,13 +8,11 @@ from .reports import Histogram
 
 Outcome = Literal["finished", "aborted", "failed"]
 
-# Seconds. One scale serves a GPU's step and a long answer on a CPU.
+# These are seconds. One scale serves a GPU's step and a long answer on a CPU.
 _BOUNDS = tuple(round(digits * 10.0**power, 4) for power in range(-3, 3) for digits in (1, 1.5, 2, 3, 5, 7.5))
 
 
 class Latency:
-    __slots__ = ("_counts", "_seconds")
-
     def __init__(self) -> None:
         self._counts = [0] * (len(_BOUNDS) + 1)
         self._seconds = 0.0
@@ -30,13 +28,7 @@ class Latency:
 class Timings:
     def __init__(self) -> None:
         self.outcomes: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
-        self.queue = Latency()
-        self.first_token = Latency()
-        self.between_tokens = Latency()
-        self.total = Latency()
-
-    def histograms(self) -> dict[str, Histogram]:
-        return {name: each.histogram() for name, each in vars(self).items() if isinstance(each, Latency)}
+        self.latencies = {name: Latency() for name in ("queue", "first_token", "between_tokens", "total")}
 
 
 class Stopwatch:
@@ -46,22 +38,22 @@ class Stopwatch:
         self.queue: float | None = None
         self.first_token: float | None = None
         self.total: float | None = None
-        self._timings = timings
+        self._latencies = timings.latencies
         self._streams = streams  # Otherwise all tokens come at the end, and their gaps mean nothing.
         self._arrived = time.perf_counter()
         self._latest: dict[int, float] = {}  # When each sequence got its last token.
 
     def started(self) -> None:
         self.queue = time.perf_counter() - self._arrived
-        self._timings.queue.add(self.queue)
+        self._latencies["queue"].add(self.queue)
 
     def token(self, sequence: int) -> None:
         now = time.perf_counter()
         if (before := self._latest.get(sequence)) is not None:
-            self._timings.between_tokens.add(now - before)
+            self._latencies["between_tokens"].add(now - before)
         elif self.first_token is None:
             self.first_token = now - self._arrived
-            self._timings.first_token.add(self.first_token)
+            self._latencies["first_token"].add(self.first_token)
         if self._streams:
             self._latest[sequence] = now
 

@@ -1,1 +1,1 @@
-"""Text in and out: the tokenizer, chat templates and detokenization."""
+"""A checkpoint's text: its tokenizer, its chat template and its markup."""

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from .pool import BlockPool, PendingFrees
 
-Keys = Sequence[bytes]  # These are the prefix cache's hashes of a prompt's leading full blocks.
+Hashes = Sequence[bytes]  # These are the prefix cache's hashes of a prompt's leading full blocks.
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ class BlockTable(Protocol):
     def trim(self, cache_ops: CacheOps, position: int) -> None:
         """Frees, once the step has settled, the blocks that no row from this position on reads."""
 
-    def publish(self, index: int, key: bytes) -> None:
+    def publish(self, index: int, block_hash: bytes) -> None:
         """Offers the state up to the end of this block of positions to the prefix cache."""
 
     def resume_blocks(self) -> list[int]:
@@ -50,14 +50,14 @@ class BlockTable(Protocol):
 class GroupCache(Protocol):
     pool: BlockPool
 
-    def longest_hit(self, keys: Keys, step: int) -> int:
+    def longest_hit(self, hashes: Hashes, step: int) -> int:
         """How many of these blocks a row of this step can skip, thanks to the prefix cache."""
 
-    def keys_to_restore(self, keys: Keys) -> Keys:
-        """Returns the trailing keys whose blocks are enough to go on after all of `keys`."""
+    def hashes_to_restore(self, hashes: Hashes) -> Hashes:
+        """Returns the trailing hashes whose blocks are enough to go on after all of `hashes`."""
 
-    def can_admit(self, keys: Keys, prompt_len: int, output_lens: Sequence[int], running: int) -> bool:
+    def can_admit(self, hashes: Hashes, prompt_len: int, output_lens: Sequence[int], running: int) -> bool:
         """Whether a request with outputs of these lengths fits beside `running` other requests."""
 
-    def restore(self, keys: Keys, prompt_len: int, shared: int) -> BlockTable:
+    def restore(self, hashes: Hashes, prompt_len: int, shared: int) -> BlockTable:
         """Builds a table on the hit. `shared` is the longest hit of any one group, in tokens."""

@@ -5,7 +5,7 @@ from itertools import chain
 
 from ...models.cache.groups import AttentionSpec, CacheGroup
 from ...models.step.limits import BLOCK_TOKENS
-from .interface import BlockTable, CacheOps, GroupCache, Keys
+from .interface import BlockTable, CacheOps, GroupCache, Hashes
 from .paged import PagedCache
 from .pool import BlockPool, PendingFrees
 from .recurrent import RecurrentCache
@@ -25,29 +25,32 @@ class CacheManager:
         for pool in self.pools:
             pool.reset_prefix_cache()
 
-    def reserve(self, keys: Keys, prompt_len: int, output_lens: Sequence[int], running: int) -> PendingFrees:
-        """Holds a cached or new block for each key that `start` needs, or none if the request cannot fit."""
-        if not all(group.can_admit(keys, prompt_len, output_lens, running) for group in self._groups):
+    def reserve(
+        self, hashes: Hashes, prompt_len: int, output_lens: Sequence[int], running: int
+    ) -> PendingFrees:
+        """Holds a cached or new block for each hash that `start` needs, or none if the request cannot fit."""
+        if not all(group.can_admit(hashes, prompt_len, output_lens, running) for group in self._groups):
             return []
         held: PendingFrees = []
         for group in self._groups:
             pool = group.pool
-            hits = [pool.find([key]) for key in group.keys_to_restore(keys)]  # Each has one block or none.
+            needed = group.hashes_to_restore(hashes)
+            hits = [pool.find([block_hash]) for block_hash in needed]  # Each has one block or none.
             pool.hold(chain.from_iterable(hits))  # This comes first, or allocating could evict them.
             held.append((pool, [hit[0] if hit else pool.allocate(1)[0] for hit in hits]))
         return held
 
     def start(
-        self, keys: Keys, prompt_len: int, output_lens: Sequence[int], running: int, step: int
+        self, hashes: Hashes, prompt_len: int, output_lens: Sequence[int], running: int, step: int
     ) -> "tuple[BlockTables, int] | None":
         """Returns a prompt's tables and its number of cached tokens, or None if the request does not fit."""
-        shared = BLOCK_TOKENS * max(group.longest_hit(keys, step) for group in self._groups)
-        # A shorter hit in one group can shorten another's, so cut the keys until all groups agree.
-        while (count := min(group.longest_hit(keys, step) for group in self._groups)) < len(keys):
-            keys = keys[:count]
-        if not all(group.can_admit(keys, prompt_len, output_lens, running) for group in self._groups):
+        shared = BLOCK_TOKENS * max(group.longest_hit(hashes, step) for group in self._groups)
+        # A shorter hit in one group can shorten another's, so cut the hashes until all groups agree.
+        while (count := min(group.longest_hit(hashes, step) for group in self._groups)) < len(hashes):
+            hashes = hashes[:count]
+        if not all(group.can_admit(hashes, prompt_len, output_lens, running) for group in self._groups):
             return None
-        tables = {group.pool: group.restore(keys, prompt_len, shared) for group in self._groups}
+        tables = {group.pool: group.restore(hashes, prompt_len, shared) for group in self._groups}
         return BlockTables(tables), count * BLOCK_TOKENS
 
 
@@ -76,9 +79,9 @@ class BlockTables:
         for table in self._tables.values():
             table.trim(cache_ops, position)
 
-    def publish(self, index: int, key: bytes) -> None:
+    def publish(self, index: int, block_hash: bytes) -> None:
         for table in self._tables.values():
-            table.publish(index, key)
+            table.publish(index, block_hash)
 
     def hold(self) -> PendingFrees:
         """Takes a reference to each table's `resume_blocks`, which the caller has to release."""

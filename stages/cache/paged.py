@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...models.cache.groups import AttentionSpec
 from ...models.step.limits import BLOCK_TOKENS, blocks_for
-from .interface import CacheOps, Keys
+from .interface import CacheOps, Hashes
 from .pool import BlockPool
 
 
@@ -20,10 +20,10 @@ class PagedCache:
         """Returns the first block that a query at this position reads."""
         return max(0, position + 1 - self.window) // BLOCK_TOKENS if self.window else 0
 
-    def longest_hit(self, keys: Keys, step: int) -> int:
+    def longest_hit(self, hashes: Hashes, step: int) -> int:
         best = after_gap = 0
-        for count, key in enumerate(keys, 1):
-            if key not in self.pool:
+        for count, block_hash in enumerate(hashes, 1):
+            if block_hash not in self.pool:
                 if not self.window:
                     break
                 after_gap = count
@@ -31,23 +31,23 @@ class PagedCache:
                 best = count
         return best
 
-    def keys_to_restore(self, keys: Keys) -> Keys:
-        return keys[self.first_visible_block(len(keys) * BLOCK_TOKENS) :]
+    def hashes_to_restore(self, hashes: Hashes) -> Hashes:
+        return hashes[self.first_visible_block(len(hashes) * BLOCK_TOKENS) :]
 
-    def can_admit(self, keys: Keys, prompt_len: int, output_lens: Sequence[int], running: int) -> bool:
+    def can_admit(self, hashes: Hashes, prompt_len: int, output_lens: Sequence[int], running: int) -> bool:
         wanted = self._spec.blocks_needed(prompt_len, output_lens, self._step_tokens)
         if not self.window:
-            wanted -= len([block for block in self.pool.find(keys) if self.pool.ref_count(block)])
+            wanted -= len([block for block in self.pool.find(hashes) if self.pool.ref_count(block)])
         # A block is kept for each running request, or its next one would preempt the newcomer.
         return wanted + running <= self.pool.free
 
-    def restore(self, keys: Keys, prompt_len: int, shared: int) -> "PagedTable":
-        first = self.first_visible_block(len(keys) * BLOCK_TOKENS)
-        blocks = self.pool.find(keys[first:])
+    def restore(self, hashes: Hashes, prompt_len: int, shared: int) -> "PagedTable":
+        first = self.first_visible_block(len(hashes) * BLOCK_TOKENS)
+        blocks = self.pool.find(hashes[first:])
         self.pool.hold(blocks)
         if not self.window:  # They are taken at once, or a long prompt could be starved halfway.
             blocks += self.pool.allocate(blocks_for(prompt_len) - len(blocks))
-        return PagedTable(self, _TablePrefix((0,) * first, held=False), blocks, len(keys) * BLOCK_TOKENS)
+        return PagedTable(self, _TablePrefix((0,) * first, held=False), blocks, len(hashes) * BLOCK_TOKENS)
 
 
 @dataclass(slots=True)
@@ -99,9 +99,9 @@ class PagedTable:
             self._prefix = _TablePrefix((0,) * (first + passed), held=False)
             self._blocks = blocks[passed:]
 
-    def publish(self, index: int, key: bytes) -> None:
+    def publish(self, index: int, block_hash: bytes) -> None:
         if index >= len(self._prefix.blocks):
-            self._group.pool.publish(self._blocks[index - len(self._prefix.blocks)], key)
+            self._group.pool.publish(self._blocks[index - len(self._prefix.blocks)], block_hash)
 
     def resume_blocks(self) -> list[int]:
         first = self._group.first_visible_block(self._length)

@@ -7,7 +7,7 @@ a new one.
 from collections.abc import Sequence
 
 from ...models.step.limits import BLOCK_TOKENS
-from .interface import CacheOps, Keys
+from .interface import CacheOps, Hashes
 from .pool import BlockPool
 
 SNAPSHOT_TOKENS = 128  # A row that ends at a multiple of this leaves a snapshot.
@@ -18,23 +18,23 @@ class RecurrentCache:
         self.pool = BlockPool(blocks)
         self.written_at = [-1] * blocks  # It has the step that last wrote each block.
 
-    def longest_hit(self, keys: Keys, step: int) -> int:
+    def longest_hit(self, hashes: Hashes, step: int) -> int:
         # Unlike keys and values, a state is not ready for the other rows of the step that writes it.
-        for count in range(len(keys), 0, -1):
-            if any(self.written_at[block] < step for block in self.pool.find(keys[count - 1 : count])):
+        for count in range(len(hashes), 0, -1):
+            if any(self.written_at[block] < step for block in self.pool.find(hashes[count - 1 : count])):
                 return count
         return 0
 
-    def keys_to_restore(self, keys: Keys) -> Keys:
-        return keys[-1:]
+    def hashes_to_restore(self, hashes: Hashes) -> Hashes:
+        return hashes[-1:]
 
-    def can_admit(self, keys: Keys, prompt_len: int, output_lens: Sequence[int], running: int) -> bool:
+    def can_admit(self, hashes: Hashes, prompt_len: int, output_lens: Sequence[int], running: int) -> bool:
         return len(output_lens) < self.pool.free
 
-    def restore(self, keys: Keys, prompt_len: int, shared: int) -> "RecurrentTable":
-        blocks = self.pool.find(keys[-1:])
+    def restore(self, hashes: Hashes, prompt_len: int, shared: int) -> "RecurrentTable":
+        blocks = self.pool.find(hashes[-1:])
         self.pool.hold(blocks)
-        return RecurrentTable(self, blocks, len(keys) * BLOCK_TOKENS, shared)
+        return RecurrentTable(self, blocks, len(hashes) * BLOCK_TOKENS, shared)
 
 
 class RecurrentTable:
@@ -74,9 +74,9 @@ class RecurrentTable:
     def trim(self, cache_ops: CacheOps, position: int) -> None:
         """A recurrent state has no earlier blocks to free."""
 
-    def publish(self, index: int, key: bytes) -> None:
+    def publish(self, index: int, block_hash: bytes) -> None:
         if self._length == (index + 1) * BLOCK_TOKENS and not self._length % SNAPSHOT_TOKENS:
-            self._group.pool.publish(self._blocks[0], key)
+            self._group.pool.publish(self._blocks[0], block_hash)
 
     def resume_blocks(self) -> list[int]:
         return self._blocks.copy()

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from ..requests.detokenizer import IncrementalDetokenizer
 from ..requests.errors import RequestFailed
-from ..requests.request import Delta, Detokenizer, Finish, Request, Token
+from ..requests.request import Delta, Finish, Request, Token
 
 # The options that rule tokens out.
 _MASKS = (
@@ -19,13 +20,15 @@ _MASKS = (
 @dataclass(slots=True)
 class SequenceOutput:
     request: Request
-    detokenizer: Detokenizer | None  # Without one it gives no text, and meets no stop string.
+    detokenizer: IncrementalDetokenizer | None  # Without one it has no text, and no stop strings.
     constraint_state: object
     length: int = 0
 
     @classmethod
     def start(cls, request: Request, *, text: bool = True) -> "SequenceOutput":
-        detokenizer = request.new_detokenizer() if text and request.new_detokenizer else None
+        detokenizer, options = None, (request.config.stop, request.config.skip_special_tokens)
+        if text and request.tokenizer:
+            detokenizer = IncrementalDetokenizer(request.tokenizer, request.prompt, *options)
         return cls(request, detokenizer, request.constraint_state)
 
     def fork(self) -> "SequenceOutput":
@@ -43,9 +46,8 @@ class SequenceOutput:
             is_end_marker = is_end_marker or constraint.is_end_marker(state)
         if is_end_marker:
             return self.end(Finish("stop", token.id), Delta(token, item=item))
-        text, stop = (
-            self.detokenizer.add(token.id, may_stop=self._may_stop) if self.detokenizer else ("", None)
-        )
+        detokenizer = self.detokenizer
+        text, stop = detokenizer.add(token.id, may_stop=self._may_stop) if detokenizer else ("", None)
         if stop is not None:
             return Delta(token, text, item, Finish("stop", stop))
         if finish or self.length == request.max_new_tokens:

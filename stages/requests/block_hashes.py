@@ -28,9 +28,8 @@ class BlockHashes:
         hashes = [hashlib.blake2s(salt.encode()).digest()]
         full = len(token_ids) - len(token_ids) % BLOCK_TOKENS
         for start in range(0, full, BLOCK_TOKENS):
-            hashes.append(
-                _block_hash(hashes[-1], token_ids[start : start + BLOCK_TOKENS], _vectors(spans, start))
-            )
+            block = token_ids[start : start + BLOCK_TOKENS]
+            hashes.append(_block_hash(hashes[-1], block, _vectors(spans, start)))
         return cls(tuple(hashes[1:]), hashes[-1], tuple(token_ids[full:]), _vectors(spans, full))
 
     def next_hash(self, earlier: Sequence[bytes], output: Sequence[int]) -> bytes:

@@ -130,16 +130,15 @@ class GenerationConfig(Validated):
                 )
                 raise InvalidRequest(f"{name} is {value}, but {reason}. Leave it out.", name)
         if self.variable_num_beams and self.num_beams not in (1, *self.variable_num_beams):
-            raise InvalidRequest(
-                f"num_beams is {self.num_beams:,}, which is none of variable_num_beams", "num_beams"
-            )
+            message = f"num_beams is {self.num_beams:,}, which is none of variable_num_beams"
+            raise InvalidRequest(message, "num_beams")
         if self.beam_search and self.max_new_tokens == 0:
             raise InvalidRequest("max_new_tokens is 0; a beam search needs at least 1", "max_new_tokens")
         return self
 
     @model_validator(mode="after")
-    def _check_items(self) -> "GenerationConfig":
-        """Refuses an option that would have no effect."""
+    def _check_constraints(self) -> "GenerationConfig":
+        """Refuses an option that would have no effect with this catalog or format, or without one."""
         catalog, size = self.catalog is not None, self.combo_token_size
         for name, met, needs in (
             ("max_items", size, "combo_token_size"),
@@ -164,10 +163,6 @@ class GenerationConfig(Validated):
                     f"banned_combo_token_ids[{index}] has {len(ban):,} tokens; combo_token_size is {size}"
                 )
                 raise InvalidRequest(message, "banned_combo_token_ids")
-        return self
-
-    @model_validator(mode="after")
-    def _check_format(self) -> "GenerationConfig":
         if has_format(self.response_format, self.structured_outputs):
             for name in ("catalog", "combo_token_size", "ignore_eos", "min_new_tokens"):
                 if getattr(self, name):

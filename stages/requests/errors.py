@@ -34,7 +34,11 @@ class EngineClosed(HeadraceError):
     """The engine was closed, or has stopped on a fault (see `__cause__`). Open a new one."""
 
 
-def processor_fault(cause: BaseException) -> RequestFailed:
-    error = RequestFailed(f"a logits processor raised {cause!r}")
+def request_failed(problem: str, cause: BaseException) -> RequestFailed:
+    error = RequestFailed(f"{problem} {cause!r}")
     error.__cause__ = cause
     return error
+
+
+def processor_fault(cause: BaseException) -> RequestFailed:
+    return request_failed("a logits processor raised", cause)

@@ -45,9 +45,8 @@ def _response(given: dict[str, Any]) -> OutputFormat:
             return _schema(field, {"type": "object"})
         case {"type": "json_schema", "json_schema": Mapping() as inner, **rest} if not rest:
             if not _given(inner, field).keys() <= _SCHEMA_FIELDS:
-                raise InvalidRequest(
-                    f"{field}.json_schema takes only schema, name, description and strict", field
-                )
+                message = f"{field}.json_schema takes only schema, name, description and strict"
+                raise InvalidRequest(message, field)
             return _schema(field, inner.get("schema"))
     shapes = '{"type": "text"}, {"type": "json_object"} or {"type": "json_schema", "json_schema": {…}}'
     raise InvalidRequest(f"{field} has to be {shapes}", field)

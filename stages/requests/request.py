@@ -1,6 +1,6 @@
 """An admitted request, and the recipient to which the stages deliver its output."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -41,17 +41,6 @@ class Delta(NamedTuple):
     text: str = ""
     item: Item | None = None
     finish: Finish | None = None
-
-
-class Detokenizer(Protocol):
-    """Turns one sequence's tokens into text. Each call gives the new text, and any stop string it met."""
-
-    def add(self, token: int, *, may_stop: bool) -> tuple[str, str | None]: ...
-
-    def flush(self, *, may_stop: bool) -> tuple[str, str | None]:
-        """Gives up the text that was held back."""
-
-    def fork(self) -> "Detokenizer": ...
 
 
 class Recipient(Protocol):
@@ -108,7 +97,7 @@ class AdmittedRequest:
     processor_states: tuple[Any, ...]  # What each processor's `start` gave.
     constraint: Constraint[Any] | None = None  # The last processor does its masking.
     catalog: "Catalog | None" = None
-    new_detokenizer: Callable[[], Detokenizer] | None  # A checkpoint without a tokenizer gives no text.
+    tokenizer: Any  # The backend that decodes its output, or None if the checkpoint has none.
     resume: ResumeState = ResumeState()
 
     @property

@@ -36,9 +36,8 @@ class Job:
 
     def output_lengths(self) -> list[int]:
         """How long each sequence's output is after its next token."""
-        return [
-            min(each.planned + 1, self.request.max_new_tokens) for each in self.planner.sequences.values()
-        ]
+        most = self.request.max_new_tokens
+        return [min(sequence.planned + 1, most) for sequence in self.planner.sequences.values()]
 
     def start(self, running: int, number: int) -> bool:
         """Takes the prompt's blocks, and returns True, if all known tokens fit beside the running jobs."""

@@ -25,9 +25,9 @@ class Totals:
     cached_tokens: int = 0
     computed_tokens: int = 0
     output_tokens: int = 0
-    preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    preemptions: int = 0
 
 
 class Scheduler:

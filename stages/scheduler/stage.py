@@ -2,7 +2,7 @@
 
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
-from ..messages import Abort, Command, Discard, Drain, Prefill, Reserve, Settled, Submit
+from ..messages import Abort, Command, Drain, Settled, Submit, Transfer
 from ..step.meter import StageMeter
 from ..step.plan import Plan
 from .scheduler import Scheduler
@@ -27,11 +27,11 @@ async def run_scheduler(
                         scheduler.drop(request)
                     case Settled():
                         scheduler.settle(each)
-                    case Prefill(transfer):
+                    case Transfer("prefill", transfer):
                         scheduler.prefill(transfer)
-                    case Reserve(transfer):
+                    case Transfer("reserve", transfer):
                         scheduler.reserve(transfer)
-                    case Discard(transfer):
+                    case Transfer("discard", transfer):
                         scheduler.transfers.discard(transfer)
                     case Drain():
                         drain = each

@@ -57,9 +57,7 @@ class KVTransfers:
         self._queues = queues
         self._prefills: dict[KVTransfer, PrefillJob] = {}
         self._held: dict[KVTransfer, PendingFrees] = {}
-        self._awaiting: dict[
-            Request, KVTransfer
-        ] = {}  # These are published, for requests that have yet to start.
+        self._awaiting: dict[Request, KVTransfer] = {}  # Their requests have yet to start.
 
     def prefill(self, job: PrefillJob) -> None:
         self._prefills[job.transfer] = job

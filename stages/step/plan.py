@@ -10,7 +10,7 @@ from .heads.sampling import SamplingHead
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
     number: int
-    model: int  # Which of the engine's models runs it. The one that it serves is 0.
+    model: int  # Which of the engine's models runs it. The served model is 0, and a draft model 1.
     rows: tuple[Row, ...]
     copies: tuple[tuple[tuple[int, int], ...], ...]  # For each cache group, source and target blocks.
     logit_tokens: tuple[int, ...]  # For each logit row, its token in the batch.

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,14 +34,17 @@ class Trace:
         self._origin = time.perf_counter()
         self._lanes: dict[str, int] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
-        self._write(
-            "[\n" + json.dumps({"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "headrace"}})
-        )
+        process = {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "headrace"}}
+        self._write("[\n" + json.dumps(process))
 
     def add_lane(self, lane: str) -> None:
         number = self._lanes[lane] = len(self._lanes) + 1
         self._event(lane, ph="M", name="thread_name", args={"name": lane})
         self._event(lane, ph="M", name="thread_sort_index", args={"sort_index": number})
+
+    def meter(self, stage: str) -> StageMeter:
+        self.add_lane(stage)
+        return StageMeter(partial(self.span, stage, stage))
 
     def span(self, lane: str, name: str, start: float, end: float) -> None:
         """Times are `time.perf_counter`'s. A lane's spans of one name are numbered from 0."""
@@ -48,9 +52,8 @@ class Trace:
         with self._lock:
             number = self._counts[lane, name]
             self._counts[lane, name] += 1
-            self._event(
-                lane, ph="X", cat=lane, name=name, ts=first, dur=last - first, args={"number": number}
-            )
+            times = {"ts": first, "dur": last - first}
+            self._event(lane, ph="X", cat=lane, name=name, **times, args={"number": number})
 
     def close(self) -> None:
         self._write("\n]\n")
@@ -69,18 +72,6 @@ class Trace:
                 with suppress(OSError):
                     self._file.close()
                 warnings.warn(f"the trace in {self._file.name} ends here: {error}", RuntimeWarning, 1)
-
-
-class TracedMeter(StageMeter):
-    def __init__(self, trace: Trace, stage: str) -> None:
-        super().__init__()
-        self._trace = trace
-        self._stage = stage
-        trace.add_lane(stage)
-
-    def record(self, started: float) -> None:
-        super().record(started)
-        self._trace.span(self._stage, self._stage, started, self.now())
 
 
 class TracedDevice:

@@ -5,7 +5,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from headrace.pipeline.text.detokenizer import IncrementalDetokenizer
+from headrace.stages.requests.detokenizer import IncrementalDetokenizer
 from support.checkpoints import byte_tokenizer
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace.pipeline import Engine, RequestFailed
-from headrace.pipeline.text.detokenizer import IncrementalDetokenizer
+from headrace.stages.requests.detokenizer import IncrementalDetokenizer
 from support.checkpoints import byte_tokenizer, random_tokens
 from support.processors import AtPosition, Scripts, raising
 from support.sameness import Call, until_idle

@@ -68,9 +68,8 @@ class DecodeGraphs:
         self._sizes = [*(size for size in _BUCKETS if size < widest), widest]
         self._inputs = _Inputs(widest, limits, device)
         # The widest is captured first, so that the others find room in the memory that it leaves.
-        self._replays = {
-            size: capture(partial(forward, self._inputs.batch(size))) for size in reversed(self._sizes)
-        }
+        batches = ((size, self._inputs.batch(size)) for size in reversed(self._sizes))
+        self._replays = {size: capture(partial(forward, batch)) for size, batch in batches}
 
     def __call__(self, batch: Batch) -> ForwardOutputs:
         rows = len(batch.row_starts) - 1

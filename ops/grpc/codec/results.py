@@ -101,9 +101,8 @@ def _decode_tokens(message: pb.Sequence) -> dict[str, Any]:
 
 
 def _encode_top(top: list[dict[int, float]]) -> pb.TopLogprobs:
-    return pb.TopLogprobs(
-        positions=[pb.Candidates(token_ids=each.keys(), logprobs=each.values()) for each in top]
-    )
+    positions = [pb.Candidates(token_ids=each.keys(), logprobs=each.values()) for each in top]
+    return pb.TopLogprobs(positions=positions)
 
 
 def _decode_top(owner: pb.Sequence | pb.PromptScores) -> list[dict[int, float]] | None:

@@ -58,9 +58,8 @@ class GenerationRequest(RequestBody):
             elif name not in known:
                 close = difflib.get_close_matches(name[:100], sorted(known), 1)
                 hint = f" Did you mean {close[0]}?" if close else ""
-                raise InvalidRequest(
-                    f"{reprlib.repr(name)} is not a field of this request.{hint}", name[:100]
-                )
+                message = f"{reprlib.repr(name)} is not a field of this request.{hint}"
+                raise InvalidRequest(message, name[:100])
         rest = {name: value for name, value in body.items() if value is not None}
         fields = cls.read({name: rest.pop(name) for name in cls.model_fields if name in rest})
         if fields.stream_options and not fields.stream:

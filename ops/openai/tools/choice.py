@@ -79,9 +79,8 @@ def _chosen(known: Mapping[str, Tool], references: Any) -> dict[str, Tool]:
     chosen = {}
     for name in map(_name, references):
         if name is None or name not in known:
-            raise InvalidRequest(
-                f"tool_choice names {reprlib.repr(name)}, which is not in tools", "tool_choice"
-            )
+            message = f"tool_choice names {reprlib.repr(name)}, which is not in tools"
+            raise InvalidRequest(message, "tool_choice")
         chosen[name] = known[name]
     return chosen
 

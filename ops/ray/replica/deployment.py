@@ -38,9 +38,8 @@ class Replica:
         self._id = context.replica_id.unique_id
         configure_logging(arguments.log_level, form="json", replica=self._id)
         settings = await asyncio.to_thread(replica_settings, arguments, context.world_size)
-        engine = await self._stack.enter_async_context(
-            Engine.open(arguments.model, progress=progress_logger(), **settings)
-        )
+        opening = Engine.open(arguments.model, progress=progress_logger(), **settings)
+        engine = await self._stack.enter_async_context(opening)
         self._catalogs = CatalogSync(engine, catalog_log)
         await self._catalogs.catch_up()
         app = create_app(

@@ -31,9 +31,8 @@ class PlainSampler(Sampler[Sampling]):
             if (own := self._apply([states], slice(row, row + 1), step)) is not None:
                 faults[row] = own
         faults = faults or dict.fromkeys(by_row, fault)  # Unless some row is to blame on its own, all are.
-        step.faults |= {
-            draw.sample: faults[draw.logit_row] for draw in sampling.draws if draw.logit_row in faults
-        }
+        blamed = (draw for draw in sampling.draws if draw.logit_row in faults)
+        step.faults |= {draw.sample: faults[draw.logit_row] for draw in blamed}
 
     def advance(self, sampling: Sampling, token_ids: list[int]) -> None:
         request = self.request
@@ -49,10 +48,10 @@ class PlainSampler(Sampler[Sampling]):
         return self._states.get(sequence, self.request.processor_states)
 
     def _after(self, states: StatesOrFault, token: int) -> StatesOrFault:
+        if isinstance(states, BaseException):
+            return states
         try:
-            return (
-                states if isinstance(states, BaseException) else advance_states(self.request, states, token)
-            )
+            return advance_states(self.request, states, token)
         except BaseException as error:
             return error
 

@@ -30,7 +30,6 @@ _USUAL_OUTPUT = 64  # A sequence is expected to go on for this long, or for as l
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DraftModel:
-    index: int  # Its place among the engine's models.
     limits: StepLimits
     groups: Collection[CacheGroup]
     vocab_size: int
@@ -93,7 +92,7 @@ class ModelDrafter:
         self._collect_proposals()
         self._forget_all_but(running)
         self._round = self._round or self._choose(running, load)
-        step = PlanBuilder(number, self._model.limits, self.cache.pools, self._model.index)
+        step = PlanBuilder(number, self._model.limits, self.cache.pools, model=1)
         for state in self._round:
             if len(state.drafts) < state.wanted and step.token_budget:
                 self._plan(step, state)
@@ -126,9 +125,8 @@ class ModelDrafter:
         budget, model = self._budget, self._model
         if not budget.depth(repeat(1.0), load, model.cost)[0]:
             return []
-        states = [
-            self._follow(planner, each) for planner, each in draftable(running) if not each.request.spans
-        ]
+        candidates = ((planner, each) for planner, each in draftable(running) if not each.request.spans)
+        states = [self._follow(planner, sequence) for planner, sequence in candidates]
         mean = sum(state.acceptance.rate for state in states) / load
         depth, saving = budget.depth(repeat(mean), load, model.cost)
         chosen = []

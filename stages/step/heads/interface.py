@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from ...requests.errors import RequestFailed
+from ...requests.errors import RequestFailed, request_failed
 from ...requests.request import Request
 from ..output import StepOutput
 
@@ -40,7 +40,5 @@ def run_isolated(request: Request, work: Callable[..., T], *arguments: object) -
     except RequestFailed as error:
         request.recipient.fail(error.with_traceback(None))
     except Exception as cause:  # A tokenizer may refuse to decode what the model has drawn.
-        failure = RequestFailed(f"its output could not be delivered: {cause!r}")
-        failure.__cause__ = cause
-        request.recipient.fail(failure)
+        request.recipient.fail(request_failed("its output could not be delivered:", cause))
     return None

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+from headrace.models.kernels.interface import Kernels
 from headrace.models.layers import Attention
 from headrace.models.shapes import AttentionHeads
 from headrace.pipeline import Engine
@@ -116,3 +117,9 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_and_none_after_warm_up(kernel
         assert all(kernel["bytes"] for kernel in report["kernels"])
         llama_attention = [kernel for kernel in report["kernels"] if kernel["name"] == "_attend"][:2]
         assert all(kernel["tensor_cores"] for kernel in llama_attention)
+
+
+def test_no_kernel_falls_back_to_the_reference_set_unnoticed(kernel_set):
+    """The reference set is the oracle, so a kernel that is inherited from it is compared with itself."""
+    kernels = {name for name in vars(Kernels) if callable(getattr(Kernels, name)) and name[0] != "_"}
+    assert kernels - vars(triton_set.TritonKernels).keys() == {"fill", "gate"}

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.pipeline import GenerationConfig
-from headrace.pipeline.admission.items import item_constraint, item_processor
+from headrace.pipeline.admission.items import item_constraint
 from headrace.pipeline.catalogs.building import CatalogBuilder
 from headrace.pipeline.catalogs.sources.read import read_source
+from headrace.stages.decoding.distinct.processor import DistinctItems
 from headrace.stages.processors.interface import NothingLeft
 from headrace.stages.processors.tensors import keep_only
 
@@ -80,7 +81,7 @@ def test_runs_of_items_are_masked_as_sets_would_be(size, with_catalog, distinct,
     config = GenerationConfig(distinct_items=distinct, num_return_sequences=count, **options)
     catalog, stops = (catalog_of(items), frozenset()) if with_catalog else (None, frozenset([END]))
     constraint = item_constraint(config, catalog, VOCAB, stops)
-    processor = item_processor(config, constraint)
+    processor = DistinctItems(constraint) if config.in_turn else constraint
 
     states = dict.fromkeys(range(count), processor.start(()))
     done, prefixes = [[] for _ in states], [[] for _ in states]

@@ -12,6 +12,8 @@ _CONTEXT_TOKENS = (8, 9, 10, 11)
 
 
 class IncrementalDetokenizer:
+    """`add` and `flush` each return the new text, and any stop string that it has met."""
+
     def __init__(self, backend: Any, prompt: Sequence[int], stops: Sequence[str], skip_special: bool) -> None:
         self._backend = backend
         self._stops = stops
