@@ -55,7 +55,7 @@ class GenerationAPI(ABC, Generic[StreamT]):
         wait: bool = True,
         **options: Unpack[GenerationOptions],
     ) -> AsyncIterator[StreamT]:
-        """Like `generate`, with updates as tokens come. Leaving the block aborts the request."""
+        """Generates as `generate` does, with updates as tokens come. Leaving the block aborts it."""
         call = GenerationCall(prompt, config, options, request_id, wait)
         async with self._submit(call, streamed=True) as stream:
             yield stream

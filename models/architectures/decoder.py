@@ -64,7 +64,7 @@ class Decoder(ABC):
         return self.head.columns
 
     def layers_of(self, spec: CacheSpec) -> int:
-        return sum(layer.spec == spec for layer in self.layers)
+        return [layer.spec for layer in self.layers].count(spec)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Returns the residual's first value, and anything that is still to be added to it."""

@@ -49,7 +49,7 @@ class CudaDriver:
             event.synchronize()
 
     def seconds_between(self, first: Event, second: Event) -> float:
-        """Both events have to be timed, and to have passed."""
+        """Measures the time between two timed events that have passed."""
         with torch.cuda.device(self.torch_device):
             return float(first.elapsed_time(second)) / 1000
 

@@ -26,7 +26,7 @@ class MtpRunner:
         return _keep(self._target.forward(batch), self._target_states, batch)
 
     def predict(self, batch: Batch) -> ForwardOutputs:
-        """Each row has a second table: the model's, or -1s to go on from the layer's own last state."""
+        """Runs the layer. A row's second table is the model's, or -1s to go on from the layer's own."""
         blocks, slots = _places(batch, 1, batch.positions)
         own = self._predictor_states[_places(batch, 0, (batch.positions - 1).clamp(min=0))]
         from_target = blocks[:, None] >= 0

@@ -233,6 +233,6 @@ def _distribution(draw: np.void, logits: Tensor) -> Tensor:
     if draw["top_p"] < 1:
         ranked = probs.sort(descending=True).values
         last = (ranked.cumsum(0)[:-1] < float(draw["top_p"])).sum()
-        probs = probs * (probs >= ranked[last])
-    probs = probs * (probs >= float(draw["min_p"]) * probs.max())
+        probs = probs.where(probs >= ranked[last], 0)
+    probs = probs.where(probs >= float(draw["min_p"]) * probs.max(), 0)
     return probs / probs.sum()

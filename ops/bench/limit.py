@@ -24,11 +24,9 @@ class _Running:
 
 
 def seconds(steps: Iterable[Step], machine: Machine) -> float:
-    """Each step waits for its arithmetic or for its reads, whichever takes longer."""
-    return sum(
-        max(step.operations / machine.operations_per_second, step.bytes / machine.bytes_per_second)
-        for step in steps
-    )
+    """Adds up the steps' times, each that of its arithmetic or of its reads, whichever is longer."""
+    rate, bandwidth = machine.operations_per_second, machine.bytes_per_second
+    return sum(max(step.operations / rate, step.bytes / bandwidth) for step in steps)
 
 
 def ideal_steps(load: Load, replies: Iterable[Reply], costs: Costs) -> Iterator[Step]:

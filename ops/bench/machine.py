@@ -61,7 +61,7 @@ def _kernel_sets(device: torch.device) -> Iterator[tuple[Callable[[], Kernels], 
 def _products_per_second(
     new_kernels: Callable[[], Kernels], shape: Shape, workers: int, seconds: float
 ) -> float:
-    """Each worker has operands of its own and waits for no other. Its fastest product counts."""
+    """Measures workers that have their own operands and wait for no other. Each one's fastest counts."""
     ready = threading.Barrier(workers)
 
     def work(_: int) -> float:

@@ -26,7 +26,7 @@ class ServerTarget:
     async def open(
         cls, url: str, model: str | None, api_key: str | None, vocabulary: int
     ) -> AsyncIterator["ServerTarget"]:
-        """Without a model, it takes the first that the server lists."""
+        """Connects to a server. Without a model, it takes the first that the server lists."""
         base = _base(url)
         async with aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,

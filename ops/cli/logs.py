@@ -48,7 +48,7 @@ def logs(
 
 
 def _is_about(record: Record, request: str | None) -> bool:
-    """Each prompt of a list is logged under the request's id and its own index."""
+    """Whether the record is of this request, or of one prompt in its list, which adds an index."""
     logged = str(record.get("request_id"))
     return request is None or bool(re.fullmatch(rf"{re.escape(request)}(-\d+)?", logged))
 

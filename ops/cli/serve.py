@@ -107,9 +107,8 @@ def serve(
             if prefill:
                 access.metrics.more.append(partial(handover_metrics, prefill))
                 await enter(watching_peers(prefill))
-            app = create_app(
-                engine, served_model_names=options.served_model_name, admin_key=options.admin_key
-            )
+            names, admin_key = options.served_model_name, options.admin_key
+            app = create_app(engine, served_model_names=names, admin_key=admin_key)
             resume_gc()
             stack.callback(start_exit_timer)  # Closing the engine waits for a step, stuck or not.
             await lifecycle.serve(EngineBackend(engine, app, decode))

@@ -40,7 +40,7 @@ class DeletedCatalog(TypedDict):
 
 
 def add_catalog_routes(app: DocumentedApp, engine: Engine, admin_key: str | None) -> None:
-    """Without an admin key, the routes that change a catalog do not exist."""
+    """Adds the routes that list catalogs and, only with an admin key, those that change them."""
 
     @app.operation("get", CATALOGS, Listing[Catalog])
     async def catalogs() -> Listing[Catalog]:

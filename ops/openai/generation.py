@@ -81,9 +81,8 @@ class GenerationHandler(ABC):
                 async with lock:
                     await send(chunk)
 
-            await run_together(
-                self._stream_prompt(number, send_locked) for number in range(len(self._streams))
-            )
+            numbers = range(len(self._streams))
+            await run_together(self._stream_prompt(number, send_locked) for number in numbers)
         if not (self._with_usage or self._config.return_hidden_states):
             return
         results = [await stream.result() for stream in self._streams]

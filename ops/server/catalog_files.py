@@ -52,7 +52,7 @@ class CatalogFile:
 
 
 def parse_catalog_files(pairs: Iterable[str]) -> list[CatalogFile]:
-    """Each pair is `NAME=FILE`. Raises `ValueError` for one that is not."""
+    """Reads pairs of `NAME=FILE`, and raises `ValueError` for anything else."""
     files: dict[str, CatalogFile] = {}
     for pair in pairs:
         name, _, path = pair.partition("=")

@@ -46,9 +46,8 @@ class Admission:
         eos = min(self._eos_token_ids, default=None)
         self.catalogs = CatalogRegistry(CatalogBuilder(tokenizer, info.vocab_size, info.max_model_len, eos))
         self.markup = Markup.of(tokenizer)
-        self._compiler = GrammarCompiler(
-            tokenizer, info.vocab_size, self._eos_token_ids, settings.isolate_grammars
-        )
+        isolated = settings.isolate_grammars
+        self._compiler = GrammarCompiler(tokenizer, info.vocab_size, self._eos_token_ids, isolated)
 
     def configure(self, config: GenerationConfig | None, options: Mapping[str, Any]) -> GenerationConfig:
         """Keywords go over `config`, and that over the checkpoint's defaults."""

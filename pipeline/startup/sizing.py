@@ -77,9 +77,8 @@ def _groups(model: Decoder, limits: StepLimits, blocks: int) -> list[CacheGroup]
 
 
 def _bytes(model: Decoder, groups: Sequence[CacheGroup]) -> int:
-    return sum(
-        group.blocks * block_bytes(model.kernels, group.spec, model.layers_of(group.spec)) for group in groups
-    )
+    sizes = (block_bytes(model.kernels, group.spec, model.layers_of(group.spec)) for group in groups)
+    return sum(group.blocks * size for group, size in zip(groups, sizes, strict=True))
 
 
 async def _free_memory_at_peak(device: CudaDevice, model: Decoder, limits: StepLimits) -> int:

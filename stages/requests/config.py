@@ -115,9 +115,8 @@ class GenerationConfig(Validated):
     @model_validator(mode="after")
     def _check_lengths(self) -> "GenerationConfig":
         if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
-            message = (
-                f"min_new_tokens is {self.min_new_tokens:,}, above max_new_tokens of {self.max_new_tokens:,}"
-            )
+            least, most = self.min_new_tokens, self.max_new_tokens
+            message = f"min_new_tokens is {least:,}, above max_new_tokens of {most:,}"
             raise InvalidRequest(message, "min_new_tokens")
         return self
 
@@ -159,9 +158,8 @@ class GenerationConfig(Validated):
             raise InvalidRequest(message, "min_new_tokens")
         for index, ban in enumerate(self.banned_combo_token_ids):
             if size and len(ban) != size:
-                message = (
-                    f"banned_combo_token_ids[{index}] has {len(ban):,} tokens; combo_token_size is {size}"
-                )
+                name = f"banned_combo_token_ids[{index}]"
+                message = f"{name} has {len(ban):,} tokens; combo_token_size is {size}"
                 raise InvalidRequest(message, "banned_combo_token_ids")
         if has_format(self.response_format, self.structured_outputs):
             for name in ("catalog", "combo_token_size", "ignore_eos", "min_new_tokens"):

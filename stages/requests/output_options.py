@@ -79,9 +79,8 @@ def _schema(field: str, schema: object) -> OutputFormat:
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"the schema of {field} is not JSON: {error}", field) from None
     if not (schema and isinstance(schema, dict)):
-        message = (
-            f'the schema of {field} is empty or not an object. For any object, give {{"type": "object"}}.'
-        )
+        remedy = 'For any object, give {"type": "object"}.'
+        message = f"the schema of {field} is empty or not an object. {remedy}"
         raise InvalidRequest(message, field)
     return _limited(OutputFormat(field, "json", text))
 

@@ -135,17 +135,11 @@ class NativeKernels:
             0 if layer.rotary is None else layer.rotary.shape[1] // 2,
         )
         bfloat16 = cache.dtype == torch.bfloat16
-        op = self._native.attention(
-            bfloat16,
-            self._native.Heads(layer.heads.queries, layer.heads.keys, layer.heads.size),
-            rotation,
-            layer.scale,
-            min(layer.window or _NO_WINDOW, _NO_WINDOW),
-            layer.group,
-            _address(cache, torch.bfloat16 if bfloat16 else torch.float32),
-            _address(qkv),
-            _address(out),
-        )
+        heads = self._native.Heads(layer.heads.queries, layer.heads.keys, layer.heads.size)
+        window = min(layer.window or _NO_WINDOW, _NO_WINDOW)
+        cache_dtype = torch.bfloat16 if bfloat16 else torch.float32
+        addresses = _address(cache, cache_dtype), _address(qkv), _address(out)
+        op = self._native.attention(bfloat16, heads, rotation, layer.scale, window, layer.group, *addresses)
         self._launch(op, batch)
         return out
 

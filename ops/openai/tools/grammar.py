@@ -18,9 +18,8 @@ def is_tagged(markup: Markup) -> bool:
 def call_grammar(choice: ToolChoice, markup: Markup, answer: Mapping[str, Any] | None) -> str:
     """`answer` is the schema of a reply that calls nothing. Without one, such a reply is free text."""
     key = "parameters" if markup.call_form == "llama3" else "arguments"
-    rules = {
-        f"arguments_{index}": _arguments(tool, choice) for index, tool in enumerate(choice.tools.values())
-    }
+    tools = enumerate(choice.tools.values())
+    rules = {f"arguments_{index}": _arguments(tool, choice) for index, tool in tools}
     rules["named"] = " | ".join(
         _lexemes(f'"{name}"', ", ", f'"{key}"', ": ") + f" arguments_{index}"
         for index, name in enumerate(choice.tools)
@@ -63,5 +62,5 @@ def _lexemes(*texts: str) -> str:
 
 
 def _tag(tag: str, markup: Markup) -> str:
-    """To llguidance, a tag that has a token of its own is not text."""
+    """Writes a tag in Lark. To llguidance, one that has a token of its own is not text."""
     return f"<[{markup.added[tag]}]>" if tag in markup.added else literal(tag)

@@ -30,7 +30,7 @@ class Columns(NamedTuple):
 
 
 def count_known(names: Sequence[str]) -> int:
-    return sum(_normalized(name) in _KNOWN for name in names)
+    return len([name for name in names if _normalized(name) in _KNOWN])
 
 
 @lru_cache(maxsize=64)  # Every line of JSON Lines asks again.
