@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from itertools import dropwhile, islice
+from itertools import dropwhile, islice, product
 
 import pytest
 from hypothesis import HealthCheck, seed, settings
@@ -43,7 +43,7 @@ CALLS = [
     Call(SHARED[:33], seed=8, num_return_sequences=3, distinct_items=True, **ITEMS),
     Call(SHARED[:18], seed=9, max_new_tokens=16, logit_bias={7: 100, 8: 100}),  # Its n-grams repeat.
 ]
-BOUNDARY = st.sampled_from(["model_input_gatherer", "forward", "sampler_gatherer", "dispatcher", "scheduler"])
+BOUNDARIES = ["model_input_gatherer", "forward", "sampler_gatherer", "dispatcher", "scheduler"]
 ANY_CALL = st.integers(0, len(CALLS) - 1)
 # A decode side is never asked to score a prompt.
 UNSCORED_CALL = ANY_CALL.filter(lambda index: "prompt_logprobs" not in CALLS[index].options)
@@ -65,7 +65,7 @@ class Traffic(RuleBasedStateMachine):
     def listening(self):
         return [caller for caller in self.callers if caller.listening]
 
-    @rule(boundary=BOUNDARY)
+    @rule(boundary=st.sampled_from(BOUNDARIES))
     def reach(self, boundary):
         self.stepper.plan()
         while not self.stepper.inboxes[boundary] and (ready := self.stepper.ready()):
@@ -118,26 +118,17 @@ class Traffic(RuleBasedStateMachine):
         return None
 
     @precondition(listening)
-    @rule(data=st.data())
-    def cancel(self, data):
+    @rule(choice=st.integers(0, 30))
+    def cancel(self, choice):
         self.note("cancel")
-        data.draw(st.sampled_from(self.listening())).fail(Cancelled())
+        callers = self.listening()
+        callers[choice % len(callers)].fail(Cancelled())
 
     @precondition(lambda self: self.scheduler.queues.running)
     @rule()
     def preempt(self):
         self.note("preempt")
         self.scheduler.queues.preempt()
-
-    @precondition(listening)
-    @rule(boundary=BOUNDARY, data=st.data(), cancel=st.booleans())
-    def interrupt_at(self, boundary, data, cancel):
-        """The rules above meet the late boundaries only rarely."""
-        self.reach(boundary)
-        if cancel and self.listening():
-            self.cancel(data)
-        elif self.scheduler.queues.running:
-            self.preempt()
 
     @rule(choices=st.lists(st.integers(0, 5), min_size=1, max_size=12))
     def move_stages(self, choices):
@@ -189,6 +180,25 @@ class Traffic(RuleBasedStateMachine):
                 assert (caller.tokens, caller.endings) == (alone.tokens, alone.endings)
 
 
+def meet_every_boundary(new_traffic):
+    """Chance alone would leave some event untried at some boundary."""
+    events = [
+        lambda traffic: traffic.submit([2]),
+        lambda traffic: traffic.prefill(2),
+        lambda traffic: traffic.reserve(7),
+        lambda traffic: traffic.cancel(0),
+        lambda traffic: traffic.preempt(),
+    ]
+    for event, boundary in product(events, BOUNDARIES):
+        traffic = new_traffic()
+        traffic.submit([len(CALLS) - 1])
+        traffic.run_steps(4)
+        traffic.reach(boundary)
+        event(traffic)
+        traffic.steps_in_flight_use_only_held_blocks()
+        traffic.teardown()
+
+
 def blocks_sent(run, stepper, call, caches):
     """The contents of the blocks that a prefill side would send for the call."""
     _, transfer = stepper.begin_transfer(call, stepper.scheduler.prefill)
@@ -238,8 +248,12 @@ def test_every_block_ends_free_and_every_caller_answered(
             caches = loaded.runner.caches
             sent = [blocks_sent(run, Stepper(loaded, tight), call, caches) for call in CALLS]
 
+            def new_traffic():
+                return Traffic(run, Stepper(loaded, tight), alone, sent, caches, seen)
+
+            meet_every_boundary(new_traffic)
             run_state_machine_as_test(
-                seed(0)(lambda: Traffic(run, Stepper(loaded, tight), alone, sent, caches, seen)),
+                seed(0)(new_traffic),
                 settings=settings(
                     max_examples=examples,
                     stateful_step_count=40,
