@@ -2,7 +2,6 @@
 
 from ..models.devices.interface import Device
 from ..models.step.batch import write_batch
-from ..models.step.records import SAMPLE_WORDS
 from .messages import Staged
 from .step.buffers import StagingBuffers
 from .step.plan import Plan
@@ -15,6 +14,6 @@ class ModelInputGatherer:
 
     async def __call__(self, plan: Plan) -> Staged:
         buffer = self._buffers.of_step(plan.number).batch
-        previous = self._buffers.of_step(plan.number - 1).output.device.view(-1, SAMPLE_WORDS)
+        previous = self._buffers.of_step(plan.number - 1).device_samples
         batch, words = write_batch(buffer, plan.rows, plan.logit_tokens, plan.copies, previous)
         return Staged(plan, batch, self._device.upload(buffer, words))

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ...models.execution.runner import Runner
 from ...models.kernels.interface import ForwardOutputs
-from ...models.step.records import DRAW_WORDS, SAMPLE_WORDS
 from ..processors.tensors import ProcessedLogits, to_device_of
 from .buffers import BufferSet
 from .output import Section, StepOutput
@@ -27,10 +26,10 @@ class DeviceStep:
         self.runner = runner
         self.hidden, self.logits = results
         self.processed = processed
-        self.samples = buffers.output.device.view(-1, SAMPLE_WORDS)
+        self.samples = buffers.device_samples
         self.faults = out.faults
-        self._draws = buffers.draws.device.view(-1, DRAW_WORDS)
-        self._sections = self.samples[len(out.samples) :]
+        self._draws = buffers.device_draws
+        self._sample_count = len(out.samples)
 
     def draw(self, samples: slice) -> None:
         """Launches the sampling kernel for these samples."""
@@ -39,5 +38,5 @@ class DeviceStep:
 
     def section(self, section: Section) -> Tensor:
         """The place of a section: float32 [count], or else int32 [count, words of a record]."""
-        words = self._sections.view(-1)[section.words]
+        words = self.samples[self._sample_count :].view(-1)[section.words]
         return words.view(torch.float32) if section.dtype == "float32" else words.view(section.count, -1)
