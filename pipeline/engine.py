@@ -33,16 +33,18 @@ Route = Callable[[Request, Mailbox], None]
 class Engine(GenerationAPI[Stream]):
     """A model behind the five stages. Get one from `Engine.open`, and use it on that event loop."""
 
-    info: EngineInfo  # What the model and the settings have come to.
-
     def __init__(
         self, core: EngineCore, route: Route | None = None, fixed_weights: str | None = None
     ) -> None:
         """`route` sends admitted requests elsewhere. `fixed_weights` says what no update may replace."""
-        self.info = core.loaded.info
         self._core = core
         self._route = route or core.submit
         self._fixed_weights = fixed_weights or ("a model with an image encoder" if core.loaded.images else "")
+
+    @property
+    def info(self) -> EngineInfo:
+        """What the model and the settings have come to."""
+        return self._core.info
 
     @classmethod
     @asynccontextmanager

@@ -1,6 +1,6 @@
 """What a request gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -59,3 +59,5 @@ class Result:
     prompt_logprobs: list[float | None] | None
     # The likeliest tokens at each prompt position, with `prompt_logprobs` and `top_logprobs`.
     prompt_top_logprobs: list[dict[int, float] | None] | None
+    # The engine's fingerprint while the request ran. `==` ignores it.
+    system_fingerprint: str | None = field(default=None, compare=False)

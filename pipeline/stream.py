@@ -30,6 +30,10 @@ class Stream:
         return self._mailbox.weights_version
 
     @property
+    def system_fingerprint(self) -> str | None:
+        return self._mailbox.system_fingerprint
+
+    @property
     def prompt_token_ids(self) -> list[int]:
         return list(self._mailbox.prompt)
 

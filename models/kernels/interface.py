@@ -28,6 +28,8 @@ class Kernels(Protocol):
 
     name: str
     level: str | None  # A set that is built for several instruction levels names the one in use.
+    # Sets with the same name and version here compute the same bits on any machine. None promises nothing.
+    arithmetic: str | None
     device: torch.device
     dtype: torch.dtype  # The model computes in this, or more exactly. Each matrix has a format of its own.
     cache_dtype: torch.dtype  # Keys and values are stored in this. Recurrent states are float32.

@@ -28,6 +28,7 @@ class ReferenceKernels:
 
     name = "reference"
     level: str | None = None
+    arithmetic: str | None = None
 
     def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None):
         self.device = device

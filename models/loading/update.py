@@ -16,7 +16,7 @@ from .weights import Weights
 NewWeights = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 # These change a model's answers, and do not show in the names and shapes of its tensors.
-_ARITHMETIC = (
+ARITHMETIC_OPTIONS = (
     "model_type",
     "num_attention_heads",
     "num_key_value_heads",
@@ -66,7 +66,7 @@ def _check_config(folder: Path, config: Any) -> None:
         return
     with reading(path):
         new = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-    for name in _ARITHMETIC:
+    for name in ARITHMETIC_OPTIONS:
         theirs, ours = getattr(new, name, None), getattr(config, name, None)
         if theirs != ours:
             raise LoadError(f"{path} has {name} of {theirs!r}, and the engine {ours!r}. Open a new engine.")

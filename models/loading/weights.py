@@ -13,8 +13,11 @@ from ..kernels.interface import Kernels
 from ..layers import Activation, Matrix, Norm
 from ..quantization.formats import ChooseFormat
 from .checkpoint import BareTensors
+from .digest import tensor_digest, value_digest
 
 Shapes = Mapping[str, tuple[int, ...]]
+# It fills a parameter from a saved tensor, and returns what it stored, before any packing.
+Fill = Callable[[Tensor], Sequence[Tensor]]
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Older checkpoints hold these masks and frequencies, which follow from the configuration.
@@ -23,10 +26,12 @@ _DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 
 class Weights:
     def __init__(self, kernels: Kernels, choose_format: ChooseFormat) -> None:
+        # This hashes the values that were stored, so neither their files nor their saved dtype count.
+        self.digest: str | None = None
         self._kernels = kernels
         self._choose_format = choose_format
         self._first_tensors: dict[int, str] = {}  # The keys are the ids of matrices.
-        self._parameters: list[tuple[Shapes, Callable[[Tensor], object]]] = []
+        self._parameters: list[tuple[Shapes, Fill]] = []
         self._ties: dict[str, str] = {}  # It maps a tensor that may be left out to the one that it repeats.
         self._allowed: tuple[str, ...] = ()
 
@@ -54,7 +59,7 @@ class Weights:
         if bias:
             vector = self._floats(columns)
             shapes = {f"{name}.bias": (width,) for name, width in parts.items()}
-            self._add(shapes, lambda joined: vector.copy_(_kept(joined, keep)))
+            self._add(shapes, lambda joined: [vector.copy_(_kept(joined, keep))])
             matrix = replace(matrix, bias=vector)
         return self._declared(replace(matrix, activation=gate, gated=gate is not None), parts, keep)
 
@@ -92,9 +97,9 @@ class Weights:
         """Declares a layer over two joined inputs of `depth` each, as a matrix for each input."""
         matrices = self._allocate([name], columns, depth, 2)
 
-        def fill(weight: Tensor) -> None:
-            for matrix, half in zip(matrices, weight.chunk(2, 1), strict=True):
-                self._store(matrix, half)
+        def fill(weight: Tensor) -> list[Tensor]:
+            first, second = weight.chunk(2, 1)
+            return self._store(matrices[0], first) + self._store(matrices[1], second)
 
         self._add({f"{name}.weight": (columns, 2 * depth)}, fill)
         return matrices
@@ -102,19 +107,19 @@ class Weights:
     def norm(self, name: str, width: int, epsilon: float, *, bias: bool = False, offset: float = 0) -> Norm:
         """`offset` is added to the saved weight."""
         weight = self._floats(width)
-        self._add({f"{name}.weight": (width,)}, lambda saved: weight.copy_(saved).add_(offset))
+        self._add({f"{name}.weight": (width,)}, lambda saved: [weight.copy_(saved).add_(offset)])
         return Norm(weight=weight, bias=self.tensor(f"{name}.bias", width) if bias else None, epsilon=epsilon)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Declares a float32 tensor that keeps its saved shape."""
         tensor = self._floats(*shape)
-        self._add({name: shape}, tensor.copy_)
+        self._add({name: shape}, lambda saved: [tensor.copy_(saved)])
         return tensor
 
     def filter(self, name: str, channels: int, taps: int) -> Tensor:
         """Declares a depthwise convolution's weight, as [taps, channels] in float32."""
         tensor = self._floats(taps, channels)
-        self._add({f"{name}.weight": (channels, 1, taps)}, tensor.T[:, None].copy_)
+        self._add({f"{name}.weight": (channels, 1, taps)}, lambda saved: [tensor.T[:, None].copy_(saved)])
         return tensor
 
     def allow(self, prefix: str) -> None:
@@ -131,10 +136,14 @@ class Weights:
     def fill(self, tensors: Mapping[str, Tensor], progress: Callable[[float], None]) -> None:
         """Fills the parameters from tensors that have passed `check`."""
         sources = BareTensors(tensors)
+        digests = []
         for done, (shapes, fill) in enumerate(self._parameters, 1):
             parts = [sources[name] for name in shapes]
-            fill(torch.cat(parts) if len(parts) > 1 else parts[0])
+            joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+            digests.append([*shapes, *map(tensor_digest, fill(joined))])
+            del joined
             progress(done / len(self._parameters))
+        self.digest = value_digest(digests)
 
     def check(self, tensors: Mapping[str, Tensor]) -> list[str]:
         """Raises unless the tensors fill every parameter. Returns the names of those that are left over."""
@@ -161,7 +170,7 @@ class Weights:
         unused = (name for name in spare if not name.endswith(_DERIVED))
         return sorted({given(name) for name in unused if not name.startswith(self._allowed)})
 
-    def _add(self, shapes: Shapes, fill: Callable[[Tensor], object]) -> None:
+    def _add(self, shapes: Shapes, fill: Fill) -> None:
         """Declares a parameter. `fill` will get the tensors of these names, joined along their first axis."""
         self._parameters.append((shapes, fill))
 
@@ -174,8 +183,10 @@ class Weights:
         self._first_tensors[id(matrix)] = next(iter(shapes))
         return matrix
 
-    def _store(self, matrix: Matrix, weight: Tensor) -> None:
-        self._kernels.fill(matrix, matrix.format.encode(weight))
+    def _store(self, matrix: Matrix, weight: Tensor) -> list[Tensor]:
+        encoded = matrix.format.encode(weight)
+        self._kernels.fill(matrix, encoded)
+        return list(encoded.values())
 
     def _floats(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self._kernels.device)

@@ -95,6 +95,7 @@ class RemoteStream:
     prompt_token_ids: list[int]
     catalog_version: str | None
     weights_version: str | int
+    system_fingerprint: str | None
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
@@ -147,6 +148,7 @@ class RemoteStream:
                 self.prompt_token_ids = response.started.prompt_token_ids[:]
                 self.catalog_version = response.started.catalog_version or None
                 self.weights_version = decode_label(response.started.weights_version)
+                self.system_fingerprint = response.started.system_fingerprint or None
             case "prompt_scores":
                 self.prompt_logprobs, self.prompt_top_logprobs = decode_scores(response.prompt_scores)
             case "update":

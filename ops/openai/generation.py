@@ -109,6 +109,8 @@ class GenerationHandler(ABC):
                 # New weights or a new catalog may have come between two prompts of a list.
                 if stream.weights_version != first.weights_version:
                     choice["weights_version"] = stream.weights_version
+                if stream.system_fingerprint != first.system_fingerprint:
+                    choice["system_fingerprint"] = stream.system_fingerprint
                 if stream.catalog_version != first.catalog_version:
                     choice["catalog_version"] = stream.catalog_version
                 choices.append(choice)
@@ -141,6 +143,7 @@ class GenerationHandler(ABC):
             "created": self._created,
             "model": self._model,
             "weights_version": stream.weights_version,
+            "system_fingerprint": stream.system_fingerprint,
             "catalog_version": stream.catalog_version,
         }
         if self._with_usage:

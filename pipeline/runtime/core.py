@@ -22,7 +22,7 @@ from ..settings import Settings
 from ..startup.loading import Loaded, Progress, load
 from ..telemetry.events import emit, failure
 from ..telemetry.logs import StatsLog
-from ..telemetry.reports import Stats
+from ..telemetry.reports import EngineInfo, Stats
 from .admitter import Admitter
 from .mailbox import Aborted, Mailbox, check_loop
 from .request_log import RequestLog
@@ -68,6 +68,10 @@ class EngineCore:
             finally:
                 await core._close()
 
+    @property
+    def info(self) -> EngineInfo:
+        return self._weights.info
+
     def stats(self) -> Stats:
         self._check_running()
         return replace(self._pipeline.stats(), weights_intact=self._weights.intact)
@@ -102,7 +106,8 @@ class EngineCore:
         except BaseException as error:
             log.not_admitted(error if isinstance(error, Exception) else Aborted())
             raise
-        mailbox = Mailbox(request_id, admitted, weights_version, log.stopwatch, self._release)
+        fingerprint = self.info.system_fingerprint
+        mailbox = Mailbox(request_id, admitted, weights_version, fingerprint, log.stopwatch, self._release)
         self._mailboxes.add(mailbox)
         timer = None if deadline is None else self._loop.call_at(deadline, mailbox.fail, late)
         try:

@@ -36,6 +36,7 @@ class Mailbox:
         request_id: str,
         request: AdmittedRequest,
         weights_version: str | int,
+        system_fingerprint: str | None,
         stopwatch: Stopwatch,
         on_release: Callable[["Mailbox"], None],
     ) -> None:
@@ -44,6 +45,7 @@ class Mailbox:
         self.prompt = request.prompt
         self.catalog_version = request.catalog_version
         self.weights_version = weights_version
+        self.system_fingerprint = system_fingerprint
         self.error: Exception | None = None
         self.hidden_states: torch.Tensor | None = None
         self._config = config = request.config
@@ -129,6 +131,7 @@ class Mailbox:
             catalog_version=self.catalog_version,
             hidden_states=self.hidden_states,
             weights_version=self.weights_version,
+            system_fingerprint=self.system_fingerprint,
             prompt_token_ids=list(self.prompt),
             prompt_logprobs=self.prompt_logprobs(),
             prompt_top_logprobs=self.prompt_top_logprobs(),

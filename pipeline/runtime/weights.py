@@ -4,6 +4,7 @@ import asyncio
 import reprlib
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import anyio
@@ -12,6 +13,7 @@ from torch import Tensor
 from ...models.errors import LoadError
 from ...models.loading.update import NewWeights, checked_update
 from ...stages.requests.errors import RequestFailed
+from ..startup.fingerprint import system_fingerprint
 from ..startup.loading import Loaded
 
 
@@ -20,9 +22,13 @@ class WeightUpdater:
 
     def __init__(self, loaded: Loaded, drain: Callable[[], Awaitable[None]]) -> None:
         """`drain` returns once the stages are idle and the prefix cache is empty."""
+        self.info = loaded.info  # Its fingerprint follows the weights.
         self._device = loaded.device
         self._weights = loaded.runner.model.weights
         self._checkpoint = loaded.checkpoint
+        self._fingerprint = partial(
+            system_fingerprint, loaded.runner.model, loaded.checkpoint, loaded.admission
+        )
         self._drain = drain
         # First come, first served, so that requests get through between one update and the next.
         self._lock = asyncio.Lock()
@@ -52,15 +58,17 @@ class WeightUpdater:
     async def close(self) -> None:
         """Waits for a load that has begun, and lets go of the model."""
         async with self._lock:
-            del self._device, self._weights
+            del self._device, self._weights, self._fingerprint
 
     async def _load(self, tensors: Mapping[str, Tensor], version: str | int | None) -> str | int:
         self._version = None
+        self.info = replace(self.info, system_fingerprint=None)
         try:
             await self._device.compute(partial(self._weights.fill, tensors, lambda share: None)).wait()
         except Exception as error:
             remedy = "Requests are refused until an update succeeds."
             raise LoadError(f"the weights were only partly loaded: {error!r}. {remedy}") from error
+        self.info = replace(self.info, system_fingerprint=self._fingerprint())
         self._updates += 1
         self._version = self._updates if version is None else version
         return self._version

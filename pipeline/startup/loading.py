@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,6 +29,7 @@ from ..admission.capacity import CapacityCheck
 from ..settings import Settings
 from ..telemetry.reports import EngineInfo
 from ..text.tokenizer import Tokenizer
+from .fingerprint import system_fingerprint
 from .placement import Placement, place
 from .sizing import cache_groups, cache_tokens, step_limits
 from .speculation import Speculation, load_speculation
@@ -119,7 +120,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             runner=runner,
             models=models,
             admission=admission,
-            info=info,
+            info=replace(info, system_fingerprint=system_fingerprint(decoder, checkpoint, admission)),
             checkpoint=checkpoint,
             tokenizer=tokenizer,
             images=images,

@@ -1,6 +1,6 @@
 """What an engine says of itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,6 +21,8 @@ class EngineInfo:
     kv_cache_tokens: int
     has_tokenizer: bool
     has_chat_template: bool
+    # Engines with the same one give a request the same bits. It follows `update_weights`. `==` ignores it.
+    system_fingerprint: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -32,6 +32,7 @@ class NativeKernels:
     """Activations are float32. All calls have to come from one thread at a time."""
 
     name = "native"
+    arithmetic: str | None = "native 1"
     device = torch.device("cpu")
 
     def __init__(self, level: str, dtype: torch.dtype, threads: int, cache_dtype: torch.dtype | None = None):

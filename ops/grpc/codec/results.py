@@ -67,6 +67,7 @@ def decode_result(result: pb.Result) -> Result:
         prompt_token_ids=result.prompt_token_ids[:],
         catalog_version=result.catalog_version or None,
         weights_version=decode_label(result.weights_version),
+        system_fingerprint=result.system_fingerprint or None,
         prompt_logprobs=logprobs,
         prompt_top_logprobs=top,
         sequences=[Sequence(**_decode_tokens(sequence)) for sequence in result.sequences],
@@ -81,6 +82,7 @@ def _encode_origin(source: Stream | Result) -> dict[str, Any]:
         "prompt_token_ids": source.prompt_token_ids,
         "catalog_version": source.catalog_version,
         "weights_version": encode_label(source.weights_version),
+        "system_fingerprint": source.system_fingerprint,
     }
 
 

@@ -241,16 +241,18 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Started(_message.Message):
-    __slots__ = ("request_id", "prompt_token_ids", "catalog_version", "weights_version")
+    __slots__ = ("request_id", "prompt_token_ids", "catalog_version", "weights_version", "system_fingerprint")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CATALOG_VERSION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     catalog_version: str
     weights_version: Label
-    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., catalog_version: _Optional[str] = ..., weights_version: _Optional[_Union[Label, _Mapping]] = ...) -> None: ...
+    system_fingerprint: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., catalog_version: _Optional[str] = ..., weights_version: _Optional[_Union[Label, _Mapping]] = ..., system_fingerprint: _Optional[str] = ...) -> None: ...
 
 class PromptScores(_message.Message):
     __slots__ = ("logprobs", "top_logprobs")
@@ -315,7 +317,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("request_id", "sequences", "usage", "prompt_token_ids", "prompt_scores", "hidden_states", "catalog_version", "weights_version")
+    __slots__ = ("request_id", "sequences", "usage", "prompt_token_ids", "prompt_scores", "hidden_states", "catalog_version", "weights_version", "system_fingerprint")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
@@ -324,6 +326,7 @@ class Result(_message.Message):
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     CATALOG_VERSION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     sequences: _containers.RepeatedCompositeFieldContainer[Sequence]
     usage: Usage
@@ -332,4 +335,5 @@ class Result(_message.Message):
     hidden_states: Tensor
     catalog_version: str
     weights_version: Label
-    def __init__(self, request_id: _Optional[str] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_scores: _Optional[_Union[PromptScores, _Mapping]] = ..., hidden_states: _Optional[_Union[Tensor, _Mapping]] = ..., catalog_version: _Optional[str] = ..., weights_version: _Optional[_Union[Label, _Mapping]] = ...) -> None: ...
+    system_fingerprint: str
+    def __init__(self, request_id: _Optional[str] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_scores: _Optional[_Union[PromptScores, _Mapping]] = ..., hidden_states: _Optional[_Union[Tensor, _Mapping]] = ..., catalog_version: _Optional[str] = ..., weights_version: _Optional[_Union[Label, _Mapping]] = ..., system_fingerprint: _Optional[str] = ...) -> None: ...

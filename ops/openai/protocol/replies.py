@@ -57,6 +57,7 @@ class Choice(TypedDict):
     prompt_token_ids: NotRequired[Annotated[list[int] | None, _IF_ASKED_FOR]]
     prompt_logprobs: NotRequired[list[float | None] | None]
     weights_version: NotRequired[Annotated[str | int | None, _IF_NEWER]]
+    system_fingerprint: NotRequired[Annotated[str | None, _IF_NEWER]]
     catalog_version: NotRequired[Annotated[str | None, _IF_NEWER]]
 
 
@@ -65,6 +66,7 @@ class Envelope(TypedDict):
     created: int
     model: str
     weights_version: str | int
+    system_fingerprint: str | None
     catalog_version: str | None
     usage: NotRequired[Annotated[Usage | None, _IF_LAST]]
     hidden_states: NotRequired[_Span | None]

@@ -88,6 +88,7 @@ def plain(result):
 
 def origin(source):
     names = "request_id prompt_token_ids catalog_version weights_version prompt_logprobs prompt_top_logprobs"
+    names += " system_fingerprint"
     return [getattr(source, name) for name in names.split()]
 
 
