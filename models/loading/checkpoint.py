@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from torch import Tensor
 from ..errors import HeadraceError, LoadError
 
 _HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
+# Opening a file parses its whole header, but the pages read from it stay in the process until it is closed.
+_KEPT_BYTES = 16 << 20
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -40,7 +43,7 @@ def bare_name(name: str) -> str:
 
 
 class TensorFiles(Mapping[str, Tensor]):
-    """Gives the tensors of a folder's safetensors files. Each is mapped when asked for, and not kept."""
+    """Gives the tensors of a folder's safetensors files. They are mapped when asked for, and few are kept."""
 
     def __init__(self, folder: Path, rename: Callable[[str], str | None] = lambda name: name) -> None:
         """Leaves out the tensors to which `rename` gives no name."""
@@ -58,12 +61,19 @@ class TensorFiles(Mapping[str, Tensor]):
             with reading(path), safe_open(path, "pt") as file:
                 names = file.keys()
             self._places |= {name: (path, saved) for saved in names if (name := rename(saved))}
+        self._open: dict[Path, Any] = {}
+        self._given_bytes = 0
 
     def __getitem__(self, name: str) -> Tensor:
         path, saved = self._places[name]
-        with reading(path), safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(saved)
-            return tensor
+        with reading(path):
+            if path not in self._open:
+                self._open[path] = safe_open(path, "pt")
+            tensor: Tensor = self._open[path].get_tensor(saved)
+        self._given_bytes += tensor.nbytes
+        if self._given_bytes > _KEPT_BYTES:
+            self._open, self._given_bytes = {}, 0
+        return tensor
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
@@ -128,18 +138,23 @@ class Checkpoint:
 
 def open_checkpoint(model: str, decoders: Collection[str], composites: Mapping[str, Composite]) -> Checkpoint:
     """Opens a folder, or downloads a hub id. The architecture is checked before the weights are fetched."""
-    # These take seconds to import, so they are imported here, off the caller's event loop.
+    # The hub and transformers take seconds to import, so they are imported here, off the caller's event loop.
     from huggingface_hub import hf_hub_download, snapshot_download
-    from transformers import AutoConfig
 
     model_types = [*decoders, *composites]
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        _check_supported(model, read_json(folder / "config.json"), model_types)
-    else:
+
+    def find_folder() -> Path:
+        if (folder := Path(model).expanduser()).is_dir():
+            _check_supported(model, read_json(folder / "config.json"), model_types)
+            return folder
         with reading(f"{model!r}, which is not a folder, from the Hugging Face hub"):
             _check_supported(model, read_json(Path(hf_hub_download(model, "config.json"))), model_types)
-            folder = Path(snapshot_download(model, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
+            return Path(snapshot_download(model, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
+
+    with ThreadPoolExecutor(1) as pool:
+        found = pool.submit(find_folder)  # The network answers while transformers is imported.
+        from transformers import AutoConfig
+    folder = found.result()
     with reading(folder / "config.json"):
         config = whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if composite := composites.get(whole.model_type):

@@ -6,11 +6,13 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from headrace.models.architectures import ARCHITECTURES, COMPOSITES
 from headrace.models.errors import LoadError
-from headrace.models.loading.checkpoint import open_checkpoint
+from headrace.models.loading import checkpoint
+from headrace.models.loading.checkpoint import TensorFiles, open_checkpoint
 from headrace.pipeline import Engine, InvalidRequest
 from support.checkpoints import EOS, random_model, random_tokens, save
 
@@ -52,6 +54,16 @@ async def test_the_dtype_follows_the_checkpoint(tmp_path, saved, runs_as):
     model = random_model().to(getattr(torch, saved))
     found = await answer(save(model, tmp_path / "saved", tokenizer=False))
     assert found == await answer(save(model.float(), tmp_path / "wide", tokenizer=False), dtype=runs_as)
+
+
+def test_a_file_is_opened_again_only_once_enough_of_it_has_been_read(tmp_path, monkeypatch):
+    saved = {f"row{row}": torch.full((25,), float(row)) for row in range(12)}  # Each has 100 bytes.
+    save_file(saved, tmp_path / "model.safetensors")
+    files, opened = TensorFiles(tmp_path), []
+    monkeypatch.setattr(checkpoint, "_KEPT_BYTES", 350)
+    monkeypatch.setattr(checkpoint, "safe_open", lambda *given: opened.append(given) or safe_open(*given))
+    torch.testing.assert_close(dict(files), saved)
+    assert len(opened) == 3
 
 
 async def test_tensor_names_need_no_prefix(tiny, folder):
