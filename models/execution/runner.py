@@ -8,10 +8,11 @@ from torch import Tensor
 from ..architectures.decoder import Decoder
 from ..cache.groups import AttentionSpec, CacheGroup
 from ..cache.memory import new_cache
+from ..devices.cpu import CpuDevice
 from ..devices.interface import Device
 from ..kernels.interface import ForwardOutputs
 from ..step.batch import Batch, batch_words, write_batch
-from ..step.limits import StepLimits, blocks_for
+from ..step.limits import BLOCK_TOKENS, StepLimits, blocks_for
 from ..step.records import DRAW, DRAW_WORDS, SAMPLE_WORDS, SCORING_ROWS, DrawOptions
 from ..step.row import Row
 
@@ -45,10 +46,15 @@ class Runner:
 
 
 async def warm_up(runner: Runner, device: Device) -> None:
-    """Runs the largest prefill and the widest decode, so that no request is first to need their memory."""
+    """Runs steps of its own, so that no request is first to need the kernels or their memory."""
     limits = runner.limits
     lengths = [min(limits.context, left) for left in range(limits.tokens, 0, -limits.context)]
-    for step in (lengths[: limits.rows], [1] * limits.rows):
+    if isinstance(device, CpuDevice):
+        # Nothing here is compiled for a size, and a full step of a large model takes many seconds.
+        steps = [[min(lengths[0], BLOCK_TOKENS)]]
+    else:
+        steps = [lengths[: limits.rows], [1] * limits.rows]  # The largest prefill and the widest decode.
+    for step in steps:
         # Every row writes to block 0, which nobody owns yet.
         tables = (((0,) * max(2, blocks_for(length)),) * limits.groups for length in step)
         rows = [Row(0, (0,) * length, table) for length, table in zip(step, tables, strict=True)]
@@ -66,5 +72,7 @@ async def _rehearse(runner: Runner, device: Device, rows: list[Row]) -> None:
     def step() -> None:
         logits = runner.forward(batch).logits
         runner.kernels.sample(logits, logits, draws.device.view(-1, DRAW_WORDS), samples)
+        # The native kernels return a buffer with room for the widest step. Its pages are mapped once written.
+        logits.zero_()
 
     await device.compute(step, device.upload(inputs, words), device.upload(draws, len(draws.host))).wait()

@@ -84,7 +84,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
                 models = await device.compute(partial(speculation.models, runner)).wait()
                 if speculation.runner:
                     await warm_up(speculation.runner, device)
-            # Importing the tokenizer needs the GIL and warm-up does not, so they go side by side.
+            # Loading the tokenizer needs the GIL and warm-up does not, so they go side by side.
             load_tokenizer = asyncio.to_thread(_load_tokenizer, checkpoint)
             tokenizer, _ = await asyncio.gather(load_tokenizer, warm_up(runner, device))
         except torch.OutOfMemoryError as error:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from headrace.models.errors import LoadError
+from headrace.models.execution import runner
 from headrace.models.loading.weights import Weights
 from headrace.pipeline import Engine
 from headrace.pipeline.settings import Settings
@@ -119,3 +120,18 @@ async def test_a_model_that_does_not_fit_is_a_load_error(tiny, monkeypatch):
     with pytest.raises(LoadError, match="does not fit"):
         async with Engine.open(tiny):
             pass
+
+
+@pytest.mark.parametrize(("gpu", "steps"), [(False, {(16,)}), (True, {(64,), (1, 1, 1, 1)})])
+async def test_only_a_gpu_warms_up_with_full_steps(tiny, monkeypatch, gpu, steps):
+    seen, rehearse = set(), runner._rehearse
+
+    async def watched(model, device, rows):
+        seen.add(tuple(len(row.token_ids) for row in rows))
+        await rehearse(model, device, rows)
+
+    monkeypatch.setattr(runner, "_rehearse", watched)
+    if gpu:
+        stand_in_for_cuda(monkeypatch, LateDriver(seed=0, free_bytes=1 << 22))
+    async with Engine.open(tiny, device="cpu", kernels="reference", max_step_tokens=64, max_step_rows=4):
+        assert seen == steps
