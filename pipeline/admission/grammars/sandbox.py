@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 CPU_SECONDS = 2
 _REASON_CHARACTERS = 300
 _STACK_BYTES = 2**20  # The engine's threads have far more.
+_STACK_OVERFLOW = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL)  # macOS may send the last.
 _ALTERNATIVES = 20_000  # llguidance's own 2,000 is too few for an object with 500 optional properties.
 
 
@@ -77,7 +78,7 @@ class Sandbox:
         status = self._process.wait()
         if status == -signal.SIGPROF:
             raise ValueError(f"it takes more than {CPU_SECONDS} s. Simplify it.")
-        if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
+        if -status in _STACK_OVERFLOW:
             raise ValueError("its rules, references or properties form too long a chain. Simplify it.")
         raise ChildProcessError(f"the process that compiles grammars ended with status {status}")
 
