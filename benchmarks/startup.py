@@ -1,4 +1,7 @@
-"""How long `headrace serve` takes to be ready, beside a bare `import torch`, and what its first request costs.
+"""How long `headrace serve` takes to be ready, and what its first request then costs.
+
+Beside it are a bare `import torch`, and the least that any program pays which gets the model's configuration
+and tokenizer from transformers.
 
 Usage: startup.py [MODEL [ROUNDS]]. A first round, which does not count, fills the hub's cache, the page cache
 and Python's bytecode caches.
@@ -16,12 +19,14 @@ from urllib.request import Request, urlopen
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEADRACE = Path(sys.executable).with_name("headrace")
 ENVIRONMENT = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+LIBRARIES = """import gc; gc.disable(); import torch; from transformers import AutoConfig, AutoTokenizer
+for each in AutoConfig, AutoTokenizer: each.from_pretrained({model!r}, local_files_only=True)"""
 
 
-def import_seconds(code):
+def python_seconds(code):
     """Stops the clock before the interpreter's exit, which a server that is ready has not paid either."""
     started = time.perf_counter()
-    subprocess.run([sys.executable, "-c", f"{code}; import os; os._exit(0)"], env=ENVIRONMENT, check=True)
+    subprocess.run([sys.executable, "-c", f"{code}\nimport os; os._exit(0)"], env=ENVIRONMENT, check=True)
     return time.perf_counter() - started
 
 
@@ -56,7 +61,10 @@ def serve_seconds(model):
 
 
 def measure(model):
-    return {"import torch": import_seconds("import torch")} | serve_seconds(model)
+    seconds = serve_seconds(model)
+    seconds["import torch"] = python_seconds("import torch")
+    seconds["torch and transformers"] = python_seconds(LIBRARIES.format(model=model))
+    return seconds
 
 
 def main(model=MODEL, rounds=5):
