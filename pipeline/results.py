@@ -1,5 +1,6 @@
 """What a request gives back."""
 
+import math
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -36,7 +37,7 @@ class Sequence(_Tokens):
     @property
     def cum_logprob(self) -> float:
         """The sum of `logprobs`."""
-        return sum(self.logprobs, 0.0)
+        return math.fsum(self.logprobs)  # How `sum` rounds depends on the version of Python.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

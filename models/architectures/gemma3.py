@@ -1,5 +1,6 @@
 """Gemma 3's text model: local and global layers, and a norm on both sides of every part."""
 
+import math
 from typing import Any
 
 from ..errors import LoadError
@@ -23,7 +24,7 @@ class Gemma3(Qwen3):
         return activation_named(config.hidden_activation)
 
     def attention_scale(self, config: Any, head_size: int) -> float:
-        return float(config.query_pre_attn_scalar**-0.5)
+        return 1 / math.sqrt(config.query_pre_attn_scalar)
 
     def rotary_type(self, config: Any, layer: int) -> str | None:
         return str(config.layer_types[layer])
@@ -33,7 +34,7 @@ class Gemma3(Qwen3):
             if value := getattr(config, option):
                 raise LoadError(f"{option} is {value!r}; Headrace runs Gemma 3 only without it")
         super().declare(config, context)
-        self.embedding_scale = config.hidden_size**0.5
+        self.embedding_scale = math.sqrt(config.hidden_size)
 
     def layer(self, config: Any, index: int) -> Layer:
         layer = f"layers.{index}"

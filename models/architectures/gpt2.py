@@ -1,5 +1,6 @@
 """GPT-2: learned positions, layer norms and an ungated MLP."""
 
+import math
 from typing import Any
 
 from ..layers import Attention
@@ -19,7 +20,7 @@ class GPT2(Decoder):
         matrix, norm = self.weights.transposed_matrix, self.weights.norm
         hidden, inner, epsilon = config.n_embd, config.n_inner or 4 * config.n_embd, config.layer_norm_epsilon
         heads = AttentionHeads(queries=config.n_head, keys=config.n_head, size=hidden // config.n_head)
-        scale = heads.size**-0.5 if config.scale_attn_weights else 1.0
+        scale = 1 / math.sqrt(heads.size) if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
         return Layer(

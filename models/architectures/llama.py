@@ -1,5 +1,6 @@
 """Llama, and the architectures that differ from it in biases, QK norms and windows."""
 
+import math
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ class Llama(Decoder):
         return activation_named(config.hidden_act)
 
     def attention_scale(self, config: Any, head_size: int) -> float:
-        return float(head_size**-0.5)
+        return 1 / math.sqrt(head_size)
 
     def rotary_type(self, config: Any, layer: int) -> str | None:
         """Returns the layer's key in `rope_parameters`, where those differ among layers."""

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import LoadError
+from ..repeatable import Circle
+from .frequencies import SCALINGS, Rope, Scaled
 
-_SCALINGS = ("linear", "dynamic", "yarn", "longrope", "llama3")
+_ANGLES = 1 << 13  # So many are computed at a time, which keeps them in the processor's cache.
 
 
 def fixed_rope_context(config: Any, layer_type: str | None = None) -> int:
@@ -25,35 +28,44 @@ def rotary_table(
     config: Any, head_size: int, context: int, device: torch.device, is_partial: bool, layer_type: str | None
 ) -> Tensor:
     """Returns [positions, rotary dimensions]: the cosines, then the sines."""
-    share = _parameters(config, layer_type).get("partial_rotary_factor", 1.0) if is_partial else 1.0
-    rotary_dim = int(head_size * share)
-    frequencies, gain = _frequencies(config, rotary_dim, layer_type)
-    if 2 * len(frequencies) != rotary_dim or not 0 < rotary_dim <= head_size:
-        rule = "an even number within the head" if is_partial else "an even head size, and turns all of it"
-        raise LoadError(
-            f"the rotary parameters turn {rotary_dim if is_partial else 2 * len(frequencies)} of a head's "
-            f"{head_size} dimensions; this architecture needs {rule}"
-        )
-    if not frequencies.isfinite().all():
+    frequencies, gain = _frequencies(config, head_size, is_partial, layer_type)
+    if not np.isfinite(frequencies).all():
         message = f"the rotary parameters give frequencies that are not finite: {config.rope_parameters}"
         raise LoadError(message)
-    angles = torch.outer(torch.arange(context, dtype=torch.float32, device="cpu"), frequencies)
-    return (torch.cat([angles.cos(), angles.sin()], dim=1) * gain).to(device)
+    circle, positions = Circle(), np.arange(context, dtype=np.float32)[:, None]
+    table = torch.empty(context, 2, len(frequencies), dtype=torch.float32, device="cpu")
+    count = max(1, _ANGLES // len(frequencies))
+    for start in range(0, context, count):
+        rows = table.numpy()[start : start + count]
+        rows[:, 0], rows[:, 1] = circle.cos_sin(positions[start : start + count] * frequencies)
+        rows *= np.float32(gain)
+    return table.flatten(1).to(device)
 
 
 def _parameters(config: Any, layer_type: str | None) -> Any:
     return config.rope_parameters[layer_type] if layer_type else config.rope_parameters
 
 
-def _frequencies(config: Any, rotary_dim: int, layer_type: str | None) -> tuple[Tensor, float]:
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
+def _frequencies(config: Any, head_size: int, is_partial: bool, layer_type: str | None) -> Scaled:
+    config.standardize_rope_params()  # It takes in the keys that older configurations have at their top.
     parameters = _parameters(config, layer_type)
     scaling = parameters["rope_type"]
-    if scaling == "default":
-        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32, device="cpu") / rotary_dim
-        return 1.0 / parameters["rope_theta"] ** exponents, 1.0
-    if scaling not in _SCALINGS:
-        raise LoadError(f"the rotary scaling {scaling!r} is not supported; these are: {', '.join(_SCALINGS)}")
-    frequencies, gain = ROPE_INIT_FUNCTIONS[scaling](config, torch.device("cpu"), layer_type=layer_type)
-    return frequencies, gain
+    if scaling not in SCALINGS:
+        raise LoadError(f"the rotary scaling {scaling!r} is not supported; these are: {', '.join(SCALINGS)}")
+    # In transformers, a scaling heeds the partial factor even where the architecture does not.
+    share = parameters.get("partial_rotary_factor", 1.0) if is_partial or scaling != "default" else 1.0
+    dimensions = int(head_size * share)
+    if dimensions % 2 or not 0 < dimensions <= head_size or not (is_partial or dimensions == head_size):
+        rule = "an even number within the head" if is_partial else "an even head size, and turns all of it"
+        raise LoadError(
+            f"the rotary parameters turn {dimensions} of a head's {head_size} dimensions; "
+            f"this architecture needs {rule}"
+        )
+    rope = Rope(
+        parameters=parameters,
+        dimensions=dimensions,
+        max_positions=config.max_position_embeddings,
+        truncate=config.rope_parameters.get("truncate", True),
+    )
+    with np.errstate(all="ignore"):  # The caller refuses what is not finite.
+        return SCALINGS[scaling](rope)

@@ -291,7 +291,7 @@ def test_a_configuration_that_cannot_run_is_refused(checkpoint, variant, change,
 @pytest.mark.parametrize("variant", ["linear", "yarn", "llama3", "longrope"])
 async def test_the_comparison_notices_a_missing_rotary_scaling(checkpoint, monkeypatch, variant):
     unscaled = 500.0 ** -(torch.arange(0, 12, 2) / 12)
-    monkeypatch.setattr(rotary, "_frequencies", lambda *_: (unscaled, 1.0))
+    monkeypatch.setattr(rotary, "_frequencies", lambda *_: (unscaled.numpy(), 1.0))
     assert await worst_error(*checkpoint(variant)) > 100 * TOLERANCE
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import shutil
 
 import pytest
@@ -91,7 +92,7 @@ async def test_log_probabilities_are_the_models_own(tiny):
     assert result.prompt_logprobs[0] is result.prompt_top_logprobs[0] is None
     chosen = exact[range(len(exact)), tokens[1:]].tolist()
     assert result.prompt_logprobs[1:] + sequence.logprobs == pytest.approx(chosen, abs=1e-4)
-    assert sequence.cum_logprob == sum(sequence.logprobs)
+    assert sequence.cum_logprob == math.fsum(sequence.logprobs)
     for top, row in zip(result.prompt_top_logprobs[1:] + sequence.top_logprobs, exact, strict=True):
         assert list(top) == row.topk(3).indices.tolist()
         assert list(top.values()) == pytest.approx(row.topk(3).values.tolist(), abs=1e-4)

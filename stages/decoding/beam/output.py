@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from ....models.repeatable import power
 from ...requests.errors import processor_fault
 from ...requests.request import Request, Token
 from ...step.output import StepOutput, read_tokens
@@ -77,7 +78,7 @@ class BeamOutput:
             if not delta.finish:
                 live[beam] = sequence
             elif rank < width or delta.item:  # Whole items are results at any rank.
-                self._ended.append((total / length**self._length_penalty, beam))
+                self._ended.append((total / power(length, self._length_penalty), beam))
         self._ended.sort(key=lambda entry: -entry[0])
         del self._ended[self._capacity :]
         self._live, self._slices, self._greedy = live, [], {}
@@ -89,7 +90,7 @@ class BeamOutput:
             return False
         if self._request.config.early_stopping == "never" and self._length_penalty > 0:
             length = self._request.max_new_tokens
-        best: float = next(iter(self._live)).total / length**self._length_penalty
+        best = next(iter(self._live)).total / power(length, self._length_penalty)
         return best > self._ended[-1][0]
 
     def _finish(self) -> NextRound:
