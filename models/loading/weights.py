@@ -14,6 +14,7 @@ from ..layers import Activation, Matrix, Norm
 from ..quantization.formats import ChooseFormat
 from .checkpoint import BareTensors
 from .digest import tensor_digest, value_digest
+from .joiner import Joiner
 
 Shapes = Mapping[str, tuple[int, ...]]
 # It fills a parameter from a saved tensor, and returns what it stored, before any packing.
@@ -27,7 +28,8 @@ _DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 class Weights:
     def __init__(self, kernels: Kernels, choose_format: ChooseFormat) -> None:
         # This hashes the values that were stored, so neither their files nor their saved dtype count.
-        self.digest: str | None = None
+        self.digest = ""
+        self._filled = False
         self._kernels = kernels
         self._choose_format = choose_format
         self._first_tensors: dict[int, str] = {}  # The keys are the ids of matrices.
@@ -135,15 +137,16 @@ class Weights:
 
     def fill(self, tensors: Mapping[str, Tensor], progress: Callable[[float], None]) -> None:
         """Fills the parameters from tensors that have passed `check`."""
-        sources = BareTensors(tensors)
-        digests = []
+        sources, joiner, digests = BareTensors(tensors), Joiner(), []
+        # Only a fingerprint needs the digest of an update, whose tensors may lie on a GPU.
+        hashed = self._kernels.arithmetic is not None or not self._filled
         for done, (shapes, fill) in enumerate(self._parameters, 1):
-            parts = [sources[name] for name in shapes]
-            joined = torch.cat(parts) if len(parts) > 1 else parts[0]
-            digests.append([*shapes, *map(tensor_digest, fill(joined))])
-            del joined
+            stored = fill(joiner.join([sources[name] for name in shapes]))
+            if hashed:
+                digests.append([*shapes, *map(tensor_digest, stored)])
+            del stored  # It would still be held while the next parameter is read.
             progress(done / len(self._parameters))
-        self.digest = value_digest(digests)
+        self.digest, self._filled = value_digest(digests) if hashed else "", True
 
     def check(self, tensors: Mapping[str, Tensor]) -> list[str]:
         """Raises unless the tensors fill every parameter. Returns the names of those that are left over."""

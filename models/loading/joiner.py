@@ -1,0 +1,28 @@
+"""Joins the saved tensors that are fused into one parameter."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+
+class Joiner:
+    """Reuses one buffer, since touching fresh memory takes longer than the copy itself."""
+
+    def __init__(self) -> None:
+        self._buffer = torch.empty(0, device="cpu")
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Joins along the first axis. The result is valid until the next call."""
+        first = parts[0]
+        if len(parts) == 1:
+            if first.nbytes > self._buffer.nbytes:  # Beside such a tensor, it would raise the peak of memory.
+                self._buffer = self._buffer.new_empty(0)
+            return first
+        dtype = reduce(torch.promote_types, (part.dtype for part in parts))
+        size = sum(part.numel() for part in parts)
+        if len(self._buffer) < size or (self._buffer.dtype, self._buffer.device) != (dtype, first.device):
+            self._buffer = first.new_empty(size, dtype=dtype)
+        rows = sum(map(len, parts))
+        return torch.cat(list(parts), out=self._buffer[:size].view(rows, *first.shape[1:]))
