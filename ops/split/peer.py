@@ -42,6 +42,7 @@ class RemotePeer:
     def __init__(self, address: str, own: Fingerprint, api_key: str | None, timeout: float) -> None:
         self.name = address
         self.tried = asyncio.Event()  # It is set once the peer has answered, or failed to.
+        self.differs = False
         self._own = own
         self._timeout = timeout
         self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
@@ -126,6 +127,7 @@ class RemotePeer:
         else:
             self._other_requests = max(0, status.requests - len(self._calls))
             difference = self._own.difference(theirs)
+            self.differs = difference is not None
             if self._set_state(logging.INFO, "peer.connected") and difference:
                 warning = f"{difference}, so answers may differ in the last bits from one server's"
                 emit(logging.WARNING, "peer.differs", peer=self.name, error=warning)

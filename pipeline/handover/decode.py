@@ -1,6 +1,7 @@
 """The side that takes requests over: it fills its prefix cache from the sender, and runs them as its own."""
 
 import os
+import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -34,6 +35,7 @@ class DecodeSide:
     def __init__(self, core: EngineCore, fingerprint: Fingerprint) -> None:
         self.engine = Engine(core, fixed_weights=FIXED_WEIGHTS)
         self.fingerprint = fingerprint
+        self._foreign_salt = secrets.token_hex(16)
         self._core = core
         self._catalogs = ReceivedCatalogs(core.loaded.admission.catalogs)
 
@@ -50,6 +52,9 @@ class DecodeSide:
             raise InvalidRequest(mismatch)
         embeddings = tuple(await self._receive_spans(offer, link))
         config = offer.config.model_copy(update={"input_embeddings": embeddings})
+        if self.fingerprint.difference(offer.sender):
+            # Its blocks hold other bits than this engine's fingerprint promises to its own callers.
+            config = config.model_copy(update={"cache_salt": self._foreign_salt + config.cache_salt})
         catalog = await self._catalogs.get(offer.catalog_version, link) if offer.catalog_version else None
         core = self._core
         admit = partial(core.admitter.run, partial(_admit, offer, config, catalog))

@@ -1,21 +1,16 @@
 """What two engines have to share for one to go on from the other's cache."""
 
-import asyncio
-import hashlib
-import json
 import sys
 from dataclasses import dataclass, fields
 
-import torch
-
 from ...models.cache.groups import AttentionSpec, CacheSpec
 from ...models.kernels.layouts import BLOCK_LAYOUTS
-from ...models.loading.checkpoint import Checkpoint, TensorFiles, bare_name
+from ...models.loading.digest import value_digest
 from ...models.step.limits import BLOCK_TOKENS
 from ..runtime.core import EngineCore
 
 # Raise it whenever a message, a slab's layout or the meaning of an option changes.
-PROTOCOL = 1
+PROTOCOL = 2
 FIXED_WEIGHTS = "weights that peers have compared"  # What an update is refused with.
 
 # They say where a configuration came from, and not what it computes.
@@ -33,15 +28,22 @@ class Fingerprint:
     cache_layout: str
     # These two may differ, and then so may the last bits of an answer.
     kernels: str
-    instruction_level: str
+    arithmetic: str
+    instruction_level: str  # This changes nothing, unless it shows in `arithmetic`.
 
     def mismatch(self, other: "Fingerprint") -> str | None:
         """Names all that keeps the two from working together."""
-        names = [field.name for field in fields(self) if field.name not in ("kernels", "instruction_level")]
-        return self._differences(other, names + ([] if other.kernels in BLOCK_LAYOUTS else ["kernels"]))
+        free = {"arithmetic", "instruction_level"}
+        if other.kernels in BLOCK_LAYOUTS:
+            free.add("kernels")
+        # Weights are hashed as they are stored, so the same checkpoint would seem to be another.
+        if self._differences(other, ["protocol_version", "dtype", "quantize"]):
+            free.add("weights")
+        return self._differences(other, [field.name for field in fields(self) if field.name not in free])
 
     def difference(self, other: "Fingerprint") -> str | None:
-        return self._differences(other, ["kernels", "instruction_level"])
+        """Names what lets the two compute other bits."""
+        return self._differences(other, ["kernels", "arithmetic"])
 
     def _differences(self, other: "Fingerprint", names: list[str]) -> str | None:
         pairs = ((name, getattr(self, name), getattr(other, name)) for name in names)
@@ -51,22 +53,23 @@ class Fingerprint:
 
 
 async def fingerprint_of(core: EngineCore) -> Fingerprint:
-    """Reads the whole checkpoint again, off the event loop."""
     loaded, model = core.loaded, core.loaded.runner.model
     groups = (f"{model.layers_of(spec)} layers of {_describe(spec)}" for spec in model.cache_specs)
+    blocks = f"{sys.byteorder}-endian blocks of {BLOCK_TOKENS} in {model.kernels.cache_dtype}"
     config, tokenizer = loaded.checkpoint.config.to_dict(), loaded.tokenizer
     essential = {name: value for name, value in config.items() if name not in _INCIDENTAL}
     return Fingerprint(
         protocol_version=str(PROTOCOL),
-        weights=await asyncio.to_thread(_hash_weights, loaded.checkpoint),
-        configuration=_digest([essential, sorted(loaded.checkpoint.eos_token_ids)]),
-        tokenizer=await core.admitter.run(lambda _: _digest(tokenizer.backend.get_vocab()))
+        weights=model.weights.digest,
+        configuration=value_digest([essential, sorted(loaded.checkpoint.eos_token_ids)]),
+        tokenizer=await core.admitter.run(lambda _: value_digest(tokenizer.backend.get_vocab()))
         if tokenizer
         else "none",
         dtype=loaded.info.dtype,
         quantize=loaded.info.quantize or "none",
-        cache_layout="; ".join([f"{sys.byteorder}-endian blocks of {BLOCK_TOKENS}", *groups]),
+        cache_layout="; ".join([blocks, *groups]),
         kernels=loaded.info.kernels,
+        arithmetic=model.kernels.arithmetic or "none",
         instruction_level=loaded.info.instruction_level or "none",
     )
 
@@ -75,17 +78,3 @@ def _describe(spec: CacheSpec) -> str:
     if isinstance(spec, AttentionSpec):
         return f"{spec.heads.keys} x {spec.heads.size}" + (f" within {spec.window}" if spec.window else "")
     return f"{spec.floats} floats"
-
-
-def _hash_weights(checkpoint: Checkpoint) -> str:
-    """Hashes tensor by tensor, so that it does not matter how they are spread over files."""
-    digest, tensors = hashlib.sha256(), TensorFiles(checkpoint.folder)
-    for name in sorted(tensors, key=bare_name):
-        tensor = tensors[name]
-        digest.update(f"{bare_name(name)} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

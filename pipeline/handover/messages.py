@@ -95,6 +95,10 @@ class Peer(Protocol):
     def load(self) -> int | None:
         """How many requests it has, counting from each offer, or None while it accepts none."""
 
+    @property
+    def differs(self) -> bool:
+        """Whether it computes other bits than this side."""
+
     def offer(self, offer: Offer) -> AbstractAsyncContextManager[Uplink]:
         """Opens a request's link. Leaving the block aborts the request on the peer."""
 

@@ -75,8 +75,11 @@ class PrefillSide:
         # The prompt's last step gives one token anyway, and a caller's processors are code.
         if request.max_new_tokens <= 1 or request.config.logits_processors:
             self.core.submit(request, mailbox)
-        else:
-            _Handover(self, request, mailbox).begin()
+            return
+        # A stream tells its fingerprint before a peer is chosen, and any of them may come to decode.
+        if any(peer.differs for peer in self.peers):
+            mailbox.system_fingerprint = None
+        _Handover(self, request, mailbox).begin()
 
 
 class _Handover:
@@ -124,6 +127,8 @@ class _Handover:
 
     async def _decode_on(self, peer: Peer, transfer: KVTransfer) -> None:
         began = time.perf_counter()
+        if peer.differs:  # It may have connected since the request was routed.
+            self._mailbox.system_fingerprint = None
         async with peer.offer(self._offer()) as link:
             if spans := self._request.spans:
                 await send_whole(link, b"".join(span.vectors.tobytes() for span in spans))

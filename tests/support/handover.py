@@ -77,6 +77,7 @@ class LocalPeer:
         self.name = name
         self.engine = side.engine
         self.load = 0
+        self.differs = False
         self.change = lambda message: message
         self._side = side
 
@@ -119,6 +120,8 @@ async def split(model, *peer_settings, **settings):
         side = await stack.enter_async_context(
             PrefillSide.open(model, lambda _: peers, **SETTINGS | settings)
         )
+        for peer in peers:
+            peer.differs = side.fingerprint.difference(peer._side.fingerprint) is not None
         await stock(side.engine)
         yield Split(side.engine, side.totals, peers)
         for each in (side, *peers):

@@ -24,7 +24,7 @@ class Status(_message.Message):
     def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., closed: _Optional[str] = ..., unhealthy: _Optional[str] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
-    __slots__ = ("protocol_version", "weights", "configuration", "tokenizer", "dtype", "quantize", "cache_layout", "kernels", "instruction_level")
+    __slots__ = ("protocol_version", "weights", "configuration", "tokenizer", "dtype", "quantize", "cache_layout", "kernels", "instruction_level", "arithmetic")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     CONFIGURATION_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class Fingerprint(_message.Message):
     CACHE_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     INSTRUCTION_LEVEL_FIELD_NUMBER: _ClassVar[int]
+    ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
     protocol_version: str
     weights: str
     configuration: str
@@ -43,7 +44,8 @@ class Fingerprint(_message.Message):
     cache_layout: str
     kernels: str
     instruction_level: str
-    def __init__(self, protocol_version: _Optional[str] = ..., weights: _Optional[str] = ..., configuration: _Optional[str] = ..., tokenizer: _Optional[str] = ..., dtype: _Optional[str] = ..., quantize: _Optional[str] = ..., cache_layout: _Optional[str] = ..., kernels: _Optional[str] = ..., instruction_level: _Optional[str] = ...) -> None: ...
+    arithmetic: str
+    def __init__(self, protocol_version: _Optional[str] = ..., weights: _Optional[str] = ..., configuration: _Optional[str] = ..., tokenizer: _Optional[str] = ..., dtype: _Optional[str] = ..., quantize: _Optional[str] = ..., cache_layout: _Optional[str] = ..., kernels: _Optional[str] = ..., instruction_level: _Optional[str] = ..., arithmetic: _Optional[str] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
     __slots__ = ("offer", "piece")

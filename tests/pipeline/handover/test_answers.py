@@ -136,6 +136,32 @@ async def test_another_kernel_set_gets_the_same_keys_and_values(tiny, kernels, d
     torch.testing.assert_close(handed.hidden_states, own.hidden_states, rtol=0, atol=tolerance)
 
 
+async def test_another_instruction_level_is_no_difference(tiny):
+    async with (
+        DecodeSide.open(tiny, **SETTINGS) as best,
+        DecodeSide.open(tiny, **SETTINGS, instruction_level="portable") as portable,
+    ):
+        assert best.fingerprint.mismatch(portable.fingerprint) is None
+        assert best.fingerprint.difference(portable.fingerprint) is None
+
+
+@pytest.mark.parametrize("peer_kernels", ["native", "reference"])
+async def test_a_result_has_a_fingerprint_only_if_the_peer_computes_the_same(tiny, peer_kernels):
+    async with split(tiny, {"kernels": peer_kernels}) as both:
+        result = await both.engine.generate(random_tokens(33), **SHORT)
+        assert both.engine.info.system_fingerprint
+        assert result.system_fingerprint == both.peers[0].engine.info.system_fingerprint
+
+
+async def test_blocks_of_another_arithmetic_serve_only_requests_that_were_handed_over(tiny):
+    prompt = random_tokens(33)
+    async with split(tiny, {}, kernels="reference") as both:
+        for _ in range(2):
+            await both.engine.generate(prompt, **SHORT)
+        assert (both.totals.sent_blocks, both.totals.spared_blocks) == (2, 2)
+        assert (await both.peers[0].engine.generate(prompt, **SHORT)).usage.cached_tokens == 0
+
+
 async def test_a_mismatch_is_named(tiny, tmp_path):
     async def fingerprint(model, **settings):
         async with DecodeSide.open(model, **SETTINGS | settings) as side:
@@ -149,8 +175,8 @@ async def test_a_mismatch_is_named(tiny, tmp_path):
         "weights": await fingerprint(other("weights", seed=1)),
         "configuration": await fingerprint(other("epsilon", rms_norm_eps=0.1)),
         "tokenizer": await fingerprint(other("mute", tokenizer=False)),
-        "dtype": await fingerprint(tiny, dtype="bfloat16"),
-        "dtype quantize": await fingerprint(tiny, dtype="bfloat16", quantize="int8"),
+        "dtype cache_layout": await fingerprint(tiny, dtype="bfloat16"),
+        "dtype quantize cache_layout": await fingerprint(tiny, dtype="bfloat16", quantize="int8"),
         "weights configuration cache_layout": await fingerprint(other("deep", num_hidden_layers=3)),
     }.items():
         assert [word for word in own.mismatch(theirs).split() if hasattr(own, word)] == names.split()
