@@ -115,5 +115,6 @@ async def test_a_host_with_structlog_gets_the_events_there_with_content_if_it_as
         structlog.reset_defaults()
     ready, finished = (each for each in capture.entries if each["log_level"] == "info")
     assert (ready["event"], ready["kernels"], ready["kv_cache_tokens"]) == ("engine.ready", "native", 160)
+    assert ready["system_fingerprint"] == result.system_fingerprint is not None
     assert (finished["prompt"], finished["outputs"]) == (PROMPT, [result.sequences[0].text])
     assert not events("")

@@ -62,6 +62,8 @@ async def test_bad_lines_get_errors_and_the_others_the_engines_answers(engine, f
     ] == [(2 * at + 1, name, status, status != 200) for at, (_, name, status) in enumerate(cases)]
     assert (counts.total, counts.succeeded, counts.failed) == (9, 2, 7)
     assert counts.first_failure.startswith("line 3: the line is not JSON")
+    fingerprints = {written[at]["response"]["body"]["system_fingerprint"] for at in (0, -1)}
+    assert fingerprints == {engine.info.system_fingerprint}
     first, last = (written[at]["response"]["body"]["choices"][0] for at in (0, -1))
     assert first["text"] == (await engine.generate("Line 0", seed=0, max_new_tokens=6)).sequences[0].text
     assert (

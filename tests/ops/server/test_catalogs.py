@@ -40,6 +40,7 @@ async def test_a_catalog_that_is_put_is_listed_searched_and_deleted(engine, opti
     assert streamed == items
     versions = {(each["catalog_version"], each["weights_version"]) for each in [whole, *chunks]}
     assert versions == {(put["version"], 0)}
+    assert {each["system_fingerprint"] for each in [whole, *chunks]} == {engine.info.system_fingerprint}
 
     assert [(await client.delete(ROUTE, headers=ADMIN)).status_code for _ in range(2)] == [200, 404]
     assert (await client.post("/v1/completions", json=request)).status_code == 400
