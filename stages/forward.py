@@ -1,8 +1,7 @@
 """The third stage queues the model on the compute stream."""
 
+import asyncio
 from collections.abc import Sequence
-
-import anyio
 
 from ..models.devices.interface import Device
 from ..models.kernels.interface import Forward as ModelForward
@@ -14,14 +13,14 @@ class Forward:
     def __init__(self, device: Device, models: Sequence[ModelForward]) -> None:
         self._device = device
         self._models = models
-        self._sample_queued: anyio.Event | None = None
+        self._sample_queued: asyncio.Event | None = None
 
     async def __call__(self, staged: Staged) -> Forwarded:
         # This forward reads the previous step's tokens and overwrites its logits. Only the order of the
         # compute stream puts it behind that step's sample, so the sample has to be in the queue first.
-        if self._sample_queued and not self._sample_queued.is_set():
+        if self._sample_queued:
             await self._sample_queued.wait()
-        self._sample_queued = anyio.Event()
+        self._sample_queued = asyncio.Event()
 
         def forward() -> ForwardOutputs:
             return self._models[staged.plan.model](staged.batch)

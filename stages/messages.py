@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -30,7 +31,7 @@ class Staged:
 class Forwarded:
     plan: Plan
     outputs: Fence[ForwardOutputs]
-    sample_queued: anyio.Event  # The next forward waits for it.
+    sample_queued: asyncio.Event  # The next forward waits for it.
 
 
 @dataclass(frozen=True, slots=True)

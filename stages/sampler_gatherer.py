@@ -2,12 +2,11 @@
 
 from ..models.devices.interface import Device
 from ..models.execution.runner import Runner
-from ..models.step.records import DRAW, DRAW_WORDS
+from ..models.step.records import DRAW_WORDS
 from .messages import Forwarded, Sampled
 from .processors.tensors import ProcessedLogits
 from .step.buffers import StagingBuffers
 from .step.device_step import DeviceStep
-from .step.output import StepOutput
 
 
 class SamplerGatherer:
@@ -21,8 +20,8 @@ class SamplerGatherer:
     async def __call__(self, forwarded: Forwarded) -> Sampled:
         plan, previous = forwarded.plan, self._previous
         buffers = self._buffers.of_step(plan.number)
-        output = StepOutput.within(buffers.output.host, plan.sampling.count)
-        plan.sampling.write_draws(buffers.draws.host.view(DRAW))
+        output = buffers.step_output(plan.sampling.count)
+        plan.sampling.write_draws(buffers.host_draws)
         uploaded = self._device.upload(buffers.draws, plan.sampling.count * DRAW_WORDS)
 
         # Processors advance on the host. This step's forward is queued, so the wait idles nothing.

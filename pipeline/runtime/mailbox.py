@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +10,9 @@ from numpy.typing import NDArray
 from ...models.errors import HeadraceError
 from ...stages.requests.errors import RequestFailed
 from ...stages.requests.request import AdmittedRequest, Delta, FinishReason, Token
-from ..results import Result, Sequence, Update, Usage
+from ..results import Result, Update, Usage
 from ..telemetry.timings import Stopwatch
+from .transcript import Transcript
 
 
 class Aborted(RequestFailed):
@@ -52,9 +52,12 @@ class Mailbox:
         self._stopwatch = stopwatch
         self._on_release = on_release
         self._abort: Callable[[], object] | None = None
-        self._outputs: list[list[Delta]] = [[] for _ in range(config.num_return_sequences)]
+        self._outputs = [
+            Transcript(index, top_logprobs=config.top_logprobs > 0)
+            for index in range(config.num_return_sequences)
+        ]
         self._unfinished = len(self._outputs)
-        self._unread: dict[int, int] = {}  # Where each sequence's unread deltas start, the oldest first.
+        self._unread: dict[int, Transcript] = {}  # The sequences that have unread deltas, the oldest first.
         self._scores: list[Token] = []
         self._cached_tokens = 0
         self._changed = asyncio.Event()
@@ -83,8 +86,8 @@ class Mailbox:
         self._unfinished = sequences
 
     def add_delta(self, index: int, delta: Delta) -> None:
-        self._unread.setdefault(index, len(self._outputs[index]))
-        self._outputs[index].append(delta)
+        output = self._unread[index] = self._outputs[index]
+        output.add(delta)
         if delta.finish:
             self._unfinished -= 1
         if delta.token:
@@ -112,21 +115,17 @@ class Mailbox:
                 return None
             self._changed.clear()
             await self._changed.wait()
-        return self._take(next(iter(self._unread)))
+        return self._unread.pop(next(iter(self._unread))).take_update()
 
     def unread_updates(self) -> list[Update]:
-        return [self._take(index) for index in list(self._unread)]
-
-    def _take(self, index: int) -> Update:
-        return Update(**self._fields(index, self._unread.pop(index)))
+        return [self._unread.pop(index).take_update() for index in list(self._unread)]
 
     async def result(self) -> Result:
         await self._ended.wait()
         self._raise_error()
-        sequences = [Sequence(**self._fields(index, 0)) for index in range(len(self._outputs))]
         return Result(
             request_id=self.request_id,
-            sequences=sequences,
+            sequences=[output.whole() for output in self._outputs],
             usage=self.usage(),
             catalog_version=self.catalog_version,
             hidden_states=self.hidden_states,
@@ -150,32 +149,16 @@ class Mailbox:
         return self._config.prompt_logprobs and len(self._scores) >= len(self.prompt) - 1
 
     def usage(self) -> Usage:
-        tokens = sum(1 for output in self._outputs for each in output if each.token)
+        tokens = sum(output.length for output in self._outputs)
         return Usage(prompt_tokens=len(self.prompt), cached_tokens=self._cached_tokens, output_tokens=tokens)
 
     def finish_reason(self) -> FinishReason:
         """Why the request as a whole has finished: `length` if any of its sequences was cut short."""
-        finishes = (output[-1].finish for output in self._outputs)
+        finishes = (output.finish for output in self._outputs)
         return "length" if any(each and each.finish_reason == "length" for each in finishes) else "stop"
 
     def texts(self) -> list[str]:
-        return ["".join(each.text for each in output) for output in self._outputs]
-
-    def _fields(self, index: int, start: int) -> dict[str, Any]:
-        deltas = self._outputs[index][start:]
-        tokens, finish = [each.token for each in deltas if each.token], deltas[-1].finish
-        top = [dict(token.top_logprobs) for token in tokens if self._config.top_logprobs]
-        return {
-            "index": index,
-            "text": "".join(each.text for each in deltas),
-            "token_ids": [token.id for token in tokens],
-            "logprobs": [token.logprob for token in tokens],
-            "top_logprobs": top if self._config.top_logprobs else None,
-            "finish_reason": finish and finish.finish_reason,
-            "stop_reason": finish and finish.stop_reason,
-            "items": [each.item for each in deltas if each.item],
-            "score": finish and finish.score,
-        }
+        return [output.text for output in self._outputs]
 
     def _end(self) -> None:
         self._stopwatch.stop()

@@ -1,14 +1,14 @@
 """The five stages, joined by bounded queues."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
 
 import anyio
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
+from ...stages.channel import Channel
 from ...stages.decoding.plain import PLAIN
 from ...stages.decoding.registry import decoding_for
 from ...stages.decoding.speculative import SPECULATIVE
@@ -34,17 +34,14 @@ Stage = Callable[[Any], Awaitable[Any]]
 
 
 async def pump(
-    work: Callable[[In], Awaitable[Out]],
-    inbox: MemoryObjectReceiveStream[In],
-    outbox: MemoryObjectSendStream[Out],
-    meter: StageMeter,
+    work: Callable[[In], Awaitable[Out]], inbox: Channel[In], outbox: Channel[Out], meter: StageMeter
 ) -> None:
     """A stage's loop. The outbox has room for every step in flight, so a send never has to wait."""
     # The last outbox is the first to be closed, so a stage may also find that the one behind it has ended.
-    with inbox, outbox, suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+    with closing(inbox), closing(outbox), suppress(anyio.ClosedResourceError):
         async for message in inbox:
             started = meter.now()
-            outbox.send_nowait(await work(message))
+            outbox.send(await work(message))
             meter.record(started)
 
 
@@ -79,22 +76,22 @@ class Pipeline:
         # One more is for a drain.
         sizes = {"scheduler": settings.steps_in_flight + 4 * settings.max_requests + 1}
         sizes |= dict.fromkeys(self.stages, settings.steps_in_flight)
-        self._queues = {name: anyio.create_memory_object_stream[Any](size) for name, size in sizes.items()}
+        self._inboxes = {name: Channel[Any](size) for name, size in sizes.items()}
         self._meters = {
             name: device.trace.meter(name) if isinstance(device, TracedDevice) else StageMeter()
             for name in sizes
         }
 
     def send(self, message: Command) -> None:
-        self._queues["scheduler"][0].send_nowait(message)
+        self._inboxes["scheduler"].send(message)
 
     async def run(self) -> None:
         """Runs until it is closed, or a stage raises."""
-        senders = [sender for sender, _ in self._queues.values()]
-        outboxes = dict(zip(self._queues, senders[1:] + senders[:1], strict=True))
+        inboxes = list(self._inboxes.values())
+        outboxes = dict(zip(self._inboxes, inboxes[1:] + inboxes[:1], strict=True))
 
-        def ends(name: str) -> tuple[MemoryObjectReceiveStream[Any], MemoryObjectSendStream[Any], StageMeter]:
-            return self._queues[name][1], outboxes[name], self._meters[name]
+        def ends(name: str) -> tuple[Channel[Any], Channel[Any], StageMeter]:
+            return self._inboxes[name], outboxes[name], self._meters[name]
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(run_scheduler, self.scheduler, *ends("scheduler"), name="headrace scheduler")
@@ -103,7 +100,7 @@ class Pipeline:
 
     def close(self) -> None:
         """Ends the scheduler, and so each stage behind it, once the steps in flight have passed."""
-        self._queues["scheduler"][0].close()
+        self._inboxes["scheduler"].close()
 
     def stats(self) -> Stats:
         pools = self.scheduler.cache.pools
@@ -121,7 +118,7 @@ class Pipeline:
             stages={
                 name: StageStats(
                     steps=meter.steps,
-                    queued=self._queues[name][1].statistics().current_buffer_used,
+                    queued=self._inboxes[name].queued,
                     seconds=meter.seconds,
                 )
                 for name, meter in self._meters.items()

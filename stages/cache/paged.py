@@ -60,22 +60,30 @@ class _TablePrefix:
 
 
 class PagedTable:
-    __slots__ = ("_blocks", "_group", "_length", "_prefix")
+    __slots__ = ("_blocks", "_group", "_length", "_open", "_prefix", "_row_table")
 
     def __init__(self, group: PagedCache, prefix: _TablePrefix, blocks: list[int], length: int) -> None:
         self._group = group
         self._prefix = prefix
         self._blocks = blocks  # These follow the prefix.
         self._length = length
+        # Most rows stay within the block where the last one ended, and so have the same table.
+        self._open = range(0)  # That block's positions, while no sibling holds it.
+        self._row_table: tuple[int, ...] = ()
 
     def chunk_end(self, start: int, end: int) -> int:
         return end
 
     def fits(self, start: int, end: int) -> bool:
+        if start in self._open and end <= self._open.stop:
+            return True
         copies = 1 if self._needs_copy(start) else 0
         return self._missing_blocks(end) + copies <= self._group.pool.free
 
     def extend(self, cache_ops: CacheOps, start: int, end: int) -> tuple[int, ...]:
+        self._length = end
+        if start in self._open and end <= self._open.stop:
+            return self._row_table
         pool, blocks, first = self._group.pool, self._blocks, len(self._prefix.blocks)
         if self._needs_copy(start):
             index = start // BLOCK_TOKENS - first
@@ -85,19 +93,23 @@ class PagedTable:
             pool.release([source])  # Others hold it still, so nothing is freed.
         if missing := self._missing_blocks(end):
             blocks += pool.allocate(missing)
-        self._length = end
-        return (*self._prefix.blocks, *blocks[: blocks_for(end) - first])
+        count = blocks_for(end)
+        self._open = range((count - 1) * BLOCK_TOKENS, count * BLOCK_TOKENS)
+        self._row_table = (*self._prefix.blocks, *blocks[: count - first])
+        return self._row_table
 
     def blocks(self) -> tuple[int, ...]:
         return *self._prefix.blocks, *self._blocks
 
     def trim(self, cache_ops: CacheOps, position: int) -> None:
+        if not self._group.window:
+            return
         pool, blocks, first = self._group.pool, self._blocks, len(self._prefix.blocks)
         passed = self._group.first_visible_block(position) - first
         if passed > 0:
             cache_ops.frees.append((pool, blocks[:passed]))
             self._prefix = _TablePrefix((0,) * (first + passed), held=False)
-            self._blocks = blocks[passed:]
+            self._blocks, self._open = blocks[passed:], range(0)
 
     def publish(self, index: int, block_hash: bytes) -> None:
         if index >= len(self._prefix.blocks):
@@ -113,6 +125,7 @@ class PagedTable:
             self._prefix = _TablePrefix(tuple(self._blocks[:full]), held=True)
             self._blocks = self._blocks[full:]
         self._prefix.users += 1
+        self._open = range(0)
         self._group.pool.hold(self._blocks)
         return PagedTable(self._group, self._prefix, self._blocks.copy(), self._length)
 

@@ -29,17 +29,19 @@ class Sequence:
     def plan_row(self, step: PlanBuilder, drafts: Iterable[int] = ()) -> bool:
         """Adds a row, if there is room, and returns whether it has caught up. Drafts stay uncomputed."""
         assert self.tables
-        start, end = self.computed, min(self.planned, self.computed + step.token_budget)
+        start, settled, planned = self.computed, len(self.output), self.planned
+        end = min(planned, start + step.token_budget)
         token_ids = self.output[start:end]
-        if end > len(self.output):  # The last token is still on the device, where the forward will find it.
+        if end > settled:  # The last token is still on the device, where the forward will find it.
             token_ids.append(~self.last_sample)
         prompt = len(self.request.prompt)
         if end == start or not step.add_row(self.tables, prompt + start, (*token_ids, *drafts)):
             return False
         self.computed = end
-        self._publish()
+        if start < settled:  # Otherwise the row's token is not known yet, and fills no block.
+            self._publish()
         self.tables.trim(step.cache_ops, prompt + end)
-        return end == self.planned
+        return end == planned
 
     def plan_draw(self, step: PlanBuilder, logit_row: int | None = None) -> Draw:
         """Draws the next token from this logit row, or else from the step's last token."""

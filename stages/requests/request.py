@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
+class Token(NamedTuple):
     id: int
     logprob: float
     top_logprobs: Mapping[int, float]

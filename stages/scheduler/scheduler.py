@@ -120,10 +120,11 @@ class Scheduler:
 
     def _continue_running(self, step: PlanBuilder) -> None:
         jobs = self.queues.running.values()
-        wanted = [job.rows_wanted() for job in jobs]
-        if newcomers := min(len(self.queues.waiting), self._limits.rows - len(jobs)):
-            wanted.append(newcomers)
-        for job, rows in zip(jobs, _fair_shares(wanted, self._limits.rows), strict=False):
+        newcomers = min(len(self.queues.waiting), self._limits.rows - len(jobs))
+        shares = [len(job.planner.sequences) for job in jobs]
+        if sum(shares) + newcomers > self._limits.rows:
+            shares = _fair_shares([*(job.rows_wanted() for job in jobs), newcomers], self._limits.rows)
+        for job, rows in zip(jobs, shares, strict=False):
             job.plan(step, rows)
 
     def _start_waiting(self, step: PlanBuilder) -> None:
@@ -153,8 +154,6 @@ class Scheduler:
 
 def _fair_shares(wanted: list[int], rows: int) -> list[int]:
     """Gives narrow requests all their rows, and splits the rest among the wide ones."""
-    if sum(wanted) <= rows:
-        return wanted
     shares = wanted.copy()
     for served, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
         shares[index] = min(wanted[index], rows // (len(wanted) - served))

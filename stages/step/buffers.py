@@ -5,8 +5,8 @@ import math
 from ...models.devices.interface import Device
 from ...models.step.batch import batch_words
 from ...models.step.limits import StepLimits
-from ...models.step.records import DRAW_WORDS, SAMPLE_WORDS
-from .output import output_capacity
+from ...models.step.records import DRAW, DRAW_WORDS, SAMPLE, SAMPLE_WORDS
+from .output import StepOutput, output_capacity
 
 
 class BufferSet:
@@ -14,8 +14,14 @@ class BufferSet:
         self.batch = device.buffer(input_words)
         self.draws = device.buffer(samples * DRAW_WORDS)
         self.output = device.buffer(samples * SAMPLE_WORDS)
+        self.host_draws = self.draws.host.view(DRAW)
+        self.host_samples = self.output.host.view(SAMPLE)
         self.device_draws = self.draws.device.view(-1, DRAW_WORDS)
         self.device_samples = self.output.device.view(-1, SAMPLE_WORDS)
+
+    def step_output(self, samples: int) -> StepOutput:
+        """The host's side of the output of a step with so many samples."""
+        return StepOutput(self.host_samples[:samples], self.output.host[samples * SAMPLE_WORDS :])
 
 
 class StagingBuffers:

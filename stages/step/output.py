@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...models.step.limits import MAX_SEQUENCES, StepLimits
-from ...models.step.records import SAMPLE, SAMPLE_WORDS
+from ...models.step.records import SAMPLE_WORDS
 from ..requests.request import Token
 
 
@@ -25,7 +26,7 @@ class Section:
         return slice(self.start, self.start + self.count * self.dtype.itemsize // 4)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class StepOutput:
     """The host's side of the buffer. It is valid once the step has been downloaded."""
 
@@ -33,10 +34,19 @@ class StepOutput:
     sections: NDArray[np.int32]
     faults: dict[int, BaseException] = field(default_factory=dict)  # What processors raised, by sample.
 
-    @classmethod
-    def within(cls, words: NDArray[np.int32], samples: int) -> "StepOutput":
-        end = samples * SAMPLE_WORDS
-        return cls(words[:end].view(SAMPLE), words[end:])
+    @cached_property
+    def token_ids(self) -> list[int]:
+        """Each sample's token. One conversion for the step is far quicker than one for each request."""
+        return list(self.samples["token"].tolist())
+
+    @cached_property
+    def logprobs(self) -> list[float]:
+        return list(self.samples["logprob"].tolist())
+
+    def token(self, sample: int, top: int) -> Token:
+        """Reads a sample, with its `top` likeliest tokens."""
+        likeliest = _likeliest(self.samples[sample], top) if top else {}
+        return Token(self.token_ids[sample], self.logprobs[sample], likeliest)
 
     def read(self, section: Section) -> NDArray[Any]:
         return self.sections[section.words].view(section.dtype)
@@ -54,12 +64,10 @@ def output_capacity(limits: StepLimits) -> int:
 
 def read_tokens(samples: NDArray[np.void], top: int) -> list[Token]:
     """Reads SAMPLE records, each with its `top` likeliest tokens."""
-    return [
-        Token(token, logprob, _likeliest(top_tokens[:top], top_logprobs[:top]) if top else {})
-        for token, logprob, top_tokens, top_logprobs in samples.tolist()
-    ]
+    records = zip(samples["token"].tolist(), samples["logprob"].tolist(), samples, strict=True)
+    return [Token(token, logprob, _likeliest(each, top) if top else {}) for token, logprob, each in records]
 
 
-def _likeliest(tokens: NDArray[np.int32], logprobs: NDArray[np.float32]) -> dict[int, float]:
-    pairs = zip(tokens.tolist(), logprobs.tolist(), strict=True)
+def _likeliest(sample: np.void, top: int) -> dict[int, float]:
+    pairs = zip(sample["top_tokens"][:top].tolist(), sample["top_logprobs"][:top].tolist(), strict=True)
     return {token: logprob for token, logprob in pairs if logprob > -math.inf}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ....models.repeatable import power
 from ...requests.errors import processor_fault
 from ...requests.request import Request, Token
-from ...step.output import StepOutput, read_tokens
+from ...step.output import StepOutput
 from ..sequence_output import SequenceOutput, no_token
 from .messages import ROOT, Beam, BeamSlice, NextRound
 
@@ -53,7 +53,7 @@ class BeamOutput:
         return {ROOT: SequenceOutput.start(self._request, text=bool(self._request.config.stop))}
 
     def _collect(self, sampling: BeamSlice, output: StepOutput) -> None:
-        greedy = read_tokens(output.samples[sampling.samples], self._request.config.top_logprobs)
+        greedy = [output.token(draw.sample, self._request.config.top_logprobs) for draw in sampling.draws]
         candidates = output.read(sampling.candidates)
         if any(math.isnan(token.logprob) for token in greedy) or not candidates["total"][0] < math.inf:
             raise no_token(self._request)

@@ -7,7 +7,7 @@ from ...processors.interface import NothingLeft
 from ...requests.errors import processor_fault
 from ...requests.request import Delta, Finish, Request, Token
 from ...step.heads.sampling import Sampling
-from ...step.output import StepOutput, read_tokens
+from ...step.output import StepOutput
 from ..sequence_output import SequenceOutput, no_token
 from .planner import Drawn
 
@@ -18,14 +18,14 @@ class PlainOutput:
 
     def process(self, sampling: Sampling, output: StepOutput) -> Drawn:
         request, sequences = self._request, self._unfinished
-        tokens = read_tokens(output.samples[sampling.samples], request.config.top_logprobs)
         drawn, finished, delivered = [], [], 0
-        for index, draw in sampling.valid_draws([token.id for token in tokens]):
+        for draw in sampling.valid_draws(output.token_ids):
             if draw.sequence not in sequences:
                 continue  # It was computed past a stop.
-            delta = self._delta(sequences[draw.sequence], tokens[index], output.faults.get(draw.sample))
+            token = output.token(draw.sample, request.config.top_logprobs)
+            delta = self._delta(sequences[draw.sequence], token, output.faults.get(draw.sample))
             request.recipient.add_delta(draw.sequence, delta)
-            drawn.append((draw.sequence, tokens[index].id))
+            drawn.append((draw.sequence, token.id))
             if delta.token:
                 delivered += 1
             if delta.finish:

@@ -36,8 +36,8 @@ class PlainSampler(Sampler[Sampling]):
 
     def advance(self, sampling: Sampling, token_ids: list[int]) -> None:
         request = self.request
-        for index, draw in sampling.valid_draws(token_ids):
-            token = token_ids[index]
+        for draw in sampling.valid_draws(token_ids):
+            token = token_ids[draw.sample]
             if token not in request.stop_token_ids and draw.position + 1 < request.max_new_tokens:
                 self._states[draw.sequence] = self._after(self._states_of(draw.sequence), token)
 

@@ -69,7 +69,7 @@ class _ProposalOutput:
 
     def process(self, sampling: Sampling, output: StepOutput) -> Proposed:
         (draw,) = sampling.draws
-        token = int(output.samples["token"][draw.sample])
+        token = output.token_ids[draw.sample]
         return Proposed(request=sampling.request, sequence=draw.sequence, token=token)
 
 

@@ -11,13 +11,13 @@ from ...step.heads.sampling import Draw, Sampling
 class Verification(Sampling):
     drafts: Sequence[int | None]  # For each draw, the draft that it follows, if any.
 
-    def valid_draws(self, token_ids: Sequence[int]) -> Iterator[tuple[int, Draw]]:
+    def valid_draws(self, token_ids: Sequence[int]) -> Iterator[Draw]:
         """A draw after a draft counts if the draw before it counted, and gave that draft."""
         valid = True
-        for index, draft in enumerate(self.drafts):
-            valid = draft is None or (valid and draft == token_ids[index - 1])
+        for draw, draft in zip(self.draws, self.drafts, strict=True):
+            valid = draft is None or (valid and draft == token_ids[draw.sample - 1])
             if valid:
-                yield index, self.draws[index]
+                yield draw
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -44,9 +44,9 @@ class Sampling:
     def samples(self) -> slice:
         return slice(self.draws[0].sample, self.draws[-1].sample + 1)
 
-    def valid_draws(self, token_ids: Sequence[int]) -> Iterable[tuple[int, Draw]]:
-        """Given each draw's token, the draws that count, with their indices."""
-        return enumerate(self.draws)
+    def valid_draws(self, token_ids: Sequence[int]) -> Iterable[Draw]:
+        """The draws that count, given the token of each of the step's samples."""
+        return self.draws
 
 
 S = TypeVar("S", bound=Sampling, contravariant=True)
@@ -74,7 +74,7 @@ class Sampler(Generic[S]):
         """May go on from the request's samples, on the device."""
 
     def advance(self, sampling: S, token_ids: list[int]) -> None:
-        """Takes the tokens of the step before."""
+        """Takes the token of each sample of the step before."""
 
 
 class OutputProcessor(Protocol[S]):
@@ -115,10 +115,9 @@ class SamplingHead:
             sampler.after_draws(sampling, step)
 
     def advance(self, output: StepOutput) -> None:
-        token_ids = output.samples["token"].tolist()
         for sampling, sampler, _ in self.requests:
             if sampler.needs_tokens:
-                sampler.advance(sampling, token_ids[sampling.samples])
+                sampler.advance(sampling, output.token_ids)
 
     def deliver(self, output: StepOutput) -> Iterable[Outcome]:
         for sampling, _, processor in self.requests:
