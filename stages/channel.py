@@ -19,7 +19,7 @@ class Channel(Generic[T]):
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._messages: deque[T] = deque()
-        self._changed = asyncio.Event()
+        self._reader: asyncio.Future[None] | None = None  # What the reader last waited for.
         self._closed = False
 
     @property
@@ -33,11 +33,11 @@ class Channel(Generic[T]):
         if len(self._messages) == self._capacity:
             raise asyncio.QueueFull
         self._messages.append(message)
-        self._changed.set()
+        self._wake()
 
     def close(self) -> None:
         self._closed = True
-        self._changed.set()
+        self._wake()
 
     def __aiter__(self) -> Self:
         return self
@@ -46,6 +46,10 @@ class Channel(Generic[T]):
         while not self._messages:
             if self._closed:
                 raise StopAsyncIteration
-            self._changed.clear()
-            await self._changed.wait()
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
         return self._messages.popleft()
+
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)

@@ -80,7 +80,8 @@ class Scheduler:
         self.queues.settle(settled.number)
         for outcome in settled.outcomes:
             if job := self.queues.find(outcome.request):
-                self.queues.free(job, job.planner.settle(outcome))
+                if frees := job.planner.settle(outcome):
+                    self.queues.free(job, frees)
                 self.totals.output_tokens += outcome.output_tokens
                 self.totals.accepted_tokens += outcome.accepted_tokens
                 if not job.planner.sequences:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,11 +37,11 @@ class StepOutput:
     @cached_property
     def token_ids(self) -> list[int]:
         """Each sample's token. One conversion for the step is far quicker than one for each request."""
-        return list(self.samples["token"].tolist())
+        return cast(list[int], self.samples["token"].tolist())
 
     @cached_property
     def logprobs(self) -> list[float]:
-        return list(self.samples["logprob"].tolist())
+        return cast(list[float], self.samples["logprob"].tolist())
 
     def token(self, sample: int, top: int) -> Token:
         """Reads a sample, with its `top` likeliest tokens."""
