@@ -48,6 +48,7 @@ class Attention:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     group: int = 0  # The decoder sets this to the index of the layer's cache group.
+    last: bool = False  # The decoder sets this too. Only the rows that `narrow` keeps need an output then.
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:

@@ -14,7 +14,7 @@ from ..stages.requests.validated import Integer, Validated
 
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 KernelsName = Literal["auto", "native", "triton", "reference"]
-LevelName = Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"]
+LevelName = Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon", "portable"]
 Defaults = Literal["checkpoint", "neutral"]
 Positive = Annotated[Integer, Field(ge=1)]
 if TYPE_CHECKING:
@@ -35,6 +35,9 @@ class Settings(Validated):
     quantize: Literal["int8"] | None = Field(default=None, description="Store the weights in this format.")
     kernels: KernelsName = Field(default="auto", description="Auto is Triton on CUDA and native on the CPU.")
     instruction_level: LevelName = Field(default="auto", description="The native kernels' instruction set.")
+    fixed_point: StrictBool = Field(
+        default=True, description="Let the native kernels round to 16 bits. Without, they compute in float32."
+    )
     threads: Annotated[Positive, Field(le=1024)] | None = Field(
         default=None, description="How many threads compute. Default: the cores that the process may use."
     )
@@ -79,9 +82,16 @@ class Settings(Validated):
     log_content: StrictBool = Field(default=False, description="Put prompts and outputs in the log.")
 
     @property
+    def native_setting(self) -> str | None:
+        """Names a setting that was given, and that only the native kernels have."""
+        if self.instruction_level != "auto":
+            return "instruction_level"
+        return None if self.fixed_point else "fixed_point"
+
+    @property
     def asks_for_native(self) -> bool:
         """Whether `device="auto"` has to be the CPU, even beside a GPU."""
-        return self.kernels == "native" or self.instruction_level != "auto"
+        return self.kernels == "native" or self.native_setting is not None
 
     @field_validator("device")
     @classmethod
@@ -108,6 +118,7 @@ class SettingsKeywords(TypedDict, total=False):
     quantize: Literal["int8"] | None
     kernels: KernelsName
     instruction_level: LevelName
+    fixed_point: bool
     threads: int | None
     kv_cache_tokens: int | None
     memory_share: float

@@ -15,5 +15,7 @@ class ModelInputGatherer:
     async def __call__(self, plan: Plan) -> Staged:
         buffer = self._buffers.of_step(plan.number).batch
         previous = self._buffers.of_step(plan.number - 1).device_samples
-        batch, words = write_batch(buffer, plan.rows, plan.logit_tokens, plan.copies, previous)
+        batch, words = write_batch(
+            buffer, plan.rows, plan.logit_tokens, plan.copies, previous, reads_hidden=plan.reads_hidden
+        )
         return Staged(plan, batch, self._device.upload(buffer, words))

@@ -43,7 +43,10 @@ class Decoder(ABC):
             raise LoadError("the model's configuration has no layers")
         # Layers of the same spec form a cache group.
         self.cache_specs: list[CacheSpec] = list(dict.fromkeys(layer.spec for layer in self.layers))
-        self.layers = [layer.in_group(self.cache_specs.index(layer.spec)) for layer in self.layers]
+        self.layers = [
+            layer.placed(self.cache_specs.index(layer.spec), last=place == len(self.layers))
+            for place, layer in enumerate(self.layers, 1)
+        ]
         self.head = self.declare_head(config)
 
     @abstractmethod
@@ -71,12 +74,15 @@ class Decoder(ABC):
         return self.kernels.embed(batch, self.embedding, self.position_embedding, self.embedding_scale), None
 
     def forward(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        """Returns the final hidden states, [tokens, hidden]. It calls only kernels, so it can be recorded."""
+        """Returns the narrowed rows' final hidden states. It calls only kernels, so it can be recorded."""
         k = self.kernels
         residual, x = self.embed(batch)
         by_layer = [iter(cache) for cache in caches]
         for layer in self.layers:
-            x = layer.forward(k, residual, x, next(by_layer[layer.mixer.core.group]), batch)
+            mixed = layer.mix(k, residual, x, next(by_layer[layer.mixer.core.group]), batch)
+            if layer is self.layers[-1]:
+                residual, mixed = k.narrow(residual, batch), k.narrow(mixed, batch)
+            x = layer.finish(k, residual, mixed)
         return k.add_norm(residual, x, self.final_norm)
 
 

@@ -18,9 +18,9 @@ class SelfAttention:
     out: Matrix
     gate: Matrix | None = None  # Its sigmoid multiplies the heads' outputs.
 
-    def forward(self, k: Kernels, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def mix(self, k: Kernels, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         mixed = k.attention(k.linear(x, self.qkv), self.core, cache, batch)
-        return k.linear(k.gate(mixed, k.linear(x, self.gate)) if self.gate else mixed, self.out)
+        return k.gate(mixed, k.linear(x, self.gate)) if self.gate else mixed
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,8 +29,8 @@ class DeltaNet:
     core: DeltaRule
     out: Matrix
 
-    def forward(self, k: Kernels, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        return k.linear(k.delta_rule(k.linear(x, self.in_proj), self.core, cache, batch), self.out)
+    def mix(self, k: Kernels, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        return k.delta_rule(k.linear(x, self.in_proj), self.core, cache, batch)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,14 +71,19 @@ class Layer:
             return AttentionSpec(core.heads, core.window)
         return RecurrentSpec(core.state_floats)
 
-    def in_group(self, group: int) -> Self:
-        """Returns the same layer, set to read that cache group's tables."""
-        mixer = replace(self.mixer, core=replace(self.mixer.core, group=group))  # type: ignore[arg-type]
-        return replace(self, mixer=mixer)
+    def placed(self, group: int, last: bool) -> Self:
+        """Returns the same layer, set to read that cache group's tables, and told if it is the last."""
+        core = replace(self.mixer.core, group=group)
+        core = replace(core, last=last) if isinstance(core, Attention) else core
+        return replace(self, mixer=replace(self.mixer, core=core))  # type: ignore[arg-type]
 
-    def forward(self, k: Kernels, residual: Tensor, x: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
-        """`x`, like the result, is still to be added to the residual: the next norm does that on its way."""
-        x = self.mixer.forward(k, k.add_norm(residual, x, self.mixer_norm), cache, batch)
+    def mix(self, k: Kernels, residual: Tensor, x: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+        """Runs the part that looks across positions. It adds `x` to the residual on its way."""
+        return self.mixer.mix(k, k.add_norm(residual, x, self.mixer_norm), cache, batch)
+
+    def finish(self, k: Kernels, residual: Tensor, mixed: Tensor) -> Tensor:
+        """Runs the rest, in which rows are apart. The result is still to be added to the residual."""
+        x = k.linear(mixed, self.mixer.out)
         if self.mixer_output_norm:
             x = k.add_norm(x, None, self.mixer_output_norm)
         x = self.mlp.forward(k, k.add_norm(residual, x, self.mlp_norm))

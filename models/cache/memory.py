@@ -1,7 +1,6 @@
 """Allocates a cache group, and copies its blocks as bytes, so that they can move between engines."""
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,18 +8,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..kernels.interface import Kernels
-from ..kernels.layouts import BLOCK_LAYOUTS
-from ..shapes import AttentionHeads
+from ..kernels.layouts import BlockFormat
 from .groups import AttentionSpec, CacheGroup, CacheSpec
 
 Indices = NDArray[np.int64]
+
+_block_format = cache(BlockFormat)
 
 
 def block_bytes(kernels: Kernels, spec: CacheSpec, layers: int) -> int:
     if not isinstance(spec, AttentionSpec):
         return layers * 4 * spec.floats
-    itemsize = kernels.cache_dtype.itemsize
-    return layers * itemsize * BLOCK_LAYOUTS[kernels.name](spec.heads, itemsize).size
+    return layers * _block_format(kernels.name, spec.heads, kernels.cache_dtype).nbytes
 
 
 def new_cache(kernels: Kernels, group: CacheGroup, layers: int) -> Tensor:
@@ -35,7 +34,7 @@ def new_cache(kernels: Kernels, group: CacheGroup, layers: int) -> Tensor:
 
 
 class BlockCopier:
-    """Reads and writes slabs, each one block in one layer. Only another kernel set's are reordered.
+    """Reads and writes slabs, each one block in one layer. Only another kernel set's are converted.
 
     Nothing here waits for the compute stream: the caller holds the blocks, and no step writes them.
     """
@@ -45,13 +44,13 @@ class BlockCopier:
         self._bytes = memory.flatten(2).view(torch.uint8)  # [layers, blocks, bytes]
         self._spec = spec
         self._kernels = kernels
-        self._itemsize = memory.itemsize
+        self._dtype = memory.dtype
 
     def slab_bytes(self, kernels: str | None = None) -> int:
         """Returns a slab's size, here or in the kernel set of that name."""
         if kernels is None or not isinstance(self._spec, AttentionSpec):
             return self._bytes.shape[2]
-        return _offsets(kernels, self._spec.heads, self._itemsize)[1] * self._itemsize
+        return _block_format(kernels, self._spec.heads, self._dtype).nbytes
 
     def read(self, layers: Indices, blocks: Indices) -> bytes:
         if self._bytes.is_cpu:  # numpy copies, since torch would wake threads of its own.
@@ -62,7 +61,8 @@ class BlockCopier:
         """`kernels` names the set that the data is from."""
         slabs = np.frombuffer(data, np.uint8).reshape(len(blocks), self.slab_bytes(kernels))
         if kernels != self._kernels and isinstance(self._spec, AttentionSpec):
-            slabs = self._reordered(slabs, self._spec.heads, kernels)
+            vectors = _block_format(kernels, self._spec.heads, self._dtype).decode(slabs)
+            slabs = _block_format(self._kernels, self._spec.heads, self._dtype).encode(vectors)
         if self._bytes.is_cpu:
             self._bytes.numpy()[layers, blocks] = slabs
         else:
@@ -70,17 +70,3 @@ class BlockCopier:
             uploaded = torch.tensor(slabs, device=device)
             self._bytes[torch.from_numpy(layers), torch.from_numpy(blocks)] = uploaded
             torch.cuda.current_stream(device).synchronize()
-
-    def _reordered(self, slabs: NDArray[np.uint8], heads: AttentionHeads, kernels: str) -> NDArray[np.uint8]:
-        theirs, _ = _offsets(kernels, heads, self._itemsize)
-        ours, count = _offsets(self._kernels, heads, self._itemsize)
-        values: NDArray[Any] = np.zeros((len(slabs), count), f"u{self._itemsize}")
-        values[:, ours] = slabs.view(values.dtype)[:, theirs]
-        return values.view(np.uint8)
-
-
-@cache
-def _offsets(kernels: str, heads: AttentionHeads, itemsize: int) -> tuple[Indices, int]:
-    """Returns the offsets of a slab's keys and values without its padding, and its length with it."""
-    offsets = BLOCK_LAYOUTS[kernels](heads, itemsize)
-    return offsets[..., : heads.size].ravel(), offsets.size

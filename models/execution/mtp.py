@@ -3,6 +3,8 @@
 They are kept beside the model's keys and values, block for block, so the layer can catch up at any time.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,7 @@ class MtpRunner:
     def forward(self, batch: Batch) -> ForwardOutputs:
         sources, targets = batch.copies[0].view(-1, 2).unbind(1)
         self._target_states[targets] = self._target_states[sources]
-        return _keep(self._target.forward(batch), self._target_states, batch)
+        return _run_and_keep(self._target, self._target_states, batch)
 
     def predict(self, batch: Batch) -> ForwardOutputs:
         """Runs the layer. A row's second table is the model's, or -1s to go on from the layer's own."""
@@ -31,7 +33,7 @@ class MtpRunner:
         own = self._predictor_states[_places(batch, 0, (batch.positions - 1).clamp(min=0))]
         from_target = blocks[:, None] >= 0
         self._inputs[: len(blocks)] = torch.where(from_target, self._target_states[blocks, slots], own)
-        return _keep(self._predictor.forward(batch), self._predictor_states, batch)
+        return _run_and_keep(self._predictor, self._predictor_states, batch)
 
 
 def _new_states(runner: Runner) -> Tensor:
@@ -43,6 +45,7 @@ def _places(batch: Batch, table: int, positions: Tensor) -> tuple[Tensor, Tensor
     return batch.blocks[batch.tables[table] + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
 
 
-def _keep(outputs: ForwardOutputs, states: Tensor, batch: Batch) -> ForwardOutputs:
+def _run_and_keep(runner: Runner, states: Tensor, batch: Batch) -> ForwardOutputs:
+    outputs = runner.forward(replace(batch, reads_hidden=True))
     states[_places(batch, 0, batch.positions)] = outputs.hidden[: len(batch.positions)].to(states.dtype)
     return outputs

@@ -16,7 +16,7 @@ from ..step.limits import StepLimits
 class ForwardOutputs(NamedTuple):
     """The tensors are valid until the next forward, and may have more rows than the batch asked for."""
 
-    hidden: Tensor  # [tokens, hidden]
+    hidden: Tensor  # [tokens, hidden], if the batch reads hidden states
     logits: Tensor  # [logit rows, vocabulary]
 
 
@@ -32,7 +32,7 @@ class Kernels(Protocol):
     arithmetic: str | None
     device: torch.device
     dtype: torch.dtype  # The model computes in this, or more exactly. Each matrix has a format of its own.
-    cache_dtype: torch.dtype  # Keys and values are stored in this. Recurrent states are float32.
+    cache_dtype: torch.dtype  # Keys and values have this size and precision. Recurrent states are float32.
 
     def new_matrices(self, format: WeightFormat, columns: int, depth: int, count: int = 1) -> list[Matrix]:
         """Allocates a matrix, or one for each of a layer's experts. Refuses a format that the set lacks."""
@@ -78,8 +78,14 @@ class Kernels(Protocol):
         A row may therefore read blocks that another row of the same batch fills. `qkv` is used up.
         """
 
+    def narrow(self, x: Tensor, batch: Batch) -> Tensor:
+        """Returns the rows that the last layer has to finish, which may be all of them.
+
+        Only the logit tokens' are needed, unless the batch reads hidden states.
+        """
+
     def pick(self, x: Tensor, batch: Batch) -> Tensor:
-        """Returns the rows of the batch's logit tokens."""
+        """Returns the logit tokens' rows among those that `narrow` has left."""
 
     def sample(self, logits: Tensor, processed: Tensor, draws: Tensor, samples: Tensor) -> None:
         """Writes a SAMPLE record for each DRAW record. `processed` is float32, in the shape of `logits`.

@@ -1,5 +1,12 @@
 """Each kernel set's cache layout, by the set's name, so that an engine can read the blocks of any peer."""
 
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..shapes import AttentionHeads
 from .native import layout as native
 from .reference import block_layout as reference_layout
 from .triton import layout as triton
@@ -7,3 +14,50 @@ from .triton import layout as triton
 # From the heads and the cache's item size, each gives the offset in a block of every
 # [keys and values, key head, token, dimension]. The dimensions may go on into padding.
 BLOCK_LAYOUTS = {"native": native.block_layout, "reference": reference_layout, "triton": triton.block_layout}
+
+
+class BlockFormat:
+    """Turns the bytes of a kernel set's blocks into float32, and back.
+
+    It works in numpy, since torch would wake threads of its own.
+    """
+
+    def __init__(self, kernels: str, heads: AttentionHeads, dtype: torch.dtype) -> None:
+        offsets = BLOCK_LAYOUTS[kernels](heads, dtype.itemsize)
+        self.nbytes = offsets.size * dtype.itemsize
+        self._dtype = dtype
+        self._word = np.dtype(f"u{dtype.itemsize}")
+        self._numbers = offsets[..., : heads.size]
+        self._units = offsets[..., -1] if kernels == "native" and dtype.itemsize == 2 else None
+
+    def decode(self, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Returns [block, keys and values, key head, token, dimension]."""
+        words = blocks.view(self._word)
+        numbers = words[:, self._numbers]
+        if self._units is None:
+            return _widen(numbers, self._dtype)
+        return numbers.view(np.int16) * _widen(words[:, self._units, None], torch.bfloat16)
+
+    def encode(self, vectors: NDArray[np.float32]) -> NDArray[np.uint8]:
+        words = np.zeros((len(vectors), self.nbytes // self._word.itemsize), self._word)
+        if self._units is None:
+            words[:, self._numbers] = _narrow(vectors, self._dtype)
+        else:
+            counts, units = native.to_fixed_point(vectors)
+            words[:, self._numbers] = counts.view(self._word)
+            words[:, self._units] = _narrow(units, torch.bfloat16)
+        return words.view(np.uint8)
+
+
+def _widen(words: NDArray[Any], dtype: torch.dtype) -> NDArray[np.float32]:
+    if dtype == torch.bfloat16:
+        return (words.astype(np.uint32) << 16).view(np.float32)
+    return words.view(f"f{dtype.itemsize}").astype(np.float32)
+
+
+def _narrow(numbers: NDArray[np.float32], dtype: torch.dtype) -> NDArray[Any]:
+    """Returns the bits of the nearest numbers of the dtype, ties to even."""
+    if dtype == torch.bfloat16:
+        bits = numbers.view(np.uint32)
+        return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return numbers.astype(f"f{dtype.itemsize}").view(f"u{dtype.itemsize}")

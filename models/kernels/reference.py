@@ -124,6 +124,9 @@ class ReferenceKernels:
             rows.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(rows).to(self.dtype)
 
+    def narrow(self, x: Tensor, batch: Batch) -> Tensor:
+        return x
+
     def pick(self, x: Tensor, batch: Batch) -> Tensor:
         return x[batch.logit_tokens]
 

@@ -30,6 +30,7 @@ class Batch:
     blocks: Tensor  # It has every row's block table, end to end.
     vectors: Tensor  # [supplied * hidden]: the bits of float32 vectors
     previous: Tensor  # [samples, SAMPLE_WORDS]: what the step before this one sampled
+    reads_hidden: bool = True  # Otherwise nothing reads the hidden states but the logit rows.
 
 
 def batch_words(limits: StepLimits) -> int:
@@ -44,6 +45,8 @@ def write_batch(
     logit_tokens: Sequence[int],
     copies: Sequence[Sequence[tuple[int, int]]],
     previous: Tensor,
+    *,
+    reads_hidden: bool = True,
 ) -> tuple[Batch, int]:
     """Fills the buffer's host side. Returns the batch on its device side, and the words to upload."""
     token_ids: list[int] = []
@@ -83,5 +86,6 @@ def write_batch(
         blocks=section(blocks),
         vectors=section(np.concatenate(vectors).view(np.int32) if vectors else ()),
         previous=previous,
+        reads_hidden=reads_hidden,
     )
     return batch, end

@@ -142,9 +142,15 @@ def _load_encoder(checkpoint: Checkpoint, kernels: Kernels) -> ImageEncoder | No
         return None
     if not find_spec("PIL"):
         raise LoadError(f"{model_type} models read images, which needs pillow. Install headrace[vision].")
-    # Without instructions for it, torch's bfloat16 is several times slower than its float32.
-    as_decoder = kernels.device.type == "cuda" or kernels.level == "avx512_bf16"
-    return ENCODERS[model_type](checkpoint, kernels.device, kernels.dtype if as_decoder else torch.float32)
+    dtype = kernels.dtype if kernels.device.type == "cuda" or _has_fast_bfloat16(kernels) else torch.float32
+    return ENCODERS[model_type](checkpoint, kernels.device, dtype)
+
+
+def _has_fast_bfloat16(kernels: Kernels) -> bool:
+    """Torch's bfloat16 beats its float32 on AMD's instructions for it. Only AMD's processors have SSE4a."""
+    features = torch.cpu.get_capabilities()
+    rounds = kernels.level == "avx512_vnni" and kernels.cache_dtype == torch.bfloat16
+    return rounds and all(features.get(name) for name in ("avx512_bf16", "sse4a"))
 
 
 def _load_model(

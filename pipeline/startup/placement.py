@@ -18,6 +18,8 @@ from ...models.kernels.native import NativeKernels, supported_levels
 from ...models.kernels.reference import ReferenceKernels
 from ..settings import Settings
 
+_SAME_LEVELS = {"avx512_bf16": "avx512_vnni"}  # Every processor that has the first has the second.
+
 
 @dataclass(frozen=True, slots=True)
 class Placement:
@@ -34,8 +36,8 @@ def place(settings: Settings, saved_dtype: torch.dtype | None) -> Placement:
     name = settings.kernels
     if name == "auto" and where.type == "cuda":
         name = "triton"
-    if name in ("reference", "triton") and settings.instruction_level != "auto":
-        raise LoadError(f"instruction_level is a setting of the native kernels, not of the {name} set")
+    if name in ("reference", "triton") and (setting := settings.native_setting):
+        raise LoadError(f"{setting} is a setting of the native kernels, not of the {name} set")
     if name == "triton":
         kernels = _triton_kernels(where)
     elif name != "reference" and (level := _choose_level(settings, where)):
@@ -43,8 +45,9 @@ def place(settings: Settings, saved_dtype: torch.dtype | None) -> Placement:
             remedy = "Leave dtype at 'auto'."
             raise LoadError(f"on the native kernels, {settings.quantize} weights need bfloat16. {remedy}")
         dtype = torch.bfloat16 if settings.quantize else dtype
+        native = partial(NativeKernels, level, dtype, threads, fixed_point=settings.fixed_point)
         # Torch's threads spin as they wait, and would take the cores from the native kernels' own.
-        return Placement(open_device(where, 1), partial(NativeKernels, level, dtype, threads), threads)
+        return Placement(open_device(where, 1), native, threads)
     else:
         kernels = ReferenceKernels
     return Placement(open_device(where, threads), partial(kernels, where, dtype), threads)
@@ -89,13 +92,14 @@ def _choose_level(settings: Settings, where: torch.device) -> str | None:
     """Returns the native kernels' instruction level, or None if the reference set has to stand in."""
     if where.type != "cpu":
         raise LoadError(f"the native kernels run on the CPU, not on {where}. Leave kernels at 'auto'.")
-    level = settings.instruction_level
+    asked = settings.instruction_level
+    level = _SAME_LEVELS.get(asked, asked)
     if levels := supported_levels():
         if level not in ("auto", *levels):
-            raise LoadError(f"instruction_level is {level!r}; this processor runs {', '.join(levels)}")
+            raise LoadError(f"instruction_level is {asked!r}; this processor runs {', '.join(levels)}")
         return levels[0] if level == "auto" else level
     missing = "Headrace's native kernels are not built. Install a C++20 compiler, then Headrace again."
-    if settings.kernels == "native" or level != "auto":
+    if settings.asks_for_native:
         raise LoadError(missing)
     warnings.warn(f"{missing} Until then it runs the much slower reference kernels.", RuntimeWarning, 1)
     return None

@@ -17,3 +17,8 @@ class Plan:
     heads: tuple[Head, ...]  # They deliver in this order.
     sampling: SamplingHead  # The last of the heads.
     output_words: int
+
+    @property
+    def reads_hidden(self) -> bool:
+        """Whether some head reads hidden states. Sampling reads only logits."""
+        return len(self.heads) > 1

@@ -20,7 +20,7 @@ def choose(monkeypatch):
     monkeypatch.setattr(placement, "open_device", lambda where, torch_threads: str(where))
     monkeypatch.setattr(placement, "_triton_kernels", lambda where: lambda _, dtype: ("triton", dtype))
     monkeypatch.setattr(placement, "ReferenceKernels", lambda _, dtype: ("reference", dtype))
-    monkeypatch.setattr(placement, "NativeKernels", lambda _, dtype, threads: ("native", dtype))
+    monkeypatch.setattr(placement, "NativeKernels", lambda _, dtype, threads, **__: ("native", dtype))
 
     def choose(gpus, saved, settings):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
@@ -42,6 +42,7 @@ def choose(monkeypatch):
         (2, BF16, {"device": "cpu"}, ("cpu", "native", BF16)),
         (2, BF16, {"kernels": "native"}, ("cpu", "native", BF16)),
         (2, BF16, {"instruction_level": "portable"}, ("cpu", "native", BF16)),
+        (2, BF16, {"fixed_point": False}, ("cpu", "native", BF16)),
         (0, BF16, {"kernels": "triton"}, ("cpu", "triton", FP32)),
     ],
 )
@@ -58,6 +59,7 @@ def test_the_choice(choose, gpus, saved, settings, chosen):
         (0, {"dtype": "float16"}, "needs a CUDA device"),
         (2, {"device": "cuda", "kernels": "native"}, "run on the CPU"),
         (2, {"device": "cuda", "instruction_level": "avx2"}, "not of the triton set"),
+        (0, {"kernels": "reference", "fixed_point": False}, "fixed_point is a setting of the native"),
     ],
 )
 def test_an_impossible_choice_is_refused(choose, gpus, settings, message):
@@ -135,3 +137,12 @@ async def test_only_a_gpu_warms_up_with_full_steps(tiny, monkeypatch, gpu, steps
         stand_in_for_cuda(monkeypatch, LateDriver(seed=0, free_bytes=1 << 22))
     async with Engine.open(tiny, device="cpu", kernels="reference", max_step_tokens=64, max_step_rows=4):
         assert seen == steps
+
+
+@pytest.mark.parametrize("name", ["avx512_bf16", "avx512_vnni"])
+def test_the_bfloat16_level_is_another_name(monkeypatch, name):
+    monkeypatch.setattr(placement, "supported_levels", lambda: ["avx512_vnni", "portable"])
+    monkeypatch.setattr(placement, "NativeKernels", lambda level, *_, **__: level)
+    chosen = placement.place(Settings(instruction_level=name), BF16)
+    chosen.device.close()
+    assert chosen.new_kernels() == "avx512_vnni"

@@ -19,6 +19,7 @@ from .layout import block_layout
 from .memory import Arena
 from .recording import Recording
 
+_VERSION = 1  # Raise it with every change to the bits that some request gets.
 _NO_WINDOW = 1 << 30
 # These are the formats that `AnyMatrix` in csrc/module.cpp tells apart, with the dtypes of their values.
 _STORAGE: dict[WeightFormat, torch.dtype] = {
@@ -32,13 +33,23 @@ class NativeKernels:
     """Activations are float32. All calls have to come from one thread at a time."""
 
     name = "native"
-    arithmetic: str | None = "native 1"
     device = torch.device("cpu")
 
-    def __init__(self, level: str, dtype: torch.dtype, threads: int, cache_dtype: torch.dtype | None = None):
+    def __init__(
+        self,
+        level: str,
+        dtype: torch.dtype,
+        threads: int,
+        cache_dtype: torch.dtype | None = None,
+        *,
+        fixed_point: bool = True,
+    ) -> None:
+        """With `fixed_point`, narrow weights are multiplied in it. A narrow cache always is."""
         self.level: str | None = level
+        self.arithmetic: str | None = f"native {_VERSION}, {'fixed point' if fixed_point else 'float32'}"
         self.dtype = dtype
-        self.cache_dtype = cache_dtype or dtype
+        self.cache_dtype = cache_dtype or (dtype if fixed_point else torch.float32)
+        self._fixed_point = fixed_point
         self._native: Any = import_module(f"._{level}", __package__)
         self._pool = self._native.Pool(threads)
         self._arena = Arena()
@@ -47,11 +58,18 @@ class NativeKernels:
     def new_matrices(self, format: WeightFormat, columns: int, depth: int, count: int = 1) -> list[Matrix]:
         if format not in _STORAGE:
             raise LoadError(f"the native kernels cannot multiply weights of the format {format}")
-        size = self._native.packed_size(_STORAGE[format] != torch.float32, columns, depth)
-        # Only the values are packed. Scales lie as the format has them.
-        unpacked = (format.empty(columns, 0, self.device) for _ in range(count))
-        packed = (each | {"values": self._arena.zeros(size, dtype=_STORAGE[format])} for each in unpacked)
-        return [Matrix(format=format, tensors=tensors, columns=columns, depth=depth) for tensors in packed]
+        size = self._native.packed_size(self._storage(format), columns, depth)
+
+        def tensors() -> Encoded:
+            # Only the values are packed. Scales lie as the format has them.
+            own = format.empty(columns, 0, self.device) | {
+                "values": self._arena.zeros(size, dtype=_STORAGE[format])
+            }
+            if self._fixed_point and _STORAGE[format] == torch.bfloat16:
+                own["scales"] = self._arena.zeros(columns, dtype=torch.float32)  # Packing chooses these.
+            return own
+
+        return [Matrix(format=format, tensors=tensors(), columns=columns, depth=depth) for _ in range(count)]
 
     def fill(self, matrix: Matrix, weight: Encoded) -> None:
         if "scales" in weight:
@@ -60,6 +78,10 @@ class NativeKernels:
         self._launch(self._native.pack(self._matrix(matrix), _address(values, _STORAGE[matrix.format])), 0)
 
     def new_cache(self, layers: int, blocks: int, heads: AttentionHeads) -> Tensor:
+        if heads.size > self._native.LARGEST_HEAD:
+            raise LoadError(
+                f"the heads have {heads.size:,} dimensions; the most is {self._native.LARGEST_HEAD:,}"
+            )
         numbers = block_layout(heads, self.cache_dtype.itemsize).size
         return self._arena.zeros(layers, blocks, numbers, dtype=self.cache_dtype)
 
@@ -135,13 +157,17 @@ class NativeKernels:
             _address(layer.rotary),
             0 if layer.rotary is None else layer.rotary.shape[1] // 2,
         )
-        bfloat16 = cache.dtype == torch.bfloat16
         heads = self._native.Heads(layer.heads.queries, layer.heads.keys, layer.heads.size)
         window = min(layer.window or _NO_WINDOW, _NO_WINDOW)
-        cache_dtype = torch.bfloat16 if bfloat16 else torch.float32
-        addresses = _address(cache, cache_dtype), _address(qkv), _address(out)
-        op = self._native.attention(bfloat16, heads, rotation, layer.scale, window, layer.group, *addresses)
+        addresses = _address(cache, self.cache_dtype), _address(qkv), _address(out)
+        options = layer.scale, window, layer.group, layer.last
+        op = self._native.attention(cache.itemsize == 2, heads, rotation, *options, *addresses)
         self._launch(op, batch)
+        return out
+
+    def narrow(self, x: Tensor, batch: Batch) -> Tensor:
+        out = self._new(len(x if batch.reads_hidden else batch.logit_tokens), x.shape[1])
+        self._launch(self._native.narrow(_address(x), _address(out), x.shape[1]), batch)
         return out
 
     def pick(self, x: Tensor, batch: Batch) -> Tensor:
@@ -174,14 +200,18 @@ class NativeKernels:
             for tables, copies in zip(batch.tables, batch.copies, strict=True)
         ]
         inputs = map(words, (batch.token_ids, batch.positions, batch.blocks, batch.logit_tokens))
-        counts = len(batch.token_ids), len(batch.logit_tokens)
+        counts = len(batch.token_ids), len(batch.logit_tokens), batch.reads_hidden
         return self._native.Step(*counts, groups, *inputs, words(batch.vectors), words(batch.previous))
 
     def _matrix(self, matrix: Matrix) -> Any:
-        storage, activation = _STORAGE[matrix.format], self._native.Activation[matrix.activation or "none"]
-        values, scales = _address(matrix.tensors["values"], storage), _address(matrix.tensors.get("scales"))
+        values = _address(matrix.tensors["values"], _STORAGE[matrix.format])
+        activation = self._native.Activation[matrix.activation or "none"]
         layer = _address(matrix.bias), matrix.columns, matrix.depth, activation, matrix.gated
-        return self._native.Matrix(storage == torch.bfloat16, values, *layer, scales, matrix.table)
+        arithmetic = _address(matrix.tensors.get("scales")), self._fixed_point, matrix.table
+        return self._native.Matrix(self._storage(matrix.format), values, *layer, *arithmetic)
+
+    def _storage(self, format: WeightFormat) -> Any:
+        return self._native.Storage[str(_STORAGE[format]).removeprefix("torch.")]
 
     def _norm(self, norm: Norm | None) -> Any:
         if norm is None:

@@ -8,7 +8,7 @@ import torch
 
 from headrace.models.cache.groups import AttentionSpec
 from headrace.models.cache.memory import block_bytes
-from headrace.models.kernels.layouts import BLOCK_LAYOUTS
+from headrace.models.kernels.layouts import BlockFormat
 from headrace.models.layers import Attention
 from headrace.models.shapes import AttentionHeads
 from headrace.models.step.limits import BLOCK_TOKENS, blocks_for
@@ -158,10 +158,27 @@ def test_block_bytes_is_what_the_cache_takes(bench):
 def test_a_sets_block_layout_is_where_its_kernels_write(bench):
     layer, tokens = Layer(bench, rotary=False), row(0, BLOCK_TOKENS, [5])
     layer.step(tokens)
-    offsets = BLOCK_LAYOUTS[bench.kernels.name](GROUPED, layer.cache.itemsize)[..., : GROUPED.size]
     written = layer.inputs[list(tokens.token_ids)].view(BLOCK_TOKENS, 5, 2, 12)[:, 3:].permute(1, 2, 0, 3)
-    found = layer.cache[1, 5].flatten().cpu()[torch.from_numpy(offsets)]
-    assert torch.equal(found, written.to(found.dtype))
+    block_format = BlockFormat(bench.kernels.name, GROUPED, layer.cache.dtype)
+    found = block_format.decode(layer.cache[1, 5:6].flatten(1).cpu().view(torch.uint8).numpy())[0]
+    # Fixed point moves a number by half a unit, and a vector's largest has thousands.
+    error = 1e-4 if bench.kernels.name == "native" and layer.cache.itemsize == 2 else 0
+    assert ((torch.from_numpy(found) - written).abs() <= error * written.abs().amax(-1, keepdim=True)).all()
+
+
+@pytest.mark.parametrize("poison", [0, torch.nan, torch.inf])
+def test_blocks_from_another_set_read_as_its_own(invariant_set, dtype, poison):
+    """The other set's last block has stale slots."""
+    theirs, ours = Layer(REFERENCE.bench(dtype)), Layer(invariant_set.bench(dtype))
+    theirs.cache.fill_(poison)
+    theirs.step(row(0, 150, range(10)))
+    blocks = theirs.cache[1, :10].flatten(1).view(torch.uint8).numpy()
+    vectors = BlockFormat("reference", GROUPED, dtype).decode(blocks)
+    ours.cache[1, :10] = torch.from_numpy(BlockFormat("native", GROUPED, dtype).encode(vectors)).view(dtype)
+    exact = Layer(REFERENCE.bench()).step(row(0, 153, range(10)))[150:]
+    assert_rows_close(
+        ours.step(row(150, 153, range(10))), exact, roundings=0 if dtype == torch.float32 else 8
+    )
 
 
 @pytest.mark.parametrize("kernel_set", [REFERENCE, *KERNEL_SETS], ids=str)

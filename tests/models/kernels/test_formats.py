@@ -84,8 +84,7 @@ def test_one_model_mixes_formats(kernel_set, oracle, model_type):
 
     decoded = {name: rounded(name, weight) for name, weight in source.state_dict().items()}
     expected = logits_of(oracle, oracle.decoder(source.config, 32), decoded)
-    # These levels round the activations of each product with a narrow format.
-    roundings = {"avx512_bf16": 8, "avx512_vnni": 1}.get(kernel_set.name, 0)
+    roundings = int(bench.kernels.name == "native")  # Narrow formats are multiplied in fixed point.
     assert_rows_close(found, expected, roundings=roundings)
 
 

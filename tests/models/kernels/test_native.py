@@ -1,17 +1,20 @@
 """What only the native set has: records shared with C++, raw addresses, and recorded programs."""
 
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
 import torch
 
+from headrace.models.cache.groups import CacheGroup
+from headrace.models.cache.memory import new_cache
 from headrace.models.kernels.interface import ForwardOutputs
 from headrace.models.kernels.native import NativeKernels, supported_levels
 from headrace.models.kernels.native.memory import Arena
 from headrace.models.step.limits import BLOCK_TOKENS, StepLimits
 from headrace.models.step.records import DRAW, SAMPLE
 from support.checkpoints import random_model, random_tokens
-from support.kernels import Bench, new_row, noise
+from support.kernels import INVARIANT_SETS, Bench, new_row, noise
 
 
 def test_the_native_kernels_are_built():
@@ -62,9 +65,47 @@ def test_a_compiled_forward_has_the_bits_of_the_plain_one(invariant_set, dtype, 
 
     plain = forward_with_a_cache()
     compiled = kernels.compile(forward_with_a_cache(), StepLimits(tokens=30, rows=4, context=64, hidden=72))
+    decode = [new_row(30, (7,), (2, 0)), new_row(0, (1, 2, 3), (1,))]
     for batch in (
         bench.batch([new_row(0, tuple(random_tokens(30)), (2, 0))]),
-        bench.batch([new_row(30, (7,), (2, 0)), new_row(0, (1, 2, 3), (1,))], logit_tokens=[0, 3]),
+        bench.batch(decode, logit_tokens=[0, 3]),
+        replace(bench.batch(decode, logit_tokens=[0, 3]), reads_hidden=False),
     ):
         for found, expected in zip(compiled(batch), plain(batch), strict=True):
             assert torch.equal(found[: len(expected)], expected)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("logit_tokens", [[], [139], [137, 138, 139, 142]])
+def test_the_last_layer_skips_what_nobody_reads_and_changes_nothing(model_type, logit_tokens):
+    bench, source = INVARIANT_SETS[0].bench(torch.bfloat16), random_model(model_type)
+    kernels, model = bench.kernels, bench.decoder(source.config, 256)
+    model.weights.load(source.state_dict(), lambda share: None)
+    rows = [new_row(0, tuple(random_tokens(140)), tuple(range(9))), new_row(0, (1, 2, 3), (9, 10))]
+    batch = bench.batch(rows, logit_tokens=logit_tokens)
+    groups = len(model.cache_specs)
+    batch = replace(batch, tables=batch.tables * groups, copies=batch.copies * groups)
+
+    def run(batch):
+        caches = [
+            new_cache(kernels, CacheGroup(spec, 11), model.layers_of(spec)) for spec in model.cache_specs
+        ]
+        hidden = model.forward(batch, caches)
+        return len(hidden), [kernels.pick(hidden, batch), *(cache.view(torch.int16) for cache in caches)]
+
+    (all_rows, expected), (narrowed_rows, found) = run(batch), run(replace(batch, reads_hidden=False))
+    assert (all_rows, narrowed_rows) == (143, len(logit_tokens))
+    assert all(map(torch.equal, found, expected))
+
+
+def test_a_host_that_flushes_subnormal_numbers_changes_no_bit(invariant_set):
+    x, weight = noise(40, 300) * 1e-20, noise(70, 300, seed=1) * 1e-20
+    torch.set_flush_denormal(True)
+    try:
+        bench = invariant_set.bench()  # Its workers inherit the mode.
+        found = bench.kernels.linear(x, bench.matrix(weight))
+        assert (x * 1e-22).abs().max() == 0, "the host's mode was not put back"
+    finally:
+        torch.set_flush_denormal(False)
+    assert found.abs().amax(0).min() > 0
+    assert torch.equal(found, bench.kernels.linear(x, bench.matrix(weight)))

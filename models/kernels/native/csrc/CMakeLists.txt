@@ -15,8 +15,8 @@ set(SANITIZE "" CACHE STRING "The value of -fsanitize, for the builds of `make s
 function(add_level level)
   nanobind_add_module(_${level} NOMINSIZE module.cpp)
   target_compile_definitions(_${level} PRIVATE LEVEL=${level} MODULE=_${level})
-  # Contraction stays off: the compiler could fuse a multiply and an add in one tile shape and not
-  # in another, and a row's bits would then depend on its neighbours.
+  # Contraction stays off: the compiler could fuse a multiply and an add at one level or in one tile
+  # shape and not in another, and the bits would differ.
   target_compile_options(_${level} PRIVATE -O3 -Wall -ffp-contract=off -fno-strict-aliasing ${ARGN})
   # GCC 12 raises these inside its own intrinsics headers.
   target_compile_options(_${level} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
@@ -41,7 +41,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
   add_level(avx2 ${avx2})
+  add_level(avx_vnni ${avx2} -mavxvnni)
   add_level(avx512 ${avx512})
   add_level(avx512_vnni ${avx512} -mavx512vnni)
-  add_level(avx512_bf16 ${avx512} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_level(neon -DUSE_NEON)
 endif()

@@ -72,12 +72,11 @@ struct DeltaRule {
         for (int i = 0; i < count; ++i) out[i] += filter[tap * count + i] * from[i];
     activate(Activation::silu, out, nullptr, out, count);
     for (int head = 0; head < 2 * key_heads; ++head, out += key_size) {
-      Vec squares{};
-      for (int i = 0; i < key_size; i += kLanes) {
+      const float squares = sum_along(key_size, [&](Vec& sum, int i) {
         const Vec v = load(out + i, key_size - i);
-        squares = fma(v, v, squares);
-      }
-      const float length = std::sqrt((sum_lanes(squares) + 1e-6f) * (head < key_heads ? key_size : 1));
+        sum = fma(v, v, sum);
+      });
+      const float length = std::sqrt((squares + 1e-6f) * (head < key_heads ? key_size : 1));
       for (int i = 0; i < key_size; ++i) out[i] /= length;
     }
   }
@@ -107,7 +106,7 @@ struct DeltaRule {
             .key = query + keys(),
             .value = mixed + token * channels() + 2 * keys() + place,
             .strength = logistic(gates[0]),
-            .decay = std::exp(-std::exp(decay_rate[head]) * softplus(gates[value_heads] + decay_bias[head])),
+            .decay = exp(-exp(decay_rate[head]) * softplus(gates[value_heads] + decay_bias[head])),
         };
         float* to = out + token * values() + place;
         columns >= kStrip ? advance(inputs, state + column, to, std::integral_constant<int, kStrip>{})
@@ -148,7 +147,7 @@ struct DeltaRule {
     read.each([&](Vec& sum, int, int at) { store(out + at, sum, columns - at); });
   }
 
-  static float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+  static float softplus(float x) { return x > 20 ? x : log(1.0 + exp(x)); }
 };
 
 }  // namespace LEVEL

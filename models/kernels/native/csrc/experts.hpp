@@ -52,19 +52,22 @@ struct Router {
 
   template <int Rows>
   [[gnu::flatten]] void multiply(const float* x, size_t expert, float* logits) const {
-    Vec sums[Rows] = {};
-    for (int i = 0; i < depth; i += kLanes) {
-      const Vec w = load(weight + expert * depth + i, depth - i);
-      unroll<Rows>([&](int row) { sums[row] = fma(load(x + row * depth + i, depth - i), w, sums[row]); });
-    }
-    unroll<Rows>([&](int row) { logits[row * experts + expert] = sum_lanes(sums[row]); });
+    Lanes sums[Rows] = {};
+    for (int first = 0; first < depth; first += Lanes::kCount)
+      unroll<Rows>([&](int row) {
+        sums[row].each([&](Vec& sum, int lane) {
+          const int i = first + lane;
+          sum = fma(load(x + row * depth + i, depth - i), load(weight + expert * depth + i, depth - i), sum);
+        });
+      });
+    unroll<Rows>([&](int row) { logits[row * experts + expert] = sums[row].sum(); });
   }
 
   // Turns logits into scores, in place.
   void score(float* row) const {
     if (sigmoid) return void(std::transform(row, row + experts, row, logistic));
     const float most = *std::max_element(row, row + experts);
-    std::transform(row, row + experts, row, [&](float logit) { return std::exp(logit - most); });
+    std::transform(row, row + experts, row, [&](float logit) { return exp(logit - most); });
     const float total = std::accumulate(row, row + experts, 0.0f);
     std::transform(row, row + experts, row, [&](float share) { return share / total; });
   }

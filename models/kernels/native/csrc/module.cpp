@@ -6,6 +6,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include <functional>
 #include <optional>
 
@@ -34,43 +38,41 @@ struct Program {
   std::vector<Op> ops;
 };
 
-// Describes a Matrix whose storage type is known only at run time.
+enum class Storage { float32, bfloat16, int8 };
+
+// Describes a Matrix whose types are known only at run time.
 struct AnyMatrix {
-  bool bfloat16;
+  Storage storage;
   Address data, bias;
   int columns, depth;
-  Activation activation = Activation::none;
-  bool gated = false;
-  Address scales = 0;  // With them, the storage is int8.
-  bool table = false;  // Its rows are looked up, so bfloat16 does not become fixed point.
+  Activation activation;
+  bool gated;
+  Address scales;
+  bool fixed_point;
+  bool table;  // Its rows are looked up, so bfloat16 is not rounded as it is packed.
 
-  template <class W>
-  Matrix<W> as() const {
-    Matrix<W> matrix{at<W>(data), at(bias), columns, depth, activation, gated, at(scales)};
-    // Fixed point has its units behind the last panel.
-    if (std::is_same_v<W, Int16>) matrix.scales = at(data + matrix.size() * sizeof(W));
-    return matrix;
+  template <class W, class X>
+  Matrix<W, X> as() const {
+    return {at<W>(data), at(bias), columns, depth, activation, gated, at(scales)};
   }
 
   template <class Visit>
   auto visit(const Visit& visit) const {
-    if (scales) return visit(as<Int8>());
-    if (!bfloat16) return visit(as<float>());
-    return table ? visit(as<BFloat16>()) : visit(as<MatmulWeight>());
+    if (storage == Storage::float32) return visit(as<float, float>());
+    if (storage == Storage::int8) return fixed_point ? visit(as<Int8, Int16>()) : visit(as<Int8, float>());
+    if (!fixed_point) return visit(as<BFloat16, float>());
+    return table ? visit(as<BFloat16, Int16>()) : visit(as<Int16, Int16>());
   }
 };
 
-// Returns a packed matrix's size in elements. With `pairs` it suits bfloat16, fixed point and int8.
-size_t packed_size(bool pairs, int columns, int depth) {
-  return AnyMatrix{pairs, 0, 0, columns, depth}.visit([]<class W>(Matrix<W> matrix) {
-    return matrix.size() + (std::is_same_v<W, Int16> ? 2 * matrix.columns : 0);
-  });
+// Returns a packed matrix's size in elements.
+size_t packed_size(Storage storage, int columns, int depth) {
+  return AnyMatrix{storage, 0, 0, columns, depth}.visit([](auto matrix) { return matrix.size(); });
 }
 
 Op pack_op(AnyMatrix matrix, Address weight) {
-  return matrix.visit([=]<class W>(Matrix<W> typed) {
-    using Given = std::conditional_t<std::is_same_v<W, Int16>, BFloat16, W>;
-    return Op{[=](Pool& pool, Step&) { typed.pack(pool, at<Given>(weight)); }};
+  return matrix.visit([=]<class Typed>(Typed typed) {
+    return Op{[=](Pool& pool, Step&) { typed.pack(pool, at<typename Typed::Given>(weight)); }};
   });
 }
 
@@ -136,17 +138,17 @@ Op delta_rule_op(DeltaRule rule, int group, Address cache, Address x, Address ou
   }};
 }
 
-Op attention_op(bool bfloat16, Heads heads, Rotation rotation, float scale, int window, int group,
-                Address cache, Address qkv, Address out) {
+Op attention_op(bool fixed_point, Heads heads, Rotation rotation, float scale, int window, int group,
+                bool last, Address cache, Address qkv, Address out) {
   const auto over = [=]<class W>(LayerCache<W> layer) {
     return Op{[=](Pool& pool, Step& step) {
       step.tables = step.groups[group].tables;
       rotate_and_store(pool, step, rotation, layer, at(qkv));
-      Attention<W>(pool, step, layer, scale, window).run(at(qkv), at(out));
+      Attention<W>(pool, step, layer, scale, window, last && !step.reads_hidden).run(at(qkv), at(out));
     }};
   };
-  return bfloat16 ? over(LayerCache<BFloat16>{at<BFloat16>(cache), heads})
-                  : over(LayerCache<float>{at(cache), heads});
+  return fixed_point ? over(LayerCache<Int16>{at<Int16>(cache), heads})
+                     : over(LayerCache<float>{at(cache), heads});
 }
 
 Op copy_blocks_op(Address cache, int group, int layers, size_t layer_bytes, size_t block_bytes) {
@@ -161,12 +163,24 @@ Op copy_blocks_op(Address cache, int group, int layers, size_t layer_bytes, size
   }};
 }
 
+// Copies the step's rows: those of the logit tokens if `select`, and otherwise the first.
+void copy_rows(Pool& pool, const Step& step, bool select, const float* x, float* out, size_t width) {
+  pool.run_rows(step.rows, width, [&](size_t row) {
+    std::copy_n(x + (select ? step.logit_tokens[row] : row) * width, width, out + row * width);
+  });
+}
+
+Op narrow_op(Address x, Address out, int width) {
+  return {[=](Pool& pool, Step& step) {
+    if (!step.reads_hidden) step.rows = step.logit_rows;
+    copy_rows(pool, step, !step.reads_hidden, at(x), at(out), width);
+  }};
+}
+
 Op pick_op(Address x, Address out, int width) {
   return {[=](Pool& pool, Step& step) {
     step.rows = step.logit_rows;
-    pool.run_rows(step.rows, width, [&](size_t row) {
-      std::copy_n(at(x) + size_t(step.logit_tokens[row]) * width, width, at(out) + row * width);
-    });
+    copy_rows(pool, step, step.reads_hidden, at(x), at(out), width);
   }};
 }
 
@@ -187,12 +201,15 @@ std::vector<std::string> supported_levels() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) levels.push_back("avx512_vnni");
   if (avx512) levels.push_back("avx512");
-  if (avx512 && __builtin_cpu_supports("avx512vnni")) levels.insert(levels.begin(), "avx512_vnni");
-  // Intel's bfloat16 dot product has half the rate of its float32 multiply-add. AMD's has twice.
-  if (avx512 && __builtin_cpu_supports("avx512bf16"))
-    levels.insert(__builtin_cpu_is("intel") ? levels.end() : levels.begin(), "avx512_bf16");
+  // Older compilers have no name for this feature.
+  unsigned features = 0, other;
+  __get_cpuid_count(7, 1, &features, &other, &other, &other);
+  if (avx2 && features & bit_AVXVNNI) levels.push_back("avx_vnni");
   if (avx2) levels.push_back("avx2");
+#elif defined(__aarch64__)
+  levels.push_back("neon");
 #endif
   levels.push_back("portable");
   return levels;
@@ -212,6 +229,7 @@ void bind(nb::module_& m) {
   m.attr("BLOCK_TOKENS") = kBlockTokens;
   m.attr("DRAW_BYTES") = sizeof(Draw);
   m.attr("SAMPLE_BYTES") = sizeof(Sample);
+  m.attr("LARGEST_HEAD") = kMostTerms;
   m.def("supported_levels", supported_levels);
   m.def("packed_size", packed_size);
 
@@ -219,8 +237,12 @@ void bind(nb::module_& m) {
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh);
-  nb::class_<AnyMatrix>(m, "Matrix")
-      .def(nb::init<bool, Address, Address, int, int, Activation, bool, Address, bool>());
+  nb::enum_<Storage>(m, "Storage")
+      .value("float32", Storage::float32)
+      .value("bfloat16", Storage::bfloat16)
+      .value("int8", Storage::int8);
+  bind_struct<AnyMatrix, Storage, Address, Address, int, int, Activation, bool, Address, bool, bool>(
+      m, "Matrix");
   using Floats = const float*;
   using Int32s = const int32_t*;
   bind_struct<Heads, int, int, int>(m, "Heads");
@@ -229,8 +251,8 @@ void bind(nb::module_& m) {
   bind_struct<Router, Floats, Floats, int, int, int, int, int, bool, bool, float>(m, "Router");
   bind_struct<DeltaRule, int, int, int, int, int, Floats, Floats, Floats, Norm>(m, "DeltaRule");
   bind_struct<GroupStep, Int32s, Int32s, int>(m, "GroupStep");
-  bind_struct<Step, int, int, std::vector<GroupStep>, Int32s, Int32s, Int32s, Int32s, Floats, const Sample*>(
-      m, "Step")
+  bind_struct<Step, int, int, bool, std::vector<GroupStep>, Int32s, Int32s, Int32s, Int32s, Floats,
+              const Sample*>(m, "Step")
       .def(nb::init<int>());
 
   nb::class_<Op>(m, "Op");
@@ -240,6 +262,7 @@ void bind(nb::module_& m) {
       .def(
           "run",
           [](Pool& pool, const Program& program, Step step) {
+            const DefaultArithmetic arithmetic;
             for (const Op& op : program.ops) op.run(pool, step);
           },
           nb::call_guard<nb::gil_scoped_release>());
@@ -253,6 +276,7 @@ void bind(nb::module_& m) {
   m.def("delta_rule", delta_rule_op);
   m.def("attention", attention_op);
   m.def("copy_blocks", copy_blocks_op);
+  m.def("narrow", narrow_op);
   m.def("pick", pick_op);
   m.def("sample", sample_op);
 }

@@ -1,9 +1,7 @@
 // Kernels that work on one row at a time: norms and activations.
 #pragma once
 
-#include <cmath>
-
-#include "core/vec.hpp"
+#include "core/math.hpp"
 
 namespace LEVEL {
 
@@ -14,18 +12,13 @@ struct Norm {
   float epsilon;
 
   void apply(const float* x, float* out, int width) const {
-    float mean = 0;
-    if (bias) {
-      Vec sum{};
-      for (int i = 0; i < width; i += kLanes) sum += load(x + i, width - i);
-      mean = sum_lanes(sum) / width;
-    }
-    Vec squares{};
-    for (int i = 0; i < width; i += kLanes) {
+    const float mean =
+        bias ? sum_along(width, [&](Vec& sum, int i) { sum += load(x + i, width - i); }) / width : 0;
+    const float squares = sum_along(width, [&](Vec& sum, int i) {
       const Vec centred = load(x + i, width - i, mean) - mean;
-      squares = fma(centred, centred, squares);
-    }
-    const float scale = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
+      sum = fma(centred, centred, sum);
+    });
+    const float scale = 1 / std::sqrt(squares / width + epsilon);
     for (int i = 0; i < width; i += kLanes) {
       const Vec y = (load(x + i, width - i) - mean) * scale * load(weight + i, width - i);
       store(out + i, bias ? y + load(bias + i, width - i) : y, width - i);
@@ -45,7 +38,7 @@ inline void activate(Activation kind, const float* x, const float* gain, float* 
   }
 }
 
-inline float logistic(float x) { return 1 / (1 + std::exp(-x)); }
+inline float logistic(float x) { return 1 / (1 + exp(-x)); }
 
 // out = x * sigmoid(gates)
 inline void gate(const float* x, const float* gates, float* out, int width) {

@@ -1,11 +1,11 @@
 // Sampling and log-probabilities. Filters are thresholds, so no row is ever sorted.
 #pragma once
 
-#include <cmath>
 #include <functional>
 #include <numeric>
 #include <vector>
 
+#include "core/math.hpp"
 #include "core/pool.hpp"
 #include "core/step.hpp"
 
@@ -55,9 +55,7 @@ class Logits {
 
   // Returns the sum of e^(logit - top).
   float total() const {
-    Vec sum{};
-    for (int i = 0; i < size_; i += kLanes) sum += exp(at(i) - top_);
-    return sum_lanes(sum);
+    return sum_along(size_, [&](Vec& sum, int i) { sum += exp(at(i) - top_); });
   }
 
   // Lists the tokens whose logit is at least `floor`, in order.
@@ -140,18 +138,19 @@ class Candidates {
   float logprob(const Logits& logits, int token) const {
     const auto found = std::lower_bound(tokens_.begin(), tokens_.end(), token);
     if (found == tokens_.end() || *found != token) return -kInfinity;
-    return (logits[token] - logits.top()) * scale_ - std::log(total_);
+    return (logits[token] - logits.top()) * scale_ - log(total_);
   }
 
  private:
   int size() const { return static_cast<int>(tokens_.size()); }
-  Vec at(int i) const { return load(&weights_[i], size() - i); }
+  Vec at(int i) const { return load(weights_.data() + i, size() - i); }
 
   // Returns the sum of the weights from `begin` to `end` that are at least `floor`.
   float mass(float floor, int begin, int end) const {
-    Vec sum{};
-    for (int i = begin; i < end; i += kLanes) sum += at(i) >= floor ? at(i) : Vec{};
-    return sum_lanes(sum);
+    return sum_along(end - begin, [&](Vec& sum, int i) {
+      const Vec weight = at(begin + i);
+      sum += weight >= floor ? weight : Vec{};
+    });
   }
 
   void keep(float floor) {
@@ -197,9 +196,9 @@ inline Sample sample(const Draw& draw, const float* raw_row, const float* proces
   raw.read(raw_row, size);
   if (draw.processed) processed.read(processed_row, size);
   Logits& source = draw.processed ? processed : raw;
-  Sample result{.token = 0, .logprob = std::numeric_limits<float>::quiet_NaN()};
+  Sample result{.token = 0, .logprob = kNaN};
   if (!raw.valid() || !source.valid()) return result;
-  const float log_total = std::log(raw.total());
+  const float log_total = log(raw.total());
 
   if (draw.token < 0) candidates.select(source, draw);
   const bool as_drawn = draw.token < 0 && draw.report_processed;

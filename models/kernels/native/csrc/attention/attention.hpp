@@ -3,6 +3,9 @@
 // Positions are cut into fixed segments. Each query gets a partial result for each segment that it
 // sees, and merges them in order. A partial depends on nothing but the query and the segment, so
 // tokens can be grouped and segments shared out among threads without changing a bit.
+//
+// Over a cache of Int16, both products are in fixed point. A query has a unit, and so have its weights for
+// each segment, which take in the values' units before they are rounded.
 #pragma once
 
 #include "attention/cache.hpp"
@@ -16,21 +19,26 @@ constexpr int kAttentionRows = 6;
 constexpr int kAttentionVectors = kAccumulators / kAttentionRows;
 constexpr int kAttentionWidth = kAttentionVectors * kLanes;
 
+// Rounding adds less than 6 to the length of a segment's weights, and sqrt(kSegment) is less than 11.314.
+static_assert(kSegment == 128 && (kHighest + 6.0) * 11.314 * kHighestValue < 0x1p31);
+
 template <class W>
 class Attention {
  public:
-  Attention(Pool& pool, const Step& step, const LayerCache<W>& cache, float scale, int window)
+  Attention(Pool& pool, const Step& step, const LayerCache<W>& cache, float scale, int window,
+            bool logits_only)
       : pool_(pool),
         step_(step),
         cache_(cache),
         heads_(cache.heads),
         padded_(heads_.padded()),
-        record_(padded_ + 2 * kLanes),
+        record_(padded_ + 2 * Lanes::kCount),
         scale_(scale * kLog2E),
-        plan_(step, window, group_tokens()) {}
+        plan_(step, window, group_tokens(), logits_only) {}
 
   void run(const float* qkv, float* out) {
     const int groups = static_cast<int>(plan_.groups.size());
+    if (groups == 0) return;
     if (pool_.threads() > 1 && groups * heads_.keys < 4 * pool_.threads()) return run_split(qkv, out);
 
     pool_.run(heads_.keys * groups, [&](int task) {
@@ -38,19 +46,31 @@ class Attention {
       const int head = task / groups;
       thread_local Scratch scratch;
       float* partials = scratch.get<float>(2 * records(group.tokens));
-      const Operand<W>* queries = load_queries(group.first, group.tokens, head, qkv);
+      const Queries queries = load_queries(group.first, group.tokens, head, qkv);
       reduce(group, head, partials + records(group.tokens), out, [&](int run) {
-        attend(run, head, queries + (plan_.runs[run].first - group.first) * heads_.group() * padded_,
-               partials);
+        const int skipped = (plan_.runs[run].first - group.first) * heads_.group();
+        attend(run, head, {queries.values + skipped * padded_, queries.units + skipped}, partials);
         return partials;
       });
     });
   }
 
  private:
-  // A partial result is a record of `padded_` weighted values, a vector of sums of weights, and the
+  struct Queries {
+    const W* values;  // [queries][padded_]
+    const float* units;
+  };
+
+  // What a run reads of the cache. A block that nobody sees is replaced by one that exists.
+  struct Segment {
+    const W* blocks[kSegmentBlocks];
+    alignas(64) float key_units[kSegment], value_units[kSegment];
+  };
+
+  // A partial result is a record of `padded_` weighted values, sixteen sums of weights, and the
   // top: a weight is 2^(score - top). The top is whole, so that moving it rounds nothing.
-  float& top(float* record) const { return record[padded_ + kLanes]; }
+  float& top(float* record) const { return record[padded_ + Lanes::kCount]; }
+  float& weight_unit(float* record) const { return record[padded_ + Lanes::kCount + 1]; }
   size_t records(int tokens) const { return size_t(tokens) * heads_.group() * record_; }
 
   // A group is small enough to leave each thread several tasks, and has whole tiles where possible.
@@ -81,16 +101,20 @@ class Attention {
     });
   }
 
-  // Returns [queries][padded_], scaled for scores in base two. It is valid until this thread's next call.
-  const Operand<W>* load_queries(int first, int tokens, int head, const float* qkv) const {
-    thread_local Scratch scratch;
-    Operand<W>*queries = scratch.get<Operand<W>>(size_t(tokens) * heads_.group() * padded_), *to = queries;
-    for (size_t token = first; token < size_t(first + tokens); ++token) {
-      const float* from = qkv + token * heads_.qkv_width() + head * heads_.group() * heads_.size;
-      for (int i = 0; i < heads_.group(); ++i, from += heads_.size, to += padded_)
-        convert(to, from, heads_.size, scale_);
+  // The queries are scaled for scores in base two. They are valid until this thread's next call.
+  Queries load_queries(int first, int tokens, int head, const float* qkv) const {
+    thread_local Scratch value_memory, unit_memory;
+    const int group = heads_.group(), count = tokens * group;
+    W* values = value_memory.get<W>(size_t(count) * padded_);
+    float* units = unit_memory.get<float>(count);
+    for (int i = 0; i < count; ++i) {
+      const float* query =
+          qkv + size_t(first + i / group) * heads_.qkv_width() + (head * group + i % group) * heads_.size;
+      const float unit = kFixed<W> ? least_unit(query, heads_.size) : 1;
+      convert(values + i * padded_, query, heads_.size, kFixed<W> ? 1 / unit : scale_);
+      units[i] = std::isfinite(unit) ? unit * scale_ : kNaN;
     }
-    return queries;
+    return {values, units};
   }
 
   // Merges the records that `partials_of(run)` gives, in order, and writes the group's output.
@@ -106,7 +130,8 @@ class Attention {
     for (size_t token = group.first; token < size_t(group.first + group.tokens); ++token) {
       float* to = out + (token * heads_.queries + head * heads_.group()) * heads_.size;
       for (int i = 0; i < heads_.group(); ++i, to += heads_.size, totals += record_) {
-        const float share = 1 / sum_lanes(load(totals + padded_));
+        const float share =
+            1 / sum_along(Lanes::kCount, [&](Vec& sum, int i) { sum = load(totals + padded_ + i); });
         for (int d = 0; d < heads_.size; d += kLanes)
           store(to + d, load(totals + d) * share, heads_.size - d);
       }
@@ -114,7 +139,7 @@ class Attention {
   }
 
   void merge(float* total, float* partial, size_t size) const {
-    const int summed = padded_ + kLanes, record = record_;
+    const int summed = padded_ + Lanes::kCount, record = record_;
     for (float* end = total + size; total < end; total += record, partial += record) {
       const float highest = std::max(total[summed], partial[summed]);
       const Vec old = power_of_two(total[summed] - highest), fresh = power_of_two(partial[summed] - highest);
@@ -129,33 +154,46 @@ class Attention {
   }
 
   // Writes the partial result of each query of one run.
-  void attend(int index, int head, const Operand<W>* queries, float* partials) {
+  void attend(int index, int head, Queries queries, float* partials) {
     const Run& run = plan_.runs[index];
     const Span span = run.span;
     const int count = (run.end - run.first) * heads_.group();
-    // A block that nobody sees is replaced by one that exists; its scores are masked.
-    const W* blocks[kSegmentBlocks];
-    for (int i = 0; i < kSegmentBlocks; ++i)
-      blocks[i] = cache_.keys(
-          run.blocks[std::clamp(i, span.begin / kBlockTokens, (span.end - 1) / kBlockTokens)], head);
+    Segment segment;
+    read_segment(run, head, segment);
 
     thread_local Scratch score_memory, weight_memory;
     float* scores = score_memory.get<float>(size_t(count) * kSegment);
-    Operand<W>* weights = weight_memory.get<Operand<W>>(size_t(count) * kSegment);
+    W* weights = kFixed<W> ? weight_memory.get<W>(size_t(count) * kSegment) : (W*)scores;
     Prefetcher::Cursor ahead = prefetch_next_run(index, head, count);
     for (int column = span.begin - span.begin % kAttentionWidth; column < span.end; column += kAttentionWidth)
       for_row_tiles<kAttentionRows>(count, [&]<int Rows>(int row) {
-        score_keys<Rows>(queries + row * padded_, blocks, column, scores + row * kSegment, ahead);
+        const Queries own{queries.values + row * padded_, queries.units + row};
+        score_keys<Rows>(own, segment, column, scores + row * kSegment, ahead);
       });
-    softmax(run, scores, weights, partials);
+    softmax(run, segment, scores, weights, partials);
     for (int d = 0; d < padded_;) {
       const bool wide = d + kAttentionWidth <= padded_;
       for_row_tiles<kAttentionRows>(count, [&]<int Rows>(int row) {
         const auto tile =
             wide ? &Attention::weigh_values<Rows, kAttentionVectors> : &Attention::weigh_values<Rows, 1>;
-        (this->*tile)(weights + row * kSegment, blocks, span, d, partials + row * record_, ahead);
+        (this->*tile)(weights + row * kSegment, segment, span, d, partials + row * record_, ahead);
       });
       d += wide ? kAttentionWidth : kLanes;
+    }
+  }
+
+  void read_segment(const Run& run, int head, Segment& segment) const {
+    const int first = run.span.begin / kBlockTokens, last = (run.span.end - 1) / kBlockTokens;
+    for (int i = 0; i < kSegmentBlocks; ++i) {
+      segment.blocks[i] = cache_.keys(run.blocks[std::clamp(i, first, last)], head);
+      if constexpr (kFixed<W>) {
+        BFloat16 units[2 * kBlockTokens];
+        std::memcpy(units, cache_.units(segment.blocks[i]), sizeof units);
+        for (int slot = 0; slot < kBlockTokens; ++slot) {
+          segment.key_units[i * kBlockTokens + slot] = float(units[slot]);
+          segment.value_units[i * kBlockTokens + slot] = float(units[kBlockTokens + slot]);
+        }
+      }
     }
   }
 
@@ -169,27 +207,34 @@ class Attention {
     const bool warm = coming.first > 0 && plan_.same_blocks(coming.first - 1, coming.first, coming.segment);
     if (next == 0) ++head;
     if (head < heads_.keys && !warm)
-      for (int i = coming.span.begin; i < coming.span.end; i += kBlockTokens)
-        ahead.add(cache_.keys(coming.blocks[i / kBlockTokens], head), 2 * cache_.half() * sizeof(W));
+      for (int i = coming.span.begin; i < coming.span.end; i += kBlockTokens) {
+        const W* block = cache_.keys(coming.blocks[i / kBlockTokens], head);
+        ahead.add(block, 2 * cache_.half() * sizeof(W));
+        if constexpr (kFixed<W>) prefetch_to_l2(cache_.units(block));
+      }
     return ahead.cursor(queries <= 3 * kAttentionRows);
   }
 
   // Multiplies queries by keys, from position `first` of the segment.
   template <int Rows>
-  [[gnu::noinline, gnu::flatten]] void score_keys(const Operand<W>* queries, const W* const* blocks,
-                                                  int first, float* scores, Prefetcher::Cursor& ahead) const {
+  [[gnu::noinline, gnu::flatten]] void score_keys(Queries queries, const Segment& segment, int first,
+                                                  float* scores, Prefetcher::Cursor& ahead) const {
     const W* keys[kAttentionVectors];
     unroll<kAttentionVectors>([&](int v) {
       const int position = first + v * kLanes;
-      keys[v] = blocks[position / kBlockTokens] + position % kBlockTokens * kPack<W>;
+      keys[v] = segment.blocks[position / kBlockTokens] + position % kBlockTokens * kPack<W>;
     });
     Prefetcher::Cursor cursor = ahead;
     Tile<Rows, kAttentionVectors> tile{};
     tile.template accumulate<W>(
-        queries, padded_, ceil_div(heads_.size, kPack<W>),
+        queries.values, padded_, ceil_div(heads_.size, kPack<W>),
         [&](ptrdiff_t step, int v) { return keys[v] + step * kBlockTokens * kPack<W>; },
         [&](int) { cursor.advance(); });
-    tile.each([&](Vec& sum, int row, int column) { store(scores + row * kSegment + first + column, sum); });
+    tile.each([&](Vec& sum, int row, int column) {
+      if constexpr (kFixed<W>)
+        sum = to_floats(sum) * load(segment.key_units + first + column) * queries.units[row];
+      store(scores + row * kSegment + first + column, sum);
+    });
     ahead = cursor;
   }
 
@@ -209,44 +254,58 @@ class Attention {
     return std::ceil(max_lanes(max(even, odd)));
   }
 
-  // Turns the run's scores into weights, and notes their tops and their sums. It takes two passes, so
-  // that no query waits for its own maximum.
-  [[gnu::noinline, gnu::flatten]] void softmax(const Run& run, float* scores, Operand<W>* weights,
-                                               float* records) const {
+  // Turns the run's scores into weights, and notes their tops, sums and units. It takes a pass for each, so
+  // that no query waits for its own.
+  [[gnu::noinline, gnu::flatten]] void softmax(const Run& run, const Segment& segment, float* scores,
+                                               W* weights, float* records) const {
     int queries = 0;
     for (int token = run.first; token < run.end; ++token) {
       const Span span = plan_.visible(token, run.segment);
       for (int i = 0; i < heads_.group(); ++i, ++queries)
         top(records + queries * record_) = masked_max(scores + queries * kSegment, span);
     }
-    for (; queries > 0; --queries, scores += kSegment, weights += kSegment, records += record_) {
-      const float highest = top(records);
-      Vec sum{};
-      unroll<kSegment / kLanes>([&](int i) {
-        const Vec weight = exp2<sizeof(Operand<W>) == 2>(load(scores + i * kLanes) - highest);
-        store(weights + i * kLanes, weight);
-        sum += weight;
-      });
-      store(records + padded_, sum);
+    for (int query = 0; query < queries; ++query) {
+      float *own = scores + query * kSegment, *record = records + query * record_;
+      const float highest = top(record);
+      Lanes sums{}, squares{};
+      for (int first = 0; first < kSegment; first += Lanes::kCount)
+        sums.each([&](Vec& sum, int lane) {
+          Vec weight = exp2<kFixed<W>>(load(own + first + lane) - highest);
+          sum += weight;
+          if constexpr (kFixed<W>) {
+            weight *= load(segment.value_units + first + lane);
+            squares.vectors[lane / kLanes] = fma(weight, weight, squares.vectors[lane / kLanes]);
+          }
+          store(own + first + lane, weight);
+        });
+      store(record + padded_, sums);
+      if constexpr (kFixed<W>) weight_unit(record) = std::sqrt(squares.sum()) * (1 / kHighest);
     }
+    if constexpr (kFixed<W>)
+      for (int query = 0; query < queries; ++query)
+        convert(weights + query * kSegment, scores + query * kSegment, kSegment,
+                1 / weight_unit(records + query * record_));
   }
 
   // Multiplies weights by values, from dimension `first`.
   template <int Rows, int Vectors>
-  [[gnu::noinline, gnu::flatten]] void weigh_values(const Operand<W>* weights, const W* const* blocks,
-                                                    Span span, int first, float* records,
+  [[gnu::noinline, gnu::flatten]] void weigh_values(const W* weights, const Segment& segment, Span span,
+                                                    int first, float* records,
                                                     Prefetcher::Cursor& ahead) const {
     const ptrdiff_t pitch = padded_ * kPack<W>;
     Prefetcher::Cursor cursor = ahead;
     Tile<Rows, Vectors> tile{};
     for (int position = span.begin; position < span.end; position += kBlockTokens) {
-      const W* values = blocks[position / kBlockTokens] + cache_.half() + first * kPack<W>;
+      const W* values = segment.blocks[position / kBlockTokens] + cache_.half() + first * kPack<W>;
       tile.template accumulate<W>(
           weights + position, kSegment, ceil_div(std::min(kBlockTokens, span.end - position), kPack<W>),
           [&](int step, int v) { return values + step * pitch + v * kLanes * kPack<W>; },
           [&](int) { cursor.advance(); });
     }
-    tile.each([&](Vec& sum, int row, int column) { store(records + row * record_ + first + column, sum); });
+    tile.each([&](Vec& sum, int row, int column) {
+      if constexpr (kFixed<W>) sum = to_floats(sum) * weight_unit(records + row * record_);
+      store(records + row * record_ + first + column, sum);
+    });
     ahead = cursor;
   }
 

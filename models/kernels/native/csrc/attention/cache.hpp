@@ -1,6 +1,7 @@
 // One layer's paged keys and values, and the kernel that rotates and writes them.
 #pragma once
 
+#include "core/fixed_point.hpp"
 #include "core/pool.hpp"
 #include "core/step.hpp"
 #include "core/tile.hpp"
@@ -18,16 +19,48 @@ struct Heads {
   int padded() const { return round_up(size, 16); }
 };
 
+// A value has at most so many units, so that a segment's weighted sum of them fits an int32.
+constexpr float kHighestValue = 5790;
+
 // The cache is [block][key head][keys, values], which layout.py mirrors. Both are packed for their
-// product: keys with the tokens as columns, values with the tokens as depth.
+// product: keys with the tokens as columns, values with the tokens as depth. W is float or Int16, and then
+// each token's key unit and each token's value unit follow.
 template <class W>
 struct LayerCache {
   W* data;
   Heads heads;
 
   size_t half() const { return size_t(kBlockTokens) * heads.padded(); }
-  W* keys(int block, int head) const { return data + (size_t(block) * heads.keys + head) * 2 * half(); }
-  W* values(int block, int head) const { return keys(block, head) + half(); }
+  W* keys(int block, int head) const {
+    return data + (size_t(block) * heads.keys + head) * 2 * (half() + (kFixed<W> ? kBlockTokens : 0));
+  }
+  BFloat16* units(const W* keys) const { return (BFloat16*)(keys + 2 * half()); }
+
+  // A block's next owner multiplies its stale values by zero, so they have to be finite. The request
+  // that overflowed still fails, by its keys or by its next layer.
+  void write(int block, int head, int slot, const float* key, float* value) const {
+    const int size = heads.size, padded = heads.padded();
+    W* own = keys(block, head);
+    float key_unit = 1, value_unit = 1;
+    if constexpr (kFixed<W>) {
+      key_unit = round_unit(least_unit(key, size), 7);
+      value_unit = round_unit(least_unit(value, size, kHighestValue), 7);
+      const bool finite = !std::isnan(value_unit);
+      units(own)[slot] = BFloat16::truncated(finite ? key_unit : kNaN);
+      units(own)[kBlockTokens + slot] = BFloat16::truncated(finite ? value_unit : 0);
+    } else {
+      for (int d = 0; d < size; ++d) value[d] = std::abs(value[d]) < 1e38f ? value[d] : 1e38f;
+    }
+
+    thread_local Scratch scratch;
+    W* rounded = scratch.get<W>(padded);
+    convert(rounded, key, size, 1 / key_unit);
+    W* to = own + packed_index<W>(slot, 0, kBlockTokens);
+    for (int d = 0; d < size; d += kPack<W>) std::memcpy(to + d * kBlockTokens, rounded + d, 4);
+    convert(rounded, value, size, 1 / value_unit);
+    to = own + half() + packed_index<W>(0, slot, padded);
+    for (int d = 0; d < size; ++d) to[d * kPack<W>] = rounded[d];
+  }
 };
 
 // Normalises queries and keys, and applies the rotary embedding. Null pointers switch a part off.
@@ -54,10 +87,8 @@ template <class W>
 void rotate_and_store(Pool& pool, const Step& step, const Rotation& rotation, const LayerCache<W>& cache,
                       float* qkv) {
   const Heads heads = cache.heads;
-  const int size = heads.size, padded = heads.padded();
+  const int size = heads.size;
   pool.run_rows(step.rows, heads.qkv_width(), [&](int token) {
-    thread_local Scratch scratch;
-    W* rounded = scratch.get<W>(padded);
     const int position = step.positions[token], slot = position % kBlockTokens;
     const int block = step.table(token)[position / kBlockTokens];
     float* row = qkv + size_t(token) * heads.qkv_width();
@@ -67,17 +98,7 @@ void rotate_and_store(Pool& pool, const Step& step, const Rotation& rotation, co
     for (int head = 0; head < heads.keys; ++head) {
       float* key = row + (heads.queries + head) * size;
       rotation.apply(rotation.key_norm, key, size, position);
-      convert(rounded, key, size);
-      W* keys = cache.keys(block, head) + packed_index<W>(slot, 0, kBlockTokens);
-      for (int d = 0; d < size; d += kPack<W>) std::memcpy(keys + d * kBlockTokens, rounded + d, 4);
-
-      // A block's next owner multiplies its stale slots by zero, so they have to be finite. The
-      // request that overflowed still fails, by its keys.
-      float* value = key + heads.keys * size;
-      for (int d = 0; d < size; ++d) value[d] = std::abs(value[d]) < 1e38f ? value[d] : 1e38f;
-      convert(rounded, value, size);
-      W* values = cache.values(block, head) + packed_index<W>(0, slot, padded);
-      for (int d = 0; d < size; ++d) values[d * kPack<W>] = rounded[d];
+      cache.write(block, head, slot, key, key + heads.keys * size);
     }
   });
 }

@@ -36,11 +36,15 @@ class AttentionPlan {
   std::vector<TokenGroup> groups;
   std::vector<Run> runs;
 
-  // `window` is how many positions a query sees, its own among them.
-  AttentionPlan(const Step& step, int window, int group_tokens) : step_(step), window_(window) {
-    for (int token = 0; token < step.rows; ++token) {
+  // `window` is how many positions a query sees, its own among them. With `logits_only`, the plan leaves
+  // out all tokens but the logit tokens.
+  AttentionPlan(const Step& step, int window, int group_tokens, bool logits_only)
+      : step_(step), window_(window) {
+    for (int i = 0; i < (logits_only ? step.logit_rows : step.rows); ++i) {
+      const int token = logits_only ? step.logit_tokens[i] : i;
       const int first = oldest(token) / kSegment, end = step.positions[token] / kSegment + 1;
-      if (token == 0 || groups.back().tokens == group_tokens || !same_blocks(token - 1, token, first))
+      const bool follows = i > 0 && token == groups.back().first + groups.back().tokens;
+      if (!follows || groups.back().tokens == group_tokens || !same_blocks(token - 1, token, first))
         groups.push_back({token, 0, first, end});
       TokenGroup& group = groups.back();
       group = {group.first, group.tokens + 1, std::min(group.first_segment, first),

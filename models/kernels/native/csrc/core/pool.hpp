@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <thread>
 #include <vector>
@@ -9,6 +10,20 @@
 #include "core/vec.hpp"
 
 namespace LEVEL {
+
+// Gives this thread the default rounding, and subnormal numbers, while it lives. A library that the host has
+// loaded may have set the thread to flush them to zero, which would change bits.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultArithmetic() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
 
 // Each thread starts on its own run of consecutive tasks, so that it can prefetch the next one, and
 // then takes tasks from the far end of the others' runs. A job ends when its tasks are done: a
@@ -85,6 +100,8 @@ class Pool {
     if (spins % 64 == 0) return std::this_thread::yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
 #endif
   }
 
@@ -94,6 +111,7 @@ class Pool {
   }
 
   void serve(int self) {
+    const DefaultArithmetic arithmetic;
     for (int seen = jobs_; !stopping_; seen = await_job(seen)) work(self);
   }
 

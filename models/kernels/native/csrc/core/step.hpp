@@ -26,8 +26,9 @@ struct GroupStep {
 };
 
 struct Step {
-  int rows;  // It counts tokens at first, and logit rows once they have been picked.
+  int rows;  // It counts tokens at first, and logit rows once it has been narrowed to them.
   int logit_rows = 0;
+  bool reads_hidden = true;
   std::vector<GroupStep> groups;
   const int32_t* token_ids = nullptr;
   const int32_t* positions = nullptr;

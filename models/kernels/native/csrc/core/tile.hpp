@@ -1,33 +1,19 @@
 // The register tile behind all three products: by weights, by keys and by values.
 //
-// The stored side, of type W, lies as [depth / kPack][columns][kPack]: one word for each
-// column and step. Lanes run across columns, so an output element is summed by one lane, in order of
-// depth, whatever the shape of the tile. That makes a row's bits independent of the other rows.
+// The stored side, of type W, lies as [depth / kPack][columns][kPack]. The other side, the operand, has the
+// type X: Int16 or float. The stored side is widened to it. Lanes run across columns, so an output element
+// is summed by one lane, in order of depth, whatever the tile's shape and the vector's width.
 #pragma once
 
-#include "core/vec.hpp"
+#include "core/integers.hpp"
 
 namespace LEVEL {
 
-// The operand is the other side. Its format is one that the level has a dot product for, or else
-// float32. The stored side is widened to it.
-#if defined(__AVX512BF16__)
 template <class W>
-using Operand = std::conditional_t<std::is_same_v<W, float>, float, BFloat16>;
-#elif defined(__AVX512VNNI__)
-template <class W>
-using Operand = std::conditional_t<std::is_integral_v<W>, Int16, float>;
-#else
-template <class W>
-using Operand = float;
-#endif
+constexpr int kPack = std::is_same_v<W, float> ? 1 : 2;
 
-template <class W>
-constexpr int kPack = sizeof(W) == 2 || sizeof(Operand<W>) == 2 ? 2 : 1;
-
-// How many vectors of operands a vector of stored words widens to.
-template <class W>
-constexpr int kParts = kPack<W> / kPack<Operand<W>>;
+template <class X>
+constexpr bool kFixed = std::is_same_v<X, Int16>;
 
 // Where element (column, depth) lies among `columns` packed columns.
 template <class W>
@@ -35,68 +21,31 @@ constexpr size_t packed_index(int column, int depth, int columns) {
   return (size_t(depth / kPack<W>) * columns + column) * kPack<W> + depth % kPack<W>;
 }
 
-// Returns part `part` of each word, in the format of the operand.
-template <class W>
-inline Vec unpack(const W* words, int part) {
-  if constexpr (std::is_same_v<W, Operand<W>>) return load(words);
-  // Hides that both parts come from one address, or the words would be kept in spare registers
-  // that the tile does not have.
-  asm volatile("" : "+r"(words));
-  const Words pairs = (Words)load(words);
-  return (Vec)(part == 0 ? pairs << 16 : pairs & 0xffff0000);
+// Loads a vector of columns in the operand's type. A pair widens to two vectors of floats, its parts.
+template <class X, class W>
+inline Vec widen(const W* stored, int part = 0) {
+  if constexpr (std::is_same_v<W, X>) {
+    return load(stored);
+  } else if constexpr (kFixed<X>) {
+    if constexpr (std::is_same_v<W, Int8>) return load_pairs(stored);
+    return round_pairs(load(stored));
+  } else {
+    // Hides that both parts come from one address, or the pairs would be kept in spare registers
+    // that the tile does not have.
+    asm volatile("" : "+r"(stored));
+    if constexpr (std::is_same_v<W, Int8>) return from_int16(load_pairs(stored), part);
+    return from_bfloat16(load(stored), part);
+  }
 }
 
-inline Vec to_floats(const Int8* from) {
-#if defined(__AVX512F__)
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_epi8(from)));
-#elif defined(__AVX2__)
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
-#else
-  Int8 __attribute__((vector_size(kLanes))) narrow;
-  std::memcpy(&narrow, from, sizeof narrow);
-  return __builtin_convertvector(__builtin_convertvector(narrow, Ints), Vec);
-#endif
-}
-
-inline Vec unpack(const Int8* words, int) {
-#if defined(__AVX512BF16__)
-  return (Vec)_mm512_cvtne2ps_pbh(to_floats(words + kLanes), to_floats(words));
-#elif defined(__AVX512VNNI__)
-  return (Vec)_mm512_cvtepi8_epi16(_mm256_loadu_epi8(words));
-#else
-  return to_floats(words);
-#endif
-}
-
-inline Vec multiply_add(const float* x, Vec stored, Vec sum) { return fma(splat(*x), stored, sum); }
-
-#if defined(__AVX512BF16__)
-inline Vec multiply_add(const BFloat16* x, Vec stored, Vec sum) {
-  int32_t pair;
-  std::memcpy(&pair, x, sizeof pair);
-  return _mm512_dpbf16_ps(sum, (__m512bh)stored, (__m512bh)_mm512_set1_epi32(pair));
-}
-#elif defined(__AVX512VNNI__)
-// The sums are int32. This is assembly, since GCC copies every sum around the intrinsic.
-inline Vec multiply_add(const Int16* x, Vec stored, Vec sum) {
-  int32_t pair;
-  std::memcpy(&pair, x, sizeof pair);
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(stored), "v"(_mm512_set1_epi32(pair)));
-  return sum;
-}
-#endif
-
-// Calls visit(0) ... visit(N - 1) with constants, which keeps arrays indexed by them in registers.
-// A function that holds a tile has to be `flatten`, so that every visit is inlined.
-template <int N, class Visit>
-inline void unroll(const Visit& visit) {
-  [&]<int... I>(std::integer_sequence<int, I...>) { (visit(I), ...); }
-  (std::make_integer_sequence<int, N>{});
+template <int Vectors>
+inline void multiply_add(const float* x, const Vec (&stored)[Vectors], Vec (&sums)[Vectors]) {
+  unroll<Vectors>([&](int v) { sums[v] = fma(splat(*x), stored[v], sums[v]); });
 }
 
 template <int Rows, int Vectors>
 struct Tile {
-  Vec sums[Rows][Vectors];
+  Vec sums[Rows][Vectors];  // They are int32 for an operand of Int16.
 
   // Calls visit(sum, row, first column) for each vector of sums.
   template <class Visit>
@@ -104,20 +53,16 @@ struct Tile {
     unroll<Rows>([&](int row) { unroll<Vectors>([&](int v) { visit(sums[row][v], row, v * kLanes); }); });
   }
 
-  // Adds x[Rows][steps * kPack] times the stored side. `stored(step, v)` gives the address of the
-  // words for vector v; `prefetch(step)` is called once a step. If Keep, the widened words go to `kept`.
-  template <class W, bool Keep = false, class Stored, class Prefetch>
-  void accumulate(const Operand<W>* x, ptrdiff_t stride, int steps, const Stored& stored,
-                  const Prefetch& prefetch, Vec* kept = nullptr) {
+  // Adds x[Rows][steps * kPack<W>] times the stored side. `stored(step, v)` gives the address of vector v's
+  // columns, and `prefetch(step)` is called once a step.
+  template <class W, class X, class Stored, class Prefetch>
+  void accumulate(const X* x, ptrdiff_t stride, int steps, const Stored& stored, const Prefetch& prefetch) {
     for (int step = 0; step < steps; ++step, x += kPack<W>) {
       prefetch(step);
-      unroll<kParts<W>>([&](int part) {
+      unroll<kPack<W> / kPack<X>>([&](int part) {
         Vec columns[Vectors];
-        unroll<Vectors>([&](int v) { columns[v] = unpack(stored(step, v), part); });
-        if constexpr (Keep) unroll<Vectors>([&](int v) { *kept++ = columns[v]; });
-        each([&](Vec& sum, int row, int column) {
-          sum = multiply_add(x + row * stride + part, columns[column / kLanes], sum);
-        });
+        unroll<Vectors>([&](int v) { columns[v] = widen<X>(stored(step, v), part); });
+        unroll<Rows>([&](int row) { multiply_add(x + row * stride + part, columns, sums[row]); });
       });
     }
   }

@@ -1,8 +1,12 @@
-// The vector type that every kernel is written over, and the storage formats.
+// The vector type that every kernel is written over.
+//
+// Every level computes the same bits. So the kernels use only the operations that IEEE 754 rounds in one
+// way (add, multiply, fused multiply-add, divide, square root), and add along a row in `Lanes`.
 #pragma once
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -10,9 +14,9 @@
 #include <type_traits>
 #include <utility>
 
-#if defined(__AVX2__)
+#if defined(__x86_64__)
 #include <immintrin.h>
-#elif defined(__aarch64__)
+#elif defined(USE_NEON)
 #include <arm_neon.h>
 #endif
 
@@ -24,6 +28,9 @@ constexpr int kAccumulators = 24;  // A tile of sums may take so many registers.
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;
+#elif defined(USE_NEON)
+constexpr int kLanes = 4;
+constexpr int kAccumulators = 24;
 #else
 constexpr int kLanes = 4;
 constexpr int kAccumulators = 12;
@@ -35,9 +42,21 @@ using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLargest = std::numeric_limits<float>::max();
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+// Adding this rounds a float to the nearest integer, ties to even, and leaves that in the low bits.
+constexpr float kRounder = 0x1.8p23f;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// Calls visit(0) ... visit(N - 1) with constants, which keeps arrays indexed by them in registers.
+// A function that holds a large one has to be `flatten`, so that every visit is inlined.
+template <int N, class Visit>
+inline void unroll(const Visit& visit) {
+  [&]<int... I>(std::integer_sequence<int, I...>) { (visit(I), ...); }
+  (std::make_integer_sequence<int, N>{});
+}
 
 inline Vec splat(float x) { return x - Vec{}; }
 
@@ -60,7 +79,7 @@ inline Vec load(const float* from, int count, float rest = 0) {
   if (count >= kLanes) [[likely]]
     return load(from);
   Vec v = splat(rest);
-  for (int lane = 0; lane < count; ++lane) v[lane] = from[lane];
+  for (int lane = 0; lane < count && lane < kLanes; ++lane) v[lane] = from[lane];
   return v;
 }
 
@@ -70,28 +89,42 @@ inline void store(float* to, Vec v, int count) {
   for (int lane = 0; lane < count; ++lane) to[lane] = v[lane];
 }
 
-inline Vec fma(Vec a, Vec b, Vec c) {
+// Returns a * b + c, rounded once.
 #if defined(__AVX512F__)
-  return _mm512_fmadd_ps(a, b, c);
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 #elif defined(__AVX2__)
-  return _mm256_fmadd_ps(a, b, c);
-#elif defined(__aarch64__)
-  return (Vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+#elif defined(USE_NEON)
+inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 #else
-  return a * b + c;
+[[gnu::noinline]] inline Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__x86_64__)
+  // Without the instruction the C library is slow, and a double holds the product exactly. Rounding the
+  // sum twice errs only if the first lands halfway between two floats, or among the subnormal ones.
+  const auto upper = [](Vec v) { return _mm_cvtps_pd(_mm_movehl_ps(v, v)); };
+  const __m128d low = _mm_cvtps_pd(a) * _mm_cvtps_pd(b) + _mm_cvtps_pd(c);
+  const __m128d high = upper(a) * upper(b) + upper(c);
+  const Vec sum = _mm_movelh_ps(_mm_cvtpd_ps(low), _mm_cvtpd_ps(high));
+  const Ints dropped = __builtin_shufflevector((Ints)low, (Ints)high, 0, 2, 4, 6) & 0x1fffffff;
+  const Ints size = __builtin_shufflevector((Ints)low, (Ints)high, 1, 3, 5, 7) & 0x7fffffff;
+  constexpr int32_t kLeastNormal = std::bit_cast<int64_t>(0x1p-126) >> 32;
+  if (!_mm_movemask_ps((Vec)((dropped == 0x10000000) | ((size > 0) & (size < kLeastNormal))))) return sum;
 #endif
+  for (int lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
+  return c;
 }
+#endif
 
 // A NaN in `b` is passed over.
 inline Vec max(Vec a, Vec b) { return b > a ? b : a; }
 
-// Folds the lanes pairwise, in an order fixed by the level.
-template <int Half = kLanes / 2, class Combine>
-inline float fold_lanes(Vec v, Combine combine) {
+// Combines each lane with the one half a vector away, then a quarter, and so on.
+template <int Half = kLanes / 2, class V, class Combine>
+inline auto fold_lanes(V v, Combine combine) {
   if constexpr (Half == 0) {
     return v[0];
   } else {
-    const Vec swapped = [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    const V swapped = [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
       return __builtin_shufflevector(v, v, (Lane ^ Half)...);
     }
     (std::make_integer_sequence<int, kLanes>{});
@@ -99,83 +132,50 @@ inline float fold_lanes(Vec v, Combine combine) {
   }
 }
 
-inline float sum_lanes(Vec v) {
-  return fold_lanes(v, [](Vec a, Vec b) { return a + b; });
-}
-
+// No lane may be NaN. Which of two zeros wins depends on the width, so the result is never -0.
 inline float max_lanes(Vec v) {
-  return fold_lanes(v, [](Vec a, Vec b) { return max(a, b); });
+  return fold_lanes(v, [](Vec a, Vec b) { return max(a, b); }) + 0.0f;
 }
 
-constexpr float kLog2E = 1.44269504f;
+// Sixteen floats, in as many vectors as the level needs. A sum of floats depends on its order, so every
+// level keeps sixteen running sums.
+struct Lanes {
+  static constexpr int kCount = 16, kVectors = kCount / kLanes;
+  Vec vectors[kVectors];
 
-// Returns 2^x for x < 128, to float32's precision or, if Coarse, to well past bfloat16's. It is exact at
-// integers and zero below -126; a NaN stays a NaN.
-template <bool Coarse = false>
-inline Vec exp2(Vec x) {
-#if defined(__AVX512F__)
-  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-#else
-  // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
-  Vec shifted = x + 12582912.0f;
-  shifted = shifted - 12582912.0f > x ? shifted - 1.0f : shifted;
-  const Vec fraction = x - (shifted - 12582912.0f);
-#endif
-  // The polynomials are fitted for the least relative error on [0, 1).
-  const auto series = [&](auto... terms) {
-    Vec sum;
-    int index = 0;
-    ((sum = index++ ? fma(sum, fraction, splat(terms)) : splat(terms)), ...);
-    return sum;
-  };
-  const Vec mantissa = Coarse ? series(0.077067585f, 0.227644402f, 0.69511692f, 1.0f)
-                              : series(2.1613045e-4f, 1.24678123e-3f, 9.67545486e-3f, 0.0554852792f,
-                                       0.240229306f, 0.693147044f, 1.0f);
-#if defined(__AVX512F__)
-  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-126.0f), _CMP_NLT_UQ), mantissa, x);
-#else
-  return x < -126.0f ? Vec{} : mantissa * (Vec)(((Words)shifted + 127) << 23);
-#endif
-}
-
-// Returns e^x for x <= 88.
-inline Vec exp(Vec x) { return exp2(x * kLog2E); }
-
-struct BFloat16 {
-  uint16_t bits;
-
-  BFloat16() = default;
-
-  // Rounds to the nearest, ties to even.
-  explicit BFloat16(float x) {
-    const uint32_t word = std::bit_cast<uint32_t>(x);
-    bits = x != x ? 0x7fc0 : (word + 0x7fff + ((word >> 16) & 1)) >> 16;
+  // Calls visit(vector, its first lane) for each vector.
+  template <class Visit>
+  [[gnu::always_inline]] void each(const Visit& visit) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) visit(vectors[v], v * kLanes);
   }
 
-  explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+  float sum() const {
+    Lanes folded = *this;
+    for (int half = kVectors / 2; half > 0; half /= 2)
+      for (int v = 0; v < half; ++v) folded.vectors[v] += folded.vectors[v + half];
+    return fold_lanes(folded.vectors[0], [](Vec a, Vec b) { return a + b; });
+  }
 };
 
-using Int8 = int8_t;
-using Int16 = int16_t;
+inline void store(float* to, const Lanes& lanes) { std::memcpy(to, &lanes, sizeof lanes); }
 
-#if defined(__AVX512VNNI__)
-// Rounds to the nearest, ties to even.
-inline void store(Int16* to, Vec v) { _mm256_storeu_epi16(to, _mm512_cvtepi32_epi16(_mm512_cvtps_epi32(v))); }
-#endif
-
-inline void store(BFloat16* to, Vec v) {
-#if defined(__AVX512BF16__)
-  const __m256bh rounded = _mm512_cvtneps_pbh(v);
-  std::memcpy(static_cast<void*>(to), &rounded, sizeof rounded);
-#else
-  for (int lane = 0; lane < kLanes; ++lane) to[lane] = BFloat16(v[lane]);
-#endif
+// Sums along a row. add(sum, i) adds the vector that starts at element i, which may lie past `count`.
+template <class Add>
+[[gnu::always_inline]] inline float sum_along(int count, const Add& add) {
+  Lanes sums{};
+  for (int i = 0; i < count; i += Lanes::kCount) sums.each([&](Vec& sum, int lane) { add(sum, i + lane); });
+  return sums.sum();
 }
 
-// Copies `count` floats in the format of `to`, with zeros up to the next whole vector.
+// Copies `count` floats, times `factor`, in the format of `to`. Zeros follow up to a multiple of sixteen.
 template <class T>
 inline void convert(T* to, const float* from, int count, float factor = 1) {
-  for (int i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i) * factor);
+  for (int i = 0; i < count; i += Lanes::kCount) {
+    Lanes lanes;
+    lanes.each([&](Vec& v, int lane) { v = load(from + i + lane, count - i - lane) * factor; });
+    store(to + i, lanes);
+  }
 }
 
 }  // namespace LEVEL

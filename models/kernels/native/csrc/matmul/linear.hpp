@@ -1,34 +1,21 @@
 // Products with a packed matrix.
 #pragma once
 
+#include <span>
+
 #include "matmul/matrix.hpp"
 
 namespace LEVEL {
 
 constexpr int kLinearRows = kAccumulators / kPanelVectors;
 
-// Deeper products run in slices, so that a panel and a band of rows stay in the L2 cache together.
-// Sums pass from slice to slice in float32, which changes no bit.
-constexpr int kSliceDepth = 2048;
-constexpr int kBandBytes = 384 << 10;
-// The stride is a constant, so that a tile reaches all its rows from one register. It is off a power
-// of two, so that they fall in different cache sets.
-constexpr int kOperandStride = kSliceDepth + 32;
-
-template <class W>
-constexpr bool kFixed = std::is_same_v<Operand<W>, Int16>;
-
-// A row of fixed-point operands has its units behind it.
-static_assert(kSliceDepth / kStretch * sizeof(float) <= (kOperandStride - kSliceDepth) * sizeof(Int16));
-inline float* units_of(const Int16* row) { return (float*)(row + kSliceDepth); }
+constexpr int kBandBytes = 384 << 10;  // So many bytes of operands meet each panel in turn.
 
 // Computes one panel's share of a slice of the product.
-template <class W>
+template <class W, class X>
 struct PanelProduct {
   static constexpr int kStepBytes = kPanelColumns * kPack<W> * sizeof(W);
-  static constexpr bool kWidens = !std::is_same_v<W, Operand<W>>;
-  // From so many tiles on, the first keeps the widened panel for the others. Widening is exact.
-  static constexpr int kTilesToKeep = std::is_same_v<W, Int8> ? 2 : 6;
+  static constexpr int kParts = kPack<W> / kPack<X>;
 
   const W* panel;
   int steps;
@@ -38,32 +25,72 @@ struct PanelProduct {
   float* out;
   ptrdiff_t out_stride;
 
+  void run(const Operand<X>* x, int rows, const W* next_panel) const {
+    if (rows <= kLinearRows) {  // Memory sets the pace: stay a little ahead in the stream of weights.
+      const char* ahead = reinterpret_cast<const char*>(panel) + 4096;
+      with_constant<kLinearRows>(
+          rows, [&]<int Rows>() { multiply<Rows, ceil_div(kStepBytes, 64)>(x, 0, ahead, kStepBytes); });
+    } else {
+      widened().multiply_tiles(x, rows, reinterpret_cast<const char*>(next_panel), kStepBytes / kParts);
+    }
+    if constexpr (kFixed<X>)
+      for (int row = 0; row < rows; ++row)
+        if (x[row].outlier_count) add_outliers(x[row], out + row * out_stride);
+  }
+
+  // The tiles take turns at fetching the next panel, which has `bytes` for each step of this one.
+  void multiply_tiles(const Operand<X>* x, int rows, const char* ahead, int bytes) const {
+    const int pace = ceil_div(bytes, ceil_div(rows, kLinearRows));
+    for_row_tiles<kLinearRows>(rows, [&]<int Rows>(int first) {
+      multiply<Rows, 1>(x, first, ahead, pace);
+      ahead += steps * pace;
+    });
+  }
+
+ private:
+  const W* stored(ptrdiff_t step, int v) const {
+    return panel + (step * kPanelColumns + v * kLanes) * kPack<W>;
+  }
+
+  // Widens the panel once, for many tiles. It is valid until this thread's next call.
+  PanelProduct<X, X> widened() const {
+    if constexpr (std::is_same_v<W, X>) {
+      return *this;
+    } else {
+      thread_local Scratch scratch;
+      Vec *wide = scratch.get<Vec>(size_t(steps) * kParts * kPanelVectors), *to = wide;
+      const PanelProduct own = *this;  // The stores cannot change a copy.
+      for (int step = 0; step < own.steps; ++step)
+        for (int part = 0; part < kParts; ++part)
+          for (int v = 0; v < kPanelVectors; ++v) *to++ = widen<X>(own.stored(step, v), part);
+      return {
+          reinterpret_cast<const X*>(wide), steps * kParts, columns, start, start_stride, out, out_stride};
+    }
+  }
+
   // Prefetches Lines cache lines a step from `ahead`, which moves on by `pace` bytes a step.
-  template <int Rows, int Lines, bool Keep = false>
-  [[gnu::noinline, gnu::flatten]] void multiply(const Operand<W>* x, int first, const char* ahead,
-                                                ptrdiff_t pace, Vec* kept = nullptr) const {
+  template <int Rows, int Lines>
+  [[gnu::noinline, gnu::flatten]] void multiply(const Operand<X>* x, int first, const char* ahead,
+                                                ptrdiff_t pace) const {
     using Sums = Tile<Rows, kPanelVectors>;
-    x += ptrdiff_t(first) * kOperandStride;
+    x += first;
     const auto accumulate = [&](Sums& tile, int begin, int end) {
-      const W* words = panel + ptrdiff_t(begin) * kPanelColumns * kPack<W>;
-      const auto stored = [&](ptrdiff_t step, int v) {
-        return words + (step * kPanelColumns + v * kLanes) * kPack<W>;
-      };
+      const auto words = [&](int step, int v) { return stored(begin + ptrdiff_t(step), v); };
       const auto prefetch = [&](int step) {
         unroll<Lines>([&](int i) { prefetch_to_l2(ahead + i * 64); });
         ahead += pace;
-        // A step of fixed point is so short that even the L2 cache is late.
-        if constexpr (std::is_same_v<W, Int16>)
-          unroll<kPanelVectors>([&](int v) { __builtin_prefetch(stored(step + 8, v)); });
+        // A step of two cache lines in fixed point is so short that even the L2 cache is late.
+        if constexpr (kFixed<W> && kStepBytes == 128)
+          unroll<kPanelVectors>([&](int v) { __builtin_prefetch(words(step + 8, v)); });
       };
-      tile.template accumulate<W, Keep>(x + begin * kPack<W>, kOperandStride, end - begin, stored, prefetch,
-                                        Keep ? kept + begin * kParts<W> * kPanelVectors : nullptr);
+      tile.template accumulate<W>(x->values + begin * kPack<W>, sizeof *x / sizeof(X), end - begin, words,
+                                  prefetch);
     };
     Sums tile;
     tile.each([&](Vec& sum, int row, int column) {
       sum = start ? load(start + (first + row) * start_stride + column, columns - column) : Vec{};
     });
-    if constexpr (kFixed<W>) {
+    if constexpr (kFixed<X>) {
       constexpr int kSteps = kStretch / kPack<W>;
       for (int step = 0; step < steps; step += kSteps) {
         Sums integers{};
@@ -71,8 +98,7 @@ struct PanelProduct {
         accumulate(integers, step, std::min(steps, step + kSteps));
         asm volatile("" : "+m"(tile));
         tile.each([&](Vec& sum, int row, int column) {
-          const Vec stretch = __builtin_convertvector((Ints)integers.sums[row][column / kLanes], Vec);
-          sum = fma(stretch, splat(units_of(x + row * kOperandStride)[step / kSteps]), sum);
+          sum = fma(to_floats(integers.sums[row][column / kLanes]), splat(x[row].units[step / kSteps]), sum);
         });
       }
     } else {
@@ -83,63 +109,35 @@ struct PanelProduct {
     });
   }
 
-  void run(const Operand<W>* x, int rows, const W* next_panel) const {
-    constexpr int kLines = ceil_div(kStepBytes, 64);
-    const int tiles = ceil_div(rows, kLinearRows);
-    if (tiles == 1) {  // Memory sets the pace: stay a little ahead in the stream of weights.
-      const char* ahead = reinterpret_cast<const char*>(panel) + 4096;
-      return with_constant<kLinearRows>(rows,
-                                        [&]<int Rows>() { multiply<Rows, kLines>(x, 0, ahead, kStepBytes); });
+  void add_outliers(const Operand<X>& x, float* sums) const {
+    for (int column = 0; column < columns; column += kLanes) {
+      Vec sum = load(sums + column, columns - column);
+      for (const auto [index, value] : std::span(x.outliers, x.outlier_count))
+        sum = fma(splat(value), from_int16(widen<X>(stored(index / 2, column / kLanes)), index % 2), sum);
+      store(sums + column, sum, columns - column);
     }
-    // The tiles take turns at fetching the next panel, a part each.
-    constexpr int kShare = ceil_div(kLines, 2);
-    const char* ahead = reinterpret_cast<const char*>(next_panel);
-    const int pace = ceil_div(kStepBytes, tiles);
-    thread_local Scratch scratch;
-    const bool keep = kWidens && tiles >= kTilesToKeep;
-    Vec* kept = keep ? scratch.get<Vec>(size_t(steps) * kParts<W> * kPanelVectors) : nullptr;
-    for_row_tiles<kLinearRows>(rows, [&]<int Rows>(int first) {
-      if (!keep)
-        multiply<Rows, kShare>(x, first, ahead, pace);
-      else if (first == 0)
-        multiply<Rows, kShare, kWidens>(x, first, ahead, pace, kept);
-      else
-        widened(kept).template multiply<Rows, kShare>(x, first, ahead, ceil_div(pace, kParts<W>));
-      ahead += steps * pace;
-    });
-  }
-
-  PanelProduct<Operand<W>> widened(const Vec* kept) const {
-    const auto* words = reinterpret_cast<const Operand<W>*>(kept);
-    return {words, steps * kParts<W>, columns, start, start_stride, out, out_stride};
   }
 };
 
 // out[rows][matrix.width()] = x[rows][depth] times the matrix, plus its bias, through its activation.
-template <class W>
-void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int rows) {
+template <class W, class X>
+void linear(Pool& pool, const Matrix<W, X>& matrix, const float* x, float* out, int rows) {
   if (rows == 0) return;
   // A slice has whole stretches, so that they are those that the weights' units were chosen for.
   const int slice = round_up(ceil_div(matrix.depth, ceil_div(matrix.depth, kSliceDepth)), kStretch);
-  const int band_limit = kBandBytes / (std::min(slice, matrix.depth) * sizeof(Operand<W>));
+  const int band_limit = kBandBytes / (std::min(slice, matrix.depth) * sizeof(X));
   const int band = round_up(ceil_div(rows, ceil_div(rows, band_limit)), kLinearRows);
   const int tiles = band / kLinearRows;
   const int panels = matrix.panels(), width = matrix.width(), outputs = matrix.panel_outputs();
   const bool activated = matrix.activation != Activation::none, sliced = slice < matrix.depth;
   thread_local Scratch operand_memory, shared_sums;
-  Operand<W>* operands = operand_memory.get<Operand<W>>(size_t(rows) * kOperandStride);
+  Operand<X>* operands = operand_memory.get<Operand<X>>(rows);
   float* carried =
       activated && sliced ? shared_sums.get<float>(size_t(panels) * rows * kPanelColumns) : nullptr;
 
   for (int k = 0; k < matrix.depth; k += slice) {
     const int depth = std::min(slice, matrix.depth - k);
-    pool.run_rows(rows, depth, [&](size_t row) {
-      Operand<W>* to = operands + row * kOperandStride;
-      if constexpr (kFixed<W>)
-        to_fixed(to, units_of(to), x + row * matrix.depth + k, depth);
-      else
-        convert(to, x + row * matrix.depth + k, depth);
-    });
+    pool.run_rows(rows, depth, [&](size_t row) { operands[row].read(x + row * matrix.depth + k, depth); });
     pool.run_evenly(ceil_div(rows, band) * panels, tiles, [&](int task, int begin, int end) {
       const int panel = task % panels, top = task / panels * band, height = std::min(band, rows - top);
       const int first = top + height * begin / tiles, count = top + height * end / tiles - first;
@@ -153,7 +151,7 @@ void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int
                                : own_sums.get<float>(band * kPanelColumns);
       const int stride = activated ? kPanelColumns : width;
       float bias[kPanelColumns];
-      const PanelProduct<W> product{
+      const PanelProduct<W, X> product{
           .panel = matrix.panel(panel, k),
           .steps = ceil_div(depth, kPack<W>),
           .columns = activated ? kPanelColumns : columns,
@@ -162,7 +160,7 @@ void linear(Pool& pool, const Matrix<W>& matrix, const float* x, float* out, int
           .out = sums,
           .out_stride = stride,
       };
-      product.run(operands + size_t(first) * kOperandStride, count, matrix.panel((panel + 1) % panels, k));
+      product.run(operands + first, count, matrix.panel((panel + 1) % panels, k));
       if (k + depth < matrix.depth) return;
       if (matrix.scales) matrix.rescale(panel, sums, count, stride, product.columns);
       if (activated)

@@ -3,29 +3,28 @@
 
 #include "core/pool.hpp"
 #include "core/tile.hpp"
-#include "matmul/fixed_point.hpp"
+#include "matmul/operand.hpp"
 #include "rowwise.hpp"
 
 namespace LEVEL {
 
-// A tall, narrow tile spreads the cost of widening over more rows. The bfloat16 dot product widens nothing.
-#if defined(__AVX512BF16__)
-constexpr int kPanelVectors = 4;
-#else
+// A tall, narrow tile spreads the cost of widening over more rows.
 constexpr int kPanelVectors = 2;
-#endif
 constexpr int kPanelColumns = kPanelVectors * kLanes;
 
 // A [columns][depth] weight is stored as panels of kPanelColumns packed columns over zeroed memory.
-// If it is gated, each panel holds some gates and then their values.
-template <class W>
+// If it is gated, each panel holds some gates and then their values. X is the type that it is multiplied in.
+//
+// In fixed point, bfloat16 weights count a unit for each column. They are rounded to Int16 as they are
+// packed or, if they have to be read back as they were, each time that they are multiplied.
+template <class W, class X>
 struct Matrix {
   W* data;
   const float* bias;  // May be null.
   int columns, depth;
   Activation activation;
   bool gated;
-  float* scales;  // Each column has one, if W is an integer.
+  float* scales;  // Each column has one, for int8 and in fixed point.
 
   int width() const { return gated ? columns / 2 : columns; }
   int panels() const { return ceil_div(columns, kPanelColumns); }
@@ -60,7 +59,9 @@ struct Matrix {
         store(sums + i, fma(load(sums + i, count - i), load(scale + i), load(shift + i)), count - i);
   }
 
-  template <class Given>
+  // The weights are given in the stored type, or in bfloat16 for Int16.
+  using Given = std::conditional_t<std::is_same_v<W, Int16>, BFloat16, W>;
+
   void pack(Pool& pool, const Given* weight) const {
     pool.run(panels(), [&](int index) {
       each_column(index, [&](int place, size_t column) {
@@ -74,18 +75,25 @@ struct Matrix {
     });
   }
 
-  // Returns a column of weights in this matrix's format. It is valid until this thread's next call.
-  template <class Given>
+  // Returns a column of weights as it is stored. It is valid until this thread's next call.
   const W* as_stored(const Given* weights, size_t column) const {
-    if constexpr (std::is_same_v<Given, W>) {
-      return weights;
-    } else {
-      thread_local Scratch float_memory, fixed_memory;
+    if constexpr (kFixed<X> && std::is_same_v<Given, BFloat16>) {
+      thread_local Scratch float_memory, stored_memory;
       float* floats = float_memory.get<float>(depth);
-      W* fixed = fixed_memory.get<W>(depth + kLanes);
+      W* stored = stored_memory.get<W>(depth + Lanes::kCount);
       std::transform(weights, weights + depth, floats, [](Given weight) { return float(weight); });
-      scales[column] = to_fixed(fixed, floats, depth);
-      return fixed;
+      float unit = 0;
+      for (int k = 0; k < depth && !std::isnan(unit); k += kStretch)
+        unit = std::max(stretch_unit(floats + k, std::min(kStretch, depth - k)), unit);
+      scales[column] = unit;
+      if constexpr (std::is_same_v<W, Int16>)
+        convert(stored, floats, depth, 1 / unit);
+      else
+        std::transform(floats, floats + depth, stored,
+                       [by = 1 / unit](float x) { return W::truncated(x * by); });
+      return stored;
+    } else {
+      return weights;
     }
   }
 
