@@ -12,8 +12,10 @@ PACKAGES := ops pipeline stages models
 KERNELS := $(shell find models/kernels/native/csrc -type f)
 PROTOS := $(shell find ops -name '*.proto')
 STUBS ?= .
+DIGESTS := build/digests
 
-.PHONY: run test test-gpu sanitize sanitize-address sanitize-thread lint format proto install dev triton
+.DELETE_ON_ERROR:
+.PHONY: run test test-gpu test-arm sanitize sanitize-address sanitize-thread lint format proto install dev triton
 
 run: install
 	@$(BIN)/headrace generate --temperature 0 -- "$$PROMPT"
@@ -27,6 +29,21 @@ test-gpu: dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} sees no CUDA device")'
 	$(BIN)/pytest tests/gpu tests/models/kernels
 	cd tests && $(BIN)/python -m gpu.benchmark $(BENCHMARK)
+
+# The Arm levels have to print what x86 does. `make test` holds the x86 levels to one another.
+test-arm: install
+	$(MAKE) --jobs 2 --output-sync $(addprefix $(DIGESTS)/,aarch64/neon aarch64/portable x86_64/portable)
+	diff $(DIGESTS)/x86_64/portable $(DIGESTS)/aarch64/neon
+	diff $(DIGESTS)/x86_64/portable $(DIGESTS)/aarch64/portable
+	@echo "Arm and x86 agree in $$(wc -l < $(DIGESTS)/aarch64/neon) cases."
+
+# The stem is processor/level. The program is static, so that qemu needs no libraries of that processor.
+$(DIGESTS)/%: $(KERNELS) $(wildcard tests/arm/*)
+	PATH="$(BIN):$$PATH" cmake -S models/kernels/native/csrc -B $@.build -G Ninja --log-level=WARNING \
+		-DPROGRAM=$(CURDIR)/tests/arm/cases.cpp -DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LINKER_FLAGS=-static \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=$(*D) -DCMAKE_CXX_COMPILER=$(*D)-linux-gnu-g++
+	$(BIN)/cmake --build $@.build --target _$(*F)
+	$(if $(filter $(*D),$(shell uname -m)),,qemu-$(*D)) $@.build/_$(*F) > $@
 
 # The native kernels' cases, on builds of their own under build/sanitize/.
 sanitize: dev

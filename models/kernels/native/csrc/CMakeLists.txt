@@ -4,16 +4,23 @@ project(headrace_kernels LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(Threads REQUIRED)
-find_package(nanobind CONFIG REQUIRED)
-
 set(SANITIZE "" CACHE STRING "The value of -fsanitize, for the builds of `make sanitize`")
+set(PROGRAM "" CACHE FILEPATH "The source of a program to build in place of each module, for `make test-arm`")
+
+find_package(Threads REQUIRED)
+if(NOT PROGRAM)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+endif()
 
 # One extension module for each instruction level. In a shared module the linker could give every
 # level the AVX-512 copy of an inline function.
 function(add_level level)
-  nanobind_add_module(_${level} NOMINSIZE module.cpp)
+  if(PROGRAM)
+    add_executable(_${level} ${PROGRAM})
+  else()
+    nanobind_add_module(_${level} NOMINSIZE module.cpp)
+  endif()
   target_compile_definitions(_${level} PRIVATE LEVEL=${level} MODULE=_${level})
   # Contraction stays off: the compiler could fuse a multiply and an add at one level or in one tile
   # shape and not in another, and the bits would differ.

@@ -1,0 +1,272 @@
+// Runs every native kernel and prints a digest for each case. `make test-arm` compares an x86 build's with
+// an Arm build's. Most sizes are a multiple of no vector width.
+//
+// Noise is drawn in statements or within braces: compilers evaluate a call's arguments in different orders.
+#include "attention/attention.hpp"
+#include "delta.hpp"
+#include "digests.hpp"
+#include "experts.hpp"
+#include "matmul/linear.hpp"
+#include "sample.hpp"
+
+using namespace LEVEL;
+using std::to_string;
+
+namespace {
+
+struct Shape {
+  int columns, depth;
+  Activation activation = Activation::none;
+  bool gated = false, biased = false;
+};
+
+// Owns a packed matrix of noise. It may be moved, since its vectors keep their addresses.
+template <class W, class X>
+struct RandomMatrix {
+  using Given = typename Matrix<W, X>::Given;
+  static constexpr bool kInt8 = std::is_same_v<W, Int8>;
+
+  Floats bias, scales;
+  std::vector<W> data;
+  Matrix<W, X> matrix;
+
+  RandomMatrix(Pool& pool, Shape shape)
+      : bias(noise(shape.columns)),
+        scales(noise(shape.columns, 1e-3f)),
+        matrix{.bias = shape.biased ? bias.data() : nullptr,
+               .columns = shape.columns,
+               .depth = shape.depth,
+               .activation = shape.activation,
+               .gated = shape.gated,
+               .scales = kInt8 || kFixed<X> ? scales.data() : nullptr} {
+    std::vector<Given> weights;
+    for (const float weight : noise(size_t(shape.columns) * shape.depth, kInt8 ? 127 : 0.2f)) {
+      if constexpr (std::is_same_v<Given, BFloat16>)
+        weights.push_back(BFloat16::truncated(weight));
+      else
+        weights.push_back(weight);
+    }
+    data.resize(matrix.size());
+    matrix.data = data.data();
+    matrix.pack(pool, weights.data());
+  }
+
+  Floats times(Pool& pool, const Floats& x) const {
+    const int rows = x.size() / matrix.depth;
+    Floats out(rows * matrix.width());
+    linear(pool, matrix, x.data(), out.data(), rows);
+    return out;
+  }
+};
+
+template <class W, class X>
+void matrix_cases(Pool& pool, const std::string& format) {
+  const Shape shapes[] = {
+      {37, 75},
+      {70, 577, Activation::gelu_tanh, false, true},
+      {2 * 21, 300, Activation::silu, true, true},
+      {19, 2500, Activation::none, false, true},  // These two run in slices.
+      {2 * 11, 2500, Activation::silu, true},
+  };
+  for (const Shape& shape : shapes) {
+    const RandomMatrix<W, X> weights(pool, shape);
+    const std::string name = format + " " + to_string(shape.columns) + "x" + to_string(shape.depth);
+    for (int rows = 1; rows <= 29; rows += rows < 13 ? 1 : 16)
+      report(name + ", rows " + to_string(rows), weights.times(pool, noise(rows * shape.depth, 3)));
+
+    // Some rows have a few outliers, and some more than are taken out.
+    Floats x = noise(14 * shape.depth);
+    for (int row = 0; row < 14; ++row)
+      for (int k = row; k < shape.depth; k += 3 + 5 * row) x[row * shape.depth + k] *= k % 3 ? 1e3f : 1e5f;
+    report(name + ", outliers", weights.times(pool, x));
+
+    x = noise(14 * shape.depth);
+    const float sizes[] = {0, 1e-39f, 1e-20f, 1e17f, 1e30f};
+    for (size_t i = 0; i < std::size(sizes) * shape.depth; ++i) x[i] *= sizes[i / shape.depth];
+    x.back() = kInfinity;
+    report(name + ", extremes", weights.times(pool, x));
+  }
+
+  // A table that is read back is never rounded as it is packed.
+  if constexpr (!std::is_same_v<W, Int16>) {
+    const RandomMatrix<W, X> table(pool, {37, 75});
+    Floats rows = noise(37 * 75);
+    for (int row = 0; row < 37; ++row) table.matrix.add_row(row, &rows[row * 75]);
+    report(format + ", looked up", rows);
+  }
+}
+
+void rowwise_cases() {
+  for (const int width : {3, 16, 75, 577}) {
+    const Floats x = noise(width, 30), wide = noise(width, 200), weight = noise(width), bias = noise(width);
+    const std::string name = ", width " + to_string(width);
+    Floats out(width);
+    Norm{weight.data(), nullptr, 1e-6f}.apply(x.data(), out.data(), width);
+    report("RMSNorm" + name, out);
+    Norm{weight.data(), bias.data(), 1e-5f}.apply(x.data(), out.data(), width);
+    report("LayerNorm" + name, out);
+    activate(Activation::silu, wide.data(), weight.data(), out.data(), width);
+    report("silu" + name, out);
+    activate(Activation::gelu_tanh, x.data(), nullptr, out.data(), width);
+    report("gelu_tanh" + name, out);
+    gate(x.data(), wide.data(), out.data(), width);
+    report("gate" + name, out);
+  }
+}
+
+// A row is `count` tokens of a sequence, from `position`. Its table starts at that entry of the blocks.
+struct Row {
+  int table, position, count;
+};
+
+// Owns what a Step points to.
+struct Batch {
+  std::vector<int32_t> positions, tables;
+  Step step{};
+
+  Batch(const std::vector<int32_t>& blocks, const std::vector<Row>& rows) {
+    for (const Row& row : rows)
+      for (int i = 0; i < row.count; ++i) {
+        positions.push_back(row.position + i);
+        tables.push_back(row.table);
+      }
+    step.rows = positions.size();
+    step.positions = positions.data();
+    step.blocks = blocks.data();
+    step.tables = tables.data();
+  }
+};
+
+template <class W>
+void attention_case(Pool& pool, const std::string& format, Heads heads, int window, bool rotated) {
+  // The second sequence shares its first segment with the first.
+  constexpr int kTable = 20;
+  std::vector<int32_t> blocks(2 * kTable);
+  for (int i = 0; i < 2 * kTable; ++i) blocks[i] = (i % kTable < kSegmentBlocks ? i % kTable : i) * 7 % 40;
+  const std::vector<Row> steps[] = {
+      {{0, 0, 141}}, {{0, 141, 150}, {kTable, 128, 37}}, {{0, 291, 1}, {kTable, 165, 1}}, {{0, 292, 1}}};
+
+  std::vector<W> memory(blocks.size() * heads.keys * 2 * kBlockTokens * (heads.padded() + 1));
+  const LayerCache<W> cache{memory.data(), heads};
+  const int half = heads.size / 2 - 1;
+  const Floats weight = noise(heads.size, 4), table = noise(kTable * kBlockTokens * 2 * half);
+  const Norm norm{weight.data(), nullptr, 1e-6f};
+  const Rotation rotation = rotated ? Rotation{norm, norm, table.data(), half} : Rotation{};
+  for (const auto& rows : steps) {
+    const Batch batch(blocks, rows);
+    Floats qkv = noise(batch.step.rows * heads.qkv_width(), 8),
+           out(batch.step.rows * heads.queries * heads.size);
+    rotate_and_store(pool, batch.step, rotation, cache, qkv.data());
+    Attention<W>(pool, batch.step, cache, 0.2f, window, false).run(qkv.data(), out.data());
+    report(format + " attention, size " + to_string(heads.size) + ", window " + to_string(window) +
+               ", from " + to_string(rows[0].position),
+           out);
+  }
+}
+
+template <class W>
+void attention_cases(Pool& pool, const std::string& format) {
+  for (const int window : {21, 150, 1 << 30}) {
+    attention_case<W>(pool, format, {6, 2, 64}, window, true);
+    attention_case<W>(pool, format, {5, 1, 18}, window, true);
+    attention_case<W>(pool, format, {2, 2, 35}, window, false);
+  }
+}
+
+void delta_rule_cases(Pool& pool) {
+  constexpr int kKeyHeads = 2, kValueHeads = 4, kKeySize = 21, kTaps = 4;
+  for (const int value_size : {18, 70}) {
+    const int values = kValueHeads * value_size, channels = 2 * kKeyHeads * kKeySize + values;
+    const Floats filter = noise(kTaps * channels), rate = noise(kValueHeads, 6), bias = noise(kValueHeads);
+    const Floats weight = noise(value_size);
+    const DeltaRule rule{kKeyHeads,   kValueHeads, kKeySize,
+                         value_size,  kTaps,       filter.data(),
+                         rate.data(), bias.data(), {weight.data(), nullptr, 1e-6f}};
+    Floats cache(3 * (kKeySize * values + (kTaps - 1) * channels));
+    // Each table has a source and a target. The third forks the first sequence.
+    const std::vector<int32_t> blocks{0, 0, 1, 1, 0, 2};
+    const std::vector<Row> steps[] = {{{0, 0, 33}, {2, 0, 2}}, {{2, 2, 1}, {4, 33, 5}}};
+    for (const auto& rows : steps) {
+      const Batch batch(blocks, rows);
+      const Floats x = noise(batch.step.rows * (channels + values + 2 * kValueHeads), 25);
+      Floats out(batch.step.rows * values);
+      rule.run(pool, batch.step, cache.data(), x.data(), out.data());
+      report("delta rule, size " + to_string(value_size) + ", from " + to_string(rows[0].position), out);
+    }
+    report("delta rule, size " + to_string(value_size) + ", state", cache);
+  }
+}
+
+void expert_cases(Pool& pool) {
+  constexpr int kExperts = 20, kWidth = 75, kInner = 21, kRows = 23;
+  const Floats weight = noise(kExperts * kWidth), bias = noise(kExperts, 0.1f);
+  const Floats x = noise(kRows * kWidth, 3), shared = noise(kRows * kWidth);
+  std::vector<RandomMatrix<Int16, Int16>> owners;
+  const auto product = [&](Shape shape) -> Product {
+    return [matrix = owners.emplace_back(pool, shape).matrix](
+               Pool& pool, const float* x, float* out, int rows) { linear(pool, matrix, x, out, rows); };
+  };
+  Experts experts{.inner = kInner};
+  for (int expert = 0; expert < kExperts; ++expert) {
+    experts.up.push_back(product({2 * kInner, kWidth, Activation::silu, true}));
+    experts.down.push_back(product({kWidth, kInner}));
+  }
+  Floats out(kRows * kWidth);
+  experts.router = {weight.data(), nullptr, kExperts, kWidth, 3, 1, 1, false, true, 1};
+  experts.run(pool, x.data(), nullptr, out.data(), kRows);
+  report("experts, softmax", out);
+  experts.router = {weight.data(), bias.data(), kExperts, kWidth, 3, 4, 2, true, false, 2.5f};
+  experts.run(pool, x.data(), shared.data(), out.data(), kRows);
+  report("experts, sigmoid in groups", out);
+}
+
+void sampling_cases() {
+  const std::pair<std::string, Draw> filters[] = {
+      {"greedy", {.token = -1, .temperature = 0, .top_p = 1}},
+      {"scored", {.token = 7, .temperature = 1, .top_p = 1}},
+      {"plain", {.token = -1, .temperature = 0.8f, .top_p = 1}},
+      {"top_k", {.token = -1, .top_k = 40, .temperature = 1.3f, .top_p = 1}},
+      {"top_p", {.token = -1, .temperature = 1, .top_p = 0.9f}},
+      {"min_p", {.token = -1, .temperature = 1, .top_p = 1, .min_p = 0.02f}},
+      {"all filters", {.token = -1, .top_k = 200, .temperature = 0.7f, .top_p = 0.95f, .min_p = 0.001f}},
+  };
+  for (const int size : {301, 5003})
+    for (auto [name, draw] : filters) {
+      Floats results;
+      for (const float fraction : noise(24)) {
+        const Floats raw = noise(size, 9);
+        // These have ties, and whole chunks that are masked.
+        Floats processed(size, -kInfinity);
+        for (int i = 0; i < size; ++i)
+          if (i % 1000 < 100) processed[i] = std::round(raw[i] * 4) / 4;
+        draw.uniform = std::abs(fraction) * 7.9f - std::floor(std::abs(fraction) * 7.9f);
+        draw.report_processed ^= draw.processed;
+        draw.processed ^= 1;
+        draw.top_logprobs = 5;
+        const Sample drawn = sample(draw, raw.data(), processed.data(), size);
+        results.insert(results.end(), {float(drawn.token), drawn.logprob});
+        results.insert(results.end(), drawn.top_tokens, drawn.top_tokens + draw.top_logprobs);
+        results.insert(results.end(), drawn.top_logprobs, drawn.top_logprobs + draw.top_logprobs);
+      }
+      report("sampling, " + name + ", size " + to_string(size), results);
+    }
+}
+
+}  // namespace
+
+int main() {
+  const DefaultArithmetic arithmetic;
+  Pool pool(2);
+  matrix_cases<float, float>(pool, "float32");
+  matrix_cases<BFloat16, float>(pool, "bfloat16 in float32");
+  matrix_cases<Int8, float>(pool, "int8 in float32");
+  matrix_cases<Int16, Int16>(pool, "bfloat16");
+  matrix_cases<BFloat16, Int16>(pool, "bfloat16 table");
+  matrix_cases<Int8, Int16>(pool, "int8");
+  rowwise_cases();
+  attention_cases<float>(pool, "float32");
+  attention_cases<Int16>(pool, "fixed-point");
+  delta_rule_cases(pool);
+  expert_cases(pool);
+  sampling_cases();
+}
