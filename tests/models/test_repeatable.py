@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from numpy._core._multiarray_umath import __cpu_dispatch__, __cpu_features__
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from headrace.models.architectures.frequencies import SCALINGS
 from headrace.models.architectures.rotary import _frequencies
 from headrace.models.repeatable import Circle, log, power
+from support.instructions import ENVIRONMENTS
 
 # A change to any of these changes answers, so it needs a new version in the native kernels' `arithmetic`.
 DIGESTS = {
@@ -32,21 +31,12 @@ DIGESTS = {
     "beams": "ba6950157a5d3e01",
     "length penalty": "7153a5f71d831698",
 }
-LOWEST = {
-    "ATEN_CPU_CAPABILITY": "default",
-    "NPY_DISABLE_CPU_FEATURES": " ".join(name for name in __cpu_dispatch__ if __cpu_features__[name]),
-    "GLIBC_TUNABLES": "glibc.cpu.hwcaps=-AVX2,-FMA,-AVX512F",
-}
-ENVIRONMENTS = {"highest": {}, "lowest": LOWEST}
-if torch.backends.cpu.get_cpu_capability() == "AVX512":
-    ENVIRONMENTS["avx2"] = {"ATEN_CPU_CAPABILITY": "avx2"}
 
 
 @pytest.mark.parametrize("instructions", ENVIRONMENTS)
 def test_the_hosts_arithmetic_has_the_committed_bits(instructions):
-    inherited = {name: value for name, value in os.environ.items() if name not in LOWEST}
     command = [sys.executable, Path(__file__).with_name("host_bits.py")]
-    assert json.loads(subprocess.check_output(command, env=inherited | ENVIRONMENTS[instructions])) == DIGESTS
+    assert json.loads(subprocess.check_output(command, env=ENVIRONMENTS[instructions])) == DIGESTS
 
 
 def test_every_scaling_has_a_digest():

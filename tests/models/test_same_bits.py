@@ -1,0 +1,56 @@
+"""Every architecture has the same bits at every level, whatever instructions the host's libraries use."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import support.answers
+from headrace.models.architectures import ARCHITECTURES
+from headrace.models.kernels.native import supported_levels
+from support.answers import FORMATS, answers
+from support.checkpoints import random_model, save
+from support.instructions import ENVIRONMENTS
+
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
+OVERRIDES = {
+    # Its last product is longer than one stretch of fixed point.
+    "llama": {"tie_word_embeddings": True, "intermediate_size": 300},
+    "mistral": {"sliding_window": 21},
+    "qwen2": {"rope_parameters": _YARN},
+    "qwen3": {"head_dim": 70},
+    "glm4_moe": {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5},
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Both processes read these files, since torch's random numbers depend on its instructions."""
+    return {
+        name: str(
+            save(
+                random_model(name, **OVERRIDES.get(name, {})), tmp_path_factory.mktemp(name), tokenizer=False
+            )
+        )
+        for name in ARCHITECTURES
+    }
+
+
+@pytest.fixture(scope="module")
+def at_the_lowest(folders):
+    """The answers with torch, numpy and libm at their lowest. This process has them at their highest."""
+    command = [sys.executable, "-P", support.answers.__file__, *folders.values()]
+    output = subprocess.check_output(command, env=ENVIRONMENTS["lowest"])
+    report = json.loads(output.splitlines()[-1])
+    assert report["torch"] in ("DEFAULT", "NO AVX")
+    return report["answers"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+async def test_every_level_has_the_same_bits(folders, at_the_lowest, architecture, format):
+    folder = folders[architecture]
+    for level in supported_levels():
+        found = await answers(folder, format, instruction_level=level, threads=1)
+        assert found == at_the_lowest[folder][format], level
