@@ -7,7 +7,7 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from headrace.models.kernels.native.kernels import NativeKernels
+from headrace.models.kernels.native import kernels as native
 from headrace.models.loading.digest import tensor_digest
 from headrace.models.loading.weights import Weights
 from headrace.pipeline import Engine, EngineInfo, LoadError
@@ -43,13 +43,14 @@ async def test_what_decides_bits_changes_it(tiny, tmp_path, monkeypatch):
     found = [
         await fingerprint(tiny),
         await fingerprint(tiny, dtype="bfloat16"),
+        await fingerprint(tiny, dtype="bfloat16", fixed_point=False),
         await fingerprint(tiny, quantize="int8"),
         await fingerprint(edited(tiny, tmp_path / "epsilon", "config.json", rms_norm_eps=0.1)),
         await fingerprint(edited(tiny, tmp_path / "rope", "config.json", rope_parameters=rope)),
         await fingerprint(edited(tiny, tmp_path / "end", "generation_config.json", eos_token_id=5)),
         await fingerprint(edited(tiny, tmp_path / "defaults", "generation_config.json", top_k=5)),
     ]
-    monkeypatch.setattr(NativeKernels, "arithmetic", "another")
+    monkeypatch.setattr(native, "_VERSION", 0)
     found.append(await fingerprint(tiny))
     assert len(set(found)) == len(found)
 
