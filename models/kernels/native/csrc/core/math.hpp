@@ -17,7 +17,7 @@ inline Vec exp2(Vec x) {
   const Vec shifted = x + kBiased, fraction = x - (shifted - kBiased);
   // The polynomials are fitted for the least relative error between -1/2 and 1/2.
   const auto series = [&](auto... terms) {
-    Vec sum;
+    Vec sum{};
     int index = 0;
     ((sum = index++ ? fma(sum, fraction, splat(terms)) : splat(terms)), ...);
     return sum;
