@@ -33,6 +33,7 @@ async def answers(model, format, prompt=BYTES, **settings):
     sizes = {"kv_cache_tokens": 2048, "max_step_tokens": 160, "max_step_rows": 8}
     common = {"max_new_tokens": 6, "ignore_eos": True}
     async with Engine.open(model, kernels="native", **FORMATS[format], **sizes, **settings) as engine:
+        assert settings.get("instruction_level") in (None, engine.info.instruction_level)
         results = await asyncio.gather(
             *(engine.generate(prompt, **common, **own) for own in REQUESTS.values())
         )
