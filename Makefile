@@ -38,11 +38,12 @@ test-arm: install
 	@echo "Arm and x86 agree in $$(wc -l < $(DIGESTS)/aarch64/neon) cases."
 
 # The stem is processor/level. The program is static, so that qemu needs no libraries of that processor.
+# Ninja cannot join the job server of this make, so it is not told of one.
 $(DIGESTS)/%: $(KERNELS) $(wildcard tests/arm/*)
 	PATH="$(BIN):$$PATH" cmake -S models/kernels/native/csrc -B $@.build -G Ninja --log-level=WARNING \
 		-DPROGRAM=$(CURDIR)/tests/arm/cases.cpp -DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LINKER_FLAGS=-static \
 		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=$(*D) -DCMAKE_CXX_COMPILER=$(*D)-linux-gnu-g++
-	$(BIN)/cmake --build $@.build --target _$(*F)
+	MAKEFLAGS= $(BIN)/cmake --build $@.build --target _$(*F)
 	$(if $(filter $(*D),$(shell uname -m)),,qemu-$(*D)) $@.build/_$(*F) > $@
 
 # The native kernels' cases, on builds of their own under build/sanitize/.

@@ -96,6 +96,7 @@ void matrix_cases(Pool& pool, const std::string& format) {
   }
 }
 
+// The activations run in the matrix cases.
 void rowwise_cases() {
   for (const int width : {3, 16, 75, 577}) {
     const Floats x = noise(width, 30), wide = noise(width, 200), weight = noise(width), bias = noise(width);
@@ -105,10 +106,6 @@ void rowwise_cases() {
     report("RMSNorm" + name, out);
     Norm{weight.data(), bias.data(), 1e-5f}.apply(x.data(), out.data(), width);
     report("LayerNorm" + name, out);
-    activate(Activation::silu, wide.data(), weight.data(), out.data(), width);
-    report("silu" + name, out);
-    activate(Activation::gelu_tanh, x.data(), nullptr, out.data(), width);
-    report("gelu_tanh" + name, out);
     gate(x.data(), wide.data(), out.data(), width);
     report("gate" + name, out);
   }
