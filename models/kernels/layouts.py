@@ -28,7 +28,8 @@ class BlockFormat:
         self._dtype = dtype
         self._word = np.dtype(f"u{dtype.itemsize}")
         self._numbers = offsets[..., : heads.size]
-        self._units = offsets[..., -1] if kernels == "native" and dtype.itemsize == 2 else None
+        self._native = kernels == "native"
+        self._units = offsets[..., -1] if self._native and dtype.itemsize == 2 else None
 
     def decode(self, blocks: NDArray[np.uint8]) -> NDArray[np.float32]:
         """Returns [block, keys and values, key head, token, dimension]."""
@@ -40,12 +41,13 @@ class BlockFormat:
 
     def encode(self, vectors: NDArray[np.float32]) -> NDArray[np.uint8]:
         words = np.zeros((len(vectors), self.nbytes // self._word.itemsize), self._word)
-        if self._units is None:
-            words[:, self._numbers] = _narrow(vectors, self._dtype)
-        else:
+        if self._units is not None:
             counts, units = native.to_fixed_point(vectors)
             words[:, self._numbers] = counts.view(self._word)
             words[:, self._units] = _narrow(units, torch.bfloat16)
+        else:
+            numbers = native.with_finite_values(vectors) if self._native else vectors
+            words[:, self._numbers] = _narrow(numbers, self._dtype)
         return words.view(np.uint8)
 
 

@@ -24,8 +24,14 @@ def block_layout(heads: AttentionHeads, itemsize: int) -> NDArray[np.int64]:
     keys = keys.reshape(count, padded // pack, BLOCK_TOKENS, pack).transpose(0, 2, 1, 3)
     values = values.reshape(count, BLOCK_TOKENS // pack, padded, pack).transpose(0, 1, 3, 2)
     numbers = np.stack([each.reshape(count, BLOCK_TOKENS, padded) for each in (keys, values)])
-    units = units.reshape(count, 2, BLOCK_TOKENS, unit_count // (2 * BLOCK_TOKENS)).swapaxes(0, 1)
+    units = units.reshape(count, BLOCK_TOKENS, 2, unit_count // (2 * BLOCK_TOKENS)).transpose(2, 0, 1, 3)
     return np.concatenate([numbers, units], -1)
+
+
+def with_finite_values(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The kernels multiply a block's stale values by zero, so they have to be finite."""
+    keys, values = np.split(vectors, 2, -4)
+    return np.concatenate([keys, np.where(np.isfinite(values), values, np.float32(1e38))], -4)
 
 
 def to_fixed_point(vectors: NDArray[np.float32]) -> tuple[NDArray[np.int16], NDArray[np.float32]]:

@@ -28,12 +28,18 @@ struct Norm {
 
 enum class Activation { none, silu, gelu_tanh };
 
-// out = activation(x), times `gain` unless that is null. Both activations are x * sigmoid(f(x)).
-inline void activate(Activation kind, const float* x, const float* gain, float* out, int width) {
+// Returns x * sigmoid(f).
+inline Vec times_sigmoid(Vec x, Vec f) { return x / (1.0f + exp(-max(f, splat(-88.0f)))); }
+
+inline Vec activate(Activation kind, Vec x) {
+  if (kind == Activation::none) return x;
+  return times_sigmoid(x, kind == Activation::silu ? x : 1.5957691216f * fma(0.044715f * x, x * x, x));
+}
+
+// out = silu(x), times `gain` unless that is null.
+inline void silu(const float* x, const float* gain, float* out, int width) {
   for (int i = 0; i < width; i += kLanes) {
-    const Vec v = load(x + i, width - i);
-    const Vec f = kind == Activation::silu ? v : 1.5957691216f * fma(0.044715f * v, v * v, v);
-    const Vec y = v / (1.0f + exp(-max(f, splat(-88.0f))));
+    const Vec y = activate(Activation::silu, load(x + i, width - i));
     store(out + i, gain ? y * load(gain + i, width - i) : y, width - i);
   }
 }
@@ -42,10 +48,8 @@ inline float logistic(float x) { return 1 / (1 + exp(-x)); }
 
 // out = x * sigmoid(gates)
 inline void gate(const float* x, const float* gates, float* out, int width) {
-  for (int i = 0; i < width; i += kLanes) {
-    const Vec f = load(gates + i, width - i);
-    store(out + i, load(x + i, width - i) / (1.0f + exp(-max(f, splat(-88.0f)))), width - i);
-  }
+  for (int i = 0; i < width; i += kLanes)
+    store(out + i, times_sigmoid(load(x + i, width - i), load(gates + i, width - i)), width - i);
 }
 
 }  // namespace LEVEL

@@ -24,16 +24,15 @@ constexpr float kHighestValue = 5790;
 
 // The cache is [block][key head][keys, values], which layout.py mirrors. Both are packed for their
 // product: keys with the tokens as columns, values with the tokens as depth. W is float or Int16, and then
-// each token's key unit and each token's value unit follow.
+// two units follow for each token: its key's and its value's.
 template <class W>
 struct LayerCache {
   W* data;
   Heads heads;
 
   size_t half() const { return size_t(kBlockTokens) * heads.padded(); }
-  W* keys(int block, int head) const {
-    return data + (size_t(block) * heads.keys + head) * 2 * (half() + (kFixed<W> ? kBlockTokens : 0));
-  }
+  size_t head_size() const { return 2 * (half() + (kFixed<W> ? kBlockTokens : 0)); }
+  W* keys(int block, int head) const { return data + (size_t(block) * heads.keys + head) * head_size(); }
   BFloat16* units(const W* keys) const { return (BFloat16*)(keys + 2 * half()); }
 
   // A block's next owner multiplies its stale values by zero, so they have to be finite. The request
@@ -46,8 +45,8 @@ struct LayerCache {
       key_unit = round_unit(least_unit(key, size), 7);
       value_unit = round_unit(least_unit(value, size, kHighestValue), 7);
       const bool finite = !std::isnan(value_unit);
-      units(own)[slot] = BFloat16::truncated(finite ? key_unit : kNaN);
-      units(own)[kBlockTokens + slot] = BFloat16::truncated(finite ? value_unit : 0);
+      units(own)[2 * slot] = BFloat16::truncated(finite ? key_unit : kNaN);
+      units(own)[2 * slot + 1] = BFloat16::truncated(finite ? value_unit : 0);
     } else {
       for (int d = 0; d < size; ++d) value[d] = std::abs(value[d]) < 1e38f ? value[d] : 1e38f;
     }

@@ -2,45 +2,39 @@
 // depends on any of this.
 #pragma once
 
-#include <vector>
-
+#include "attention/plan.hpp"
 #include "core/tile.hpp"
 
 namespace LEVEL {
 
-// Fetches scattered memory in order, a few lines at a time: one stream comes from memory
-// about twice as fast as several interleaved ones.
+// Fetches a segment's blocks in order, a few lines at a time: one stream comes from memory about twice as
+// fast as several interleaved ones.
 class Prefetcher {
  public:
-  static constexpr size_t kPiece = 1024;
+  static constexpr int kPiece = 256;
 
-  // An inner loop keeps the cursor in registers.
-  struct Cursor {
-    const char* const* pieces;
-    size_t offset, end, pace;
+  // A block has whole pieces, and may have one more line.
+  explicit Prefetcher(size_t block_bytes) : bytes_(block_bytes) {}
 
-    void advance() {
-      if (offset >= end) return;
-      const char* line = pieces[offset / kPiece] + offset % kPiece;
-      prefetch_to_l2(line);
-      if (pace > 64)
-        for (int i = 1; i < 4; ++i) prefetch_to_l2(line + i * 64);
-      offset += pace;
+  void add(const void* block) { blocks_[count_++] = static_cast<const char*>(block); }
+
+  // Sets a pace at which so many calls of `advance` fetch all the blocks.
+  void spread_over(int calls) { pace_ = ceil_div(count_ * (bytes_ / kPiece), calls); }
+
+  void advance() {
+    for (int piece = 0; piece < pace_ && next_ < count_; ++piece) {
+      const char* lines = blocks_[next_] + offset_;
+      for (int i = 0; i < kPiece; i += 64) prefetch_to_l2(lines + i);
+      if ((offset_ += kPiece) + kPiece > bytes_) {
+        prefetch_to_l2(blocks_[next_++] + bytes_ - 1);
+        offset_ = 0;
+      }
     }
-  };
-
-  void clear() { pieces_.clear(); }
-  size_t bytes() const { return pieces_.size() * kPiece; }
-
-  void add(const void* from, size_t bytes) {
-    for (size_t i = 0; i < bytes; i += kPiece) pieces_.push_back(static_cast<const char*>(from) + i);
   }
 
-  // A line a step is about what memory gives a core that computes at full speed.
-  Cursor cursor(bool hurry) const { return {pieces_.data(), 0, bytes(), hurry ? 256u : 64u}; }
-
  private:
-  std::vector<const char*> pieces_;
+  const char* blocks_[kSegmentBlocks];
+  int bytes_, count_ = 0, next_ = 0, offset_ = 0, pace_ = 0;
 };
 
 }  // namespace LEVEL

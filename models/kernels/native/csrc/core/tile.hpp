@@ -9,6 +9,9 @@
 
 namespace LEVEL {
 
+// The squarest tile that the registers hold loads the least for each product.
+constexpr int kTileRows = 6, kTileVectors = kAccumulators / kTileRows;
+
 template <class W>
 constexpr int kPack = std::is_same_v<W, float> ? 1 : 2;
 
@@ -54,14 +57,15 @@ struct Tile {
   }
 
   // Adds x[Rows][steps * kPack<W>] times the stored side. `stored(step, v)` gives the address of vector v's
-  // columns, and `prefetch(step)` is called once a step.
-  template <class W, class X, class Stored, class Prefetch>
-  void accumulate(const X* x, ptrdiff_t stride, int steps, const Stored& stored, const Prefetch& prefetch) {
+  // columns. It is called once for each, so it may prefetch too.
+  template <class W, class X, class Stored>
+  void accumulate(const X* x, ptrdiff_t stride, int steps, const Stored& stored) {
     for (int step = 0; step < steps; ++step, x += kPack<W>) {
-      prefetch(step);
+      const W* from[Vectors];
+      unroll<Vectors>([&](int v) { from[v] = stored(step, v); });
       unroll<kPack<W> / kPack<X>>([&](int part) {
         Vec columns[Vectors];
-        unroll<Vectors>([&](int v) { columns[v] = widen<X>(stored(step, v), part); });
+        unroll<Vectors>([&](int v) { columns[v] = widen<X>(from[v], part); });
         unroll<Rows>([&](int row) { multiply_add(x + row * stride + part, columns, sums[row]); });
       });
     }

@@ -79,7 +79,7 @@ inline Vec load(const float* from, int count, float rest = 0) {
   if (count >= kLanes) [[likely]]
     return load(from);
   Vec v = splat(rest);
-  for (int lane = 0; lane < count && lane < kLanes; ++lane) v[lane] = from[lane];
+  for (int lane = 0; lane < (count > 0 ? count & (kLanes - 1) : 0); ++lane) v[lane] = from[lane];
   return v;
 }
 

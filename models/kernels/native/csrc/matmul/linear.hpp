@@ -7,165 +7,176 @@
 
 namespace LEVEL {
 
-constexpr int kLinearRows = kAccumulators / kPanelVectors;
-
 constexpr int kBandBytes = 384 << 10;  // So many bytes of operands meet each panel in turn.
 
-// Computes one panel's share of a slice of the product.
+// One row's sums for the columns of a panel.
+using PanelSums = Vec[kTileVectors];
+
+// A slice of a panel of weights, which tiles of operands are multiplied by.
 template <class W, class X>
-struct PanelProduct {
+struct PanelSlice {
   static constexpr int kStepBytes = kPanelColumns * kPack<W> * sizeof(W);
   static constexpr int kParts = kPack<W> / kPack<X>;
 
-  const W* panel;
+  const W* weights;
   int steps;
-  int columns;         // So many of the panel's columns are stored.
-  const float* start;  // The sums start from the bias, the output so far, or zero if this is null.
-  ptrdiff_t start_stride;
-  float* out;
-  ptrdiff_t out_stride;
 
-  void run(const Operand<X>* x, int rows, const W* next_panel) const {
-    if (rows <= kLinearRows) {  // Memory sets the pace: stay a little ahead in the stream of weights.
-      const char* ahead = reinterpret_cast<const char*>(panel) + 4096;
-      with_constant<kLinearRows>(
-          rows, [&]<int Rows>() { multiply<Rows, ceil_div(kStepBytes, 64)>(x, 0, ahead, kStepBytes); });
-    } else {
-      widened().multiply_tiles(x, rows, reinterpret_cast<const char*>(next_panel), kStepBytes / kParts);
-    }
-    if constexpr (kFixed<X>)
-      for (int row = 0; row < rows; ++row)
-        if (x[row].outlier_count) add_outliers(x[row], out + row * out_stride);
+  const W* at(ptrdiff_t step, int v) const {
+    return weights + (step * kPanelColumns + v * kLanes) * kPack<W>;
   }
 
-  // The tiles take turns at fetching the next panel, which has `bytes` for each step of this one.
-  void multiply_tiles(const Operand<X>* x, int rows, const char* ahead, int bytes) const {
-    const int pace = ceil_div(bytes, ceil_div(rows, kLinearRows));
-    for_row_tiles<kLinearRows>(rows, [&]<int Rows>(int first) {
-      multiply<Rows, 1>(x, first, ahead, pace);
-      ahead += steps * pace;
-    });
-  }
-
- private:
-  const W* stored(ptrdiff_t step, int v) const {
-    return panel + (step * kPanelColumns + v * kLanes) * kPack<W>;
-  }
-
-  // Widens the panel once, for many tiles. It is valid until this thread's next call.
-  PanelProduct<X, X> widened() const {
+  // Widens the slice once, for many tiles. The result is valid until this thread's next call.
+  PanelSlice<X, X> widened() const {
     if constexpr (std::is_same_v<W, X>) {
       return *this;
     } else {
       thread_local Scratch scratch;
-      Vec *wide = scratch.get<Vec>(size_t(steps) * kParts * kPanelVectors), *to = wide;
-      const PanelProduct own = *this;  // The stores cannot change a copy.
+      Vec *wide = scratch.get<Vec>(size_t(steps) * kParts * kTileVectors), *to = wide;
+      const PanelSlice own = *this;  // The stores cannot change a copy.
       for (int step = 0; step < own.steps; ++step)
         for (int part = 0; part < kParts; ++part)
-          for (int v = 0; v < kPanelVectors; ++v) *to++ = widen<X>(own.stored(step, v), part);
-      return {
-          reinterpret_cast<const X*>(wide), steps * kParts, columns, start, start_stride, out, out_stride};
+          for (int v = 0; v < kTileVectors; ++v) *to++ = widen<X>(own.at(step, v), part);
+      return {reinterpret_cast<const X*>(wide), steps * kParts};
     }
   }
 
-  // Prefetches Lines cache lines a step from `ahead`, which moves on by `pace` bytes a step.
+  // Adds Rows rows' products to their sums. It prefetches Lines cache lines a step from `ahead`, which moves
+  // on by `pace` bytes a step.
   template <int Rows, int Lines>
-  [[gnu::noinline, gnu::flatten]] void multiply(const Operand<X>* x, int first, const char* ahead,
+  [[gnu::noinline, gnu::flatten]] void multiply(const Operand<X>* x, PanelSums* sums, const char* ahead,
                                                 ptrdiff_t pace) const {
-    using Sums = Tile<Rows, kPanelVectors>;
-    x += first;
-    const auto accumulate = [&](Sums& tile, int begin, int end) {
-      const auto words = [&](int step, int v) { return stored(begin + ptrdiff_t(step), v); };
-      const auto prefetch = [&](int step) {
-        unroll<Lines>([&](int i) { prefetch_to_l2(ahead + i * 64); });
-        ahead += pace;
-        // A step of two cache lines in fixed point is so short that even the L2 cache is late.
-        if constexpr (kFixed<W> && kStepBytes == 128)
-          unroll<kPanelVectors>([&](int v) { __builtin_prefetch(words(step + 8, v)); });
-      };
-      tile.template accumulate<W>(x->values + begin * kPack<W>, sizeof *x / sizeof(X), end - begin, words,
-                                  prefetch);
-    };
-    Sums tile;
-    tile.each([&](Vec& sum, int row, int column) {
-      sum = start ? load(start + (first + row) * start_stride + column, columns - column) : Vec{};
-    });
-    if constexpr (kFixed<X>) {
-      constexpr int kSteps = kStretch / kPack<W>;
-      for (int step = 0; step < steps; step += kSteps) {
-        Sums integers{};
-        asm volatile("" : "+m"(tile));  // Leaves the registers to the integers.
-        accumulate(integers, step, std::min(steps, step + kSteps));
-        asm volatile("" : "+m"(tile));
-        tile.each([&](Vec& sum, int row, int column) {
-          sum = fma(to_floats(integers.sums[row][column / kLanes]), splat(x[row].units[step / kSteps]), sum);
-        });
-      }
-    } else {
-      accumulate(tile, 0, steps);
+    const PanelSlice own = *this;
+    const int stretch = kFixed<X> ? kStretch / kPack<W> : steps;
+    for (int first = 0; first < own.steps; first += stretch) {
+      Tile<Rows, kTileVectors> tile{};
+      if constexpr (!kFixed<X>)
+        tile.each([&](Vec& sum, int row, int column) { sum = sums[row][column / kLanes]; });
+      tile.template accumulate<W>(x->values + first * kPack<W>, sizeof *x / sizeof(X),
+                                  std::min(stretch, own.steps - first), [&](ptrdiff_t step, int v) {
+                                    if (v == 0) {
+                                      unroll<Lines>([&](int i) { prefetch_to_l2(ahead + i * 64); });
+                                      ahead += pace;
+                                    }
+                                    return own.at(first + step, v);
+                                  });
+      tile.each([&](Vec& sum, int row, int column) {
+        Vec& total = sums[row][column / kLanes];
+        if constexpr (kFixed<X>)
+          total = fma(to_floats(sum), splat(x[row].units[first / stretch]), total);
+        else
+          total = sum;
+      });
     }
-    tile.each([&](Vec& sum, int row, int column) {
-      store(out + (first + row) * out_stride + column, sum, columns - column);
-    });
+    if constexpr (kFixed<X>)
+      for (int row = 0; row < Rows; ++row)
+        if (x[row].outlier_count) [[unlikely]]
+          add_outliers(x[row], sums[row]);
   }
 
-  void add_outliers(const Operand<X>& x, float* sums) const {
-    for (int column = 0; column < columns; column += kLanes) {
-      Vec sum = load(sums + column, columns - column);
-      for (const auto [index, value] : std::span(x.outliers, x.outlier_count))
-        sum = fma(splat(value), from_int16(widen<X>(stored(index / 2, column / kLanes)), index % 2), sum);
-      store(sums + column, sum, columns - column);
+  [[gnu::noinline]] void add_outliers(const Operand<X>& x, PanelSums& sums) const {
+    for (const auto& outlier : std::span(x.outliers, x.outlier_count))
+      for (int v = 0; v < kTileVectors; ++v) {
+        const Vec weights = from_int16(widen<X>(at(outlier.index / 2, v)), outlier.index % 2);
+        sums[v] = fma(splat(outlier.value), weights, sums[v]);
+      }
+  }
+};
+
+// Turns a panel's sums into outputs: it applies their scales, their biases and the activation.
+class PanelOutput {
+ public:
+  template <class Matrix>
+  PanelOutput(const Matrix& matrix, int panel, float* out)
+      : out_(out + panel * matrix.panel_outputs()),
+        width_(matrix.width()),
+        columns_(std::min(matrix.panel_outputs(), width_ - panel * matrix.panel_outputs())),
+        activation_(matrix.activation),
+        gated_(matrix.gated) {
+    for (int v = 0; v < kTileVectors; ++v) {
+      scales_[v] = matrix.in_panel(matrix.scales, panel, v, 1);
+      biases_[v] = matrix.in_panel(matrix.bias, panel, v, 0);
     }
   }
+
+  // Stores that miss the cache would hold up the next tile's.
+  void prefetch(size_t first, int rows) const {
+    for (size_t row = first; row < first + rows; ++row)
+      for (int i = 0; i < columns_; i += 16) __builtin_prefetch(out_ + row * width_ + i, 1);
+  }
+
+  [[gnu::flatten]] void write(const PanelSums* sums, size_t first, int rows) const {
+    float* to = out_ + first * width_;
+    for (int row = 0; row < rows; ++row, to += width_) {
+      const auto product = [&](int v) { return fma(sums[row][v], scales_[v], biases_[v]); };
+      for (int v = 0; v * kLanes < columns_; ++v) {
+        const Vec y = activate(activation_, product(v));
+        store(to + v * kLanes, gated_ ? y * product(v + kTileVectors / 2) : y, columns_ - v * kLanes);
+      }
+    }
+  }
+
+ private:
+  float* const out_;
+  const int width_, columns_;
+  const Activation activation_;
+  const bool gated_;
+  PanelSums scales_, biases_;
 };
 
 // out[rows][matrix.width()] = x[rows][depth] times the matrix, plus its bias, through its activation.
 template <class W, class X>
 void linear(Pool& pool, const Matrix<W, X>& matrix, const float* x, float* out, int rows) {
+  using Slice = PanelSlice<W, X>;
   if (rows == 0) return;
   // A slice has whole stretches, so that they are those that the weights' units were chosen for.
   const int slice = round_up(ceil_div(matrix.depth, ceil_div(matrix.depth, kSliceDepth)), kStretch);
   const int band_limit = kBandBytes / (std::min(slice, matrix.depth) * sizeof(X));
-  const int band = round_up(ceil_div(rows, ceil_div(rows, band_limit)), kLinearRows);
-  const int tiles = band / kLinearRows;
-  const int panels = matrix.panels(), width = matrix.width(), outputs = matrix.panel_outputs();
-  const bool activated = matrix.activation != Activation::none, sliced = slice < matrix.depth;
-  thread_local Scratch operand_memory, shared_sums;
+  const int band = round_up(ceil_div(rows, ceil_div(rows, band_limit)), kTileRows);
+  const int band_tiles = band / kTileRows, panels = matrix.panels();
+  thread_local Scratch operand_memory, carried_memory;
   Operand<X>* operands = operand_memory.get<Operand<X>>(rows);
-  float* carried =
-      activated && sliced ? shared_sums.get<float>(size_t(panels) * rows * kPanelColumns) : nullptr;
+  // Sums pass from slice to slice here.
+  PanelSums* carried = slice < matrix.depth ? carried_memory.get<PanelSums>(size_t(panels) * rows) : nullptr;
 
   for (int k = 0; k < matrix.depth; k += slice) {
     const int depth = std::min(slice, matrix.depth - k);
+    const bool last = k + depth == matrix.depth;
     pool.run_rows(rows, depth, [&](size_t row) { operands[row].read(x + row * matrix.depth + k, depth); });
-    pool.run_evenly(ceil_div(rows, band) * panels, tiles, [&](int task, int begin, int end) {
+    pool.run_evenly(ceil_div(rows, band) * panels, band_tiles, [&](int task, int begin, int end) {
       const int panel = task % panels, top = task / panels * band, height = std::min(band, rows - top);
-      const int first = top + height * begin / tiles, count = top + height * end / tiles - first;
+      const int first = top + height * begin / band_tiles, count = top + height * end / band_tiles - first;
       if (count == 0) return;
-      const int columns = std::min(outputs, width - panel * outputs);
-      float* corner = out + size_t(first) * width + panel * outputs;
-      // Sums that await their activation stay in this core's cache, unless a later slice needs them.
-      thread_local Scratch own_sums;
-      float* sums = !activated ? corner
-                    : sliced   ? carried + (size_t(panel) * rows + first) * kPanelColumns
-                               : own_sums.get<float>(band * kPanelColumns);
-      const int stride = activated ? kPanelColumns : width;
-      float bias[kPanelColumns];
-      const PanelProduct<W, X> product{
-          .panel = matrix.panel(panel, k),
-          .steps = ceil_div(depth, kPack<W>),
-          .columns = activated ? kPanelColumns : columns,
-          .start = k > 0 ? sums : matrix.in_panel(matrix.scales ? nullptr : matrix.bias, panel, bias),
-          .start_stride = k > 0 ? stride : 0,
-          .out = sums,
-          .out_stride = stride,
+      const Slice weights{matrix.panel(panel, k), ceil_div(depth, kPack<W>)};
+      const PanelOutput output(matrix, panel, out);
+
+      const auto run_tile = [&]<int Rows, int Lines>(const auto& source, int row, const char* ahead,
+                                                     int pace) {
+        PanelSums own[Rows];
+        PanelSums* sums = carried ? carried + size_t(panel) * rows + row : own;
+        if (k == 0) std::memset(sums, 0, sizeof own);
+        if (last) output.prefetch(row, Rows);
+        source.template multiply<Rows, Lines>(operands + row, sums, ahead, pace);
+        if (last) output.write(sums, row, Rows);
       };
-      product.run(operands + first, count, matrix.panel((panel + 1) % panels, k));
-      if (k + depth < matrix.depth) return;
-      if (matrix.scales) matrix.rescale(panel, sums, count, stride, product.columns);
-      if (activated)
-        for (int row = 0; row < count; ++row, sums += stride, corner += width)
-          activate(matrix.activation, sums, matrix.gated ? sums + outputs : nullptr, corner, columns);
+      constexpr int kStepLines = ceil_div(Slice::kStepBytes, 64);
+      if (count <= kTileRows) {  // Memory sets the pace: stay a little ahead in the stream of weights.
+        const char* ahead = reinterpret_cast<const char*>(weights.weights) + 4096;
+        return with_constant<kTileRows>(count, [&]<int Rows>() {
+          run_tile.template operator()<Rows, kStepLines>(weights, first, ahead, Slice::kStepBytes);
+        });
+      }
+      // The tiles take turns at fetching the next panel, a part each.
+      const PanelSlice<X, X> wide = weights.widened();
+      const char* ahead = reinterpret_cast<const char*>(matrix.panel((panel + 1) % panels, k));
+      const int pace = ceil_div(Slice::kStepBytes / Slice::kParts, ceil_div(count, kTileRows));
+      for_row_tiles<kTileRows>(count, [&]<int Rows>(int row) {
+        if (pace > 64)
+          run_tile.template operator()<Rows, ceil_div(kTileVectors * kLanes, 32)>(wide, first + row, ahead,
+                                                                                  pace);
+        else
+          run_tile.template operator()<Rows, 1>(wide, first + row, ahead, pace);
+        ahead += wide.steps * pace;
+      });
     });
   }
 }

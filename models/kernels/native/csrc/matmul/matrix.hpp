@@ -8,9 +8,7 @@
 
 namespace LEVEL {
 
-// A tall, narrow tile spreads the cost of widening over more rows.
-constexpr int kPanelVectors = 2;
-constexpr int kPanelColumns = kPanelVectors * kLanes;
+constexpr int kPanelColumns = kTileVectors * kLanes;
 
 // A [columns][depth] weight is stored as panels of kPanelColumns packed columns over zeroed memory.
 // If it is gated, each panel holds some gates and then their values. X is the type that it is multiplied in.
@@ -41,22 +39,11 @@ struct Matrix {
       for (int i = 0; i < count; ++i) visit(half * outputs + i, half * width() + first + i);
   }
 
-  // Puts a value for each column, such as its bias, into the panel's order.
-  const float* in_panel(const float* values, int panel, float (&buffer)[kPanelColumns]) const {
-    if (!values) return nullptr;
-    std::fill_n(buffer, kPanelColumns, 0.0f);
-    each_column(panel, [&](int place, int column) { buffer[place] = values[column]; });
-    return buffer;
-  }
-
-  // Turns the sums of a panel of integers into its products.
-  void rescale(int panel, float* sums, int rows, int stride, int count) const {
-    float scale[kPanelColumns], shift[kPanelColumns] = {};
-    in_panel(scales, panel, scale);
-    in_panel(bias, panel, shift);
-    for (; rows > 0; --rows, sums += stride)
-      for (int i = 0; i < count; i += kLanes)
-        store(sums + i, fma(load(sums + i, count - i), load(scale + i), load(shift + i)), count - i);
+  // Returns vector v of a panel from a value for each column, such as its bias, or else from `absent`.
+  Vec in_panel(const float* values, int panel, int v, float absent) const {
+    if (!values) return splat(absent);
+    const int outputs = panel_outputs(), first = panel * outputs + v * kLanes % outputs;
+    return load(values + v * kLanes / outputs * width() + first, width() - first);
   }
 
   // The weights are given in the stored type, or in bfloat16 for Int16.
