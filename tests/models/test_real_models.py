@@ -45,7 +45,7 @@ async def test_greedy_tokens_equal_transformers(reference, name, prompt):
     assert result.prompt_token_ids + result.sequences[0].token_ids == expected.tolist()
 
 
-async def test_bfloat16_is_no_further_from_float32_than_transformers_own(reference):
+async def test_bfloat16_is_twice_as_near_to_float32_as_transformers_own(reference):
     async with Engine.open(SMOL, dtype="bfloat16", **SMALL) as engine:
         result = await engine.generate(PROSE, max_new_tokens=0, prompt_logprobs=True)
     tokens = result.prompt_token_ids
@@ -54,4 +54,4 @@ async def test_bfloat16_is_no_further_from_float32_than_transformers_own(referen
     our_error = (torch.tensor(result.prompt_logprobs[1:]) - exact).abs().mean()
     their_error = (theirs - exact).abs().mean()
     print(f"mean error over {len(tokens)} tokens: Headrace {our_error:.4f}, transformers {their_error:.4f}")
-    assert our_error <= their_error
+    assert our_error <= their_error / 2
