@@ -135,9 +135,8 @@ class Segment {
   static float masked_max(float* scores, Span span, Span all) {
     if (span.begin > all.begin || span.end < all.end)
       for (int first = all.begin; first < all.end; first += kLanes) {
-        const Ints position = lane_numbers() + first;
-        store(scores + first,
-              (position >= span.begin) & (position < span.end) ? load(scores + first) : splat(-kInfinity));
+        const Ints position = lane_numbers() + first, seen = (position >= span.begin) & (position < span.end);
+        store(scores + first, seen ? load(scores + first) : splat(-kInfinity));
       }
     Lanes highest;
     highest.each([](Vec& v, int) { v = splat(-kLargest); });

@@ -12,18 +12,24 @@ constexpr int kBandBytes = 384 << 10;  // So many bytes of operands meet each pa
 // One row's sums for the columns of a panel.
 using PanelSums = Vec[kTileVectors];
 
+// Where a tile prefetches: in so many strips, at a pace in bytes for each of its steps.
+template <int Strips>
+struct Ahead {
+  const char* first;
+  ptrdiff_t strip_bytes, pace;
+};
+
 // A slice of a panel of weights, which tiles of operands are multiplied by.
 template <class W, class X>
 struct PanelSlice {
-  static constexpr int kStepBytes = kPanelColumns * kPack<W> * sizeof(W);
+  static constexpr int kStepBytes = kLanes * kPack<W> * sizeof(W);  // That is in each strip.
   static constexpr int kParts = kPack<W> / kPack<X>;
 
   const W* weights;
+  ptrdiff_t strip_size;
   int steps;
 
-  const W* at(ptrdiff_t step, int v) const {
-    return weights + (step * kPanelColumns + v * kLanes) * kPack<W>;
-  }
+  const W* at(ptrdiff_t step, int v) const { return weights + v * strip_size + step * kLanes * kPack<W>; }
 
   // Widens the slice once, for many tiles. The result is valid until this thread's next call.
   PanelSlice<X, X> widened() const {
@@ -31,20 +37,21 @@ struct PanelSlice {
       return *this;
     } else {
       thread_local Scratch scratch;
-      Vec *wide = scratch.get<Vec>(size_t(steps) * kParts * kTileVectors), *to = wide;
+      const int length = steps * kParts;
+      Vec *wide = scratch.get<Vec>(size_t(length) * kTileVectors), *to = wide;
       const PanelSlice own = *this;  // The stores cannot change a copy.
       for (int step = 0; step < own.steps; ++step)
-        for (int part = 0; part < kParts; ++part)
-          for (int v = 0; v < kTileVectors; ++v) *to++ = widen<X>(own.at(step, v), part);
-      return {reinterpret_cast<const X*>(wide), steps * kParts};
+        for (int part = 0; part < kParts; ++part, ++to)
+          for (int v = 0; v < kTileVectors; ++v) to[v * length] = widen<X>(own.at(step, v), part);
+      return {reinterpret_cast<const X*>(wide), length * kLanes * kPack<X>, length};
     }
   }
 
-  // Adds Rows rows' products to their sums. It prefetches Lines cache lines a step from `ahead`, which moves
-  // on by `pace` bytes a step.
-  template <int Rows, int Lines>
-  [[gnu::noinline, gnu::flatten]] void multiply(const Operand<X>* x, PanelSums* sums, const char* ahead,
-                                                ptrdiff_t pace) const {
+  // Adds Rows rows' products to their sums.
+  template <int Rows, int Strips>
+  [[gnu::noinline, gnu::flatten]] void multiply(const Operand<X>* x, PanelSums* sums,
+                                                const Ahead<Strips>& from) const {
+    auto ahead = from;
     const PanelSlice own = *this;
     const int stretch = kFixed<X> ? kStretch / kPack<W> : steps;
     for (int first = 0; first < own.steps; first += stretch) {
@@ -53,10 +60,8 @@ struct PanelSlice {
         tile.each([&](Vec& sum, int row, int column) { sum = sums[row][column / kLanes]; });
       tile.template accumulate<W>(x->values + first * kPack<W>, sizeof *x / sizeof(X),
                                   std::min(stretch, own.steps - first), [&](ptrdiff_t step, int v) {
-                                    if (v == 0) {
-                                      unroll<Lines>([&](int i) { prefetch_to_l2(ahead + i * 64); });
-                                      ahead += pace;
-                                    }
+                                    if (v < Strips) prefetch_to_l2(ahead.first + v * ahead.strip_bytes);
+                                    if (v == kTileVectors - 1) ahead.first += ahead.pace;
                                     return own.at(first + step, v);
                                   });
       tile.each([&](Vec& sum, int row, int column) {
@@ -146,36 +151,42 @@ void linear(Pool& pool, const Matrix<W, X>& matrix, const float* x, float* out, 
       const int panel = task % panels, top = task / panels * band, height = std::min(band, rows - top);
       const int first = top + height * begin / band_tiles, count = top + height * end / band_tiles - first;
       if (count == 0) return;
-      const Slice weights{matrix.panel(panel, k), ceil_div(depth, kPack<W>)};
+      const Slice weights{matrix.panel(panel, k), ptrdiff_t(matrix.strip_size()), ceil_div(depth, kPack<W>)};
       const PanelOutput output(matrix, panel, out);
 
-      const auto run_tile = [&]<int Rows, int Lines>(const auto& source, int row, const char* ahead,
-                                                     int pace) {
+      const auto run_tile = [&]<int Rows>(const auto& source, int row, const auto& ahead) {
         PanelSums own[Rows];
         PanelSums* sums = carried ? carried + size_t(panel) * rows + row : own;
         if (k == 0) std::memset(sums, 0, sizeof own);
         if (last) output.prefetch(row, Rows);
-        source.template multiply<Rows, Lines>(operands + row, sums, ahead, pace);
+        source.template multiply<Rows>(operands + row, sums, ahead);
         if (last) output.write(sums, row, Rows);
       };
-      constexpr int kStepLines = ceil_div(Slice::kStepBytes, 64);
-      if (count <= kTileRows) {  // Memory sets the pace: stay a little ahead in the stream of weights.
-        const char* ahead = reinterpret_cast<const char*>(weights.weights) + 4096;
-        return with_constant<kTileRows>(count, [&]<int Rows>() {
-          run_tile.template operator()<Rows, kStepLines>(weights, first, ahead, Slice::kStepBytes);
-        });
+      const ptrdiff_t strip_bytes = matrix.strip_size() * sizeof(W);
+      if (count <= kTileRows) {  // Memory sets the pace: stay a little ahead in the streams of weights.
+        const Ahead<kTileVectors> ahead{reinterpret_cast<const char*>(weights.weights) + 1024, strip_bytes,
+                                        Slice::kStepBytes};
+        return with_constant<kTileRows>(
+            count, [&]<int Rows>() { run_tile.template operator()<Rows>(weights, first, ahead); });
       }
       // The tiles take turns at fetching the next panel, a part each.
       const PanelSlice<X, X> wide = weights.widened();
-      const char* ahead = reinterpret_cast<const char*>(matrix.panel((panel + 1) % panels, k));
-      const int pace = ceil_div(Slice::kStepBytes / Slice::kParts, ceil_div(count, kTileRows));
+      const char* next = reinterpret_cast<const char*>(matrix.panel((panel + 1) % panels, k));
+      const int tiles = ceil_div(count, kTileRows), turns = tiles / kTileVectors;
+      constexpr int kBytes = Slice::kStepBytes / Slice::kParts;
+      int tile = 0;
       for_row_tiles<kTileRows>(count, [&]<int Rows>(int row) {
-        if (pace > 64)
-          run_tile.template operator()<Rows, ceil_div(kTileVectors * kLanes, 32)>(wide, first + row, ahead,
-                                                                                  pace);
-        else
-          run_tile.template operator()<Rows, 1>(wide, first + row, ahead, pace);
-        ahead += wide.steps * pace;
+        if (turns < 2) {
+          const int pace = ceil_div(kBytes, tiles);
+          const Ahead<kTileVectors> ahead{next + tile * wide.steps * pace, strip_bytes, pace};
+          run_tile.template operator()<Rows>(wide, first + row, ahead);
+        } else {  // There is time for one strip at once, which costs the tile less.
+          const int pace = ceil_div(kBytes, turns);
+          const Ahead<1> ahead{
+              next + tile % kTileVectors * strip_bytes + tile / kTileVectors * wide.steps * pace, 0, pace};
+          run_tile.template operator()<Rows>(wide, first + row, ahead);
+        }
+        ++tile;
       });
     });
   }

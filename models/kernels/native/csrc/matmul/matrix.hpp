@@ -10,8 +10,9 @@ namespace LEVEL {
 
 constexpr int kPanelColumns = kTileVectors * kLanes;
 
-// A [columns][depth] weight is stored as panels of kPanelColumns packed columns over zeroed memory.
-// If it is gated, each panel holds some gates and then their values. X is the type that it is multiplied in.
+// A [columns][depth] weight is stored as panels of kPanelColumns columns, over zeroed memory. If it is gated,
+// each panel holds some gates and then their values. A panel has a strip of packed columns for each vector of
+// a tile, since a core reads several long streams faster than one. X is the type that it is multiplied in.
 //
 // In fixed point, bfloat16 weights count a unit for each column. They are rounded to Int16 as they are
 // packed or, if they have to be read back as they were, each time that they are multiplied.
@@ -27,9 +28,12 @@ struct Matrix {
   int width() const { return gated ? columns / 2 : columns; }
   int panels() const { return ceil_div(columns, kPanelColumns); }
   int panel_outputs() const { return gated ? kPanelColumns / 2 : kPanelColumns; }
-  size_t panel_size() const { return size_t(round_up(depth, kPack<W>)) * kPanelColumns; }
-  size_t size() const { return panels() * panel_size(); }
-  W* panel(int index, int k) const { return data + index * panel_size() + size_t(k) * kPanelColumns; }
+  size_t strip_size() const { return size_t(round_up(depth, kPack<W>)) * kLanes; }
+  size_t size() const { return panels() * kTileVectors * strip_size(); }
+  W* panel(int index, int k) const { return data + index * kTileVectors * strip_size() + size_t(k) * kLanes; }
+  W* column_at(int index, int place) const {
+    return panel(index, 0) + place / kLanes * strip_size() + place % kLanes * kPack<W>;
+  }
 
   // Calls visit(place in the panel, column) for the panel's columns.
   template <class Visit>
@@ -53,11 +57,11 @@ struct Matrix {
     pool.run(panels(), [&](int index) {
       each_column(index, [&](int place, size_t column) {
         const W* from = as_stored(weight + column * depth, column);
-        W* to = panel(index, 0) + place * kPack<W>;
+        W* to = column_at(index, place);
         int k = 0;
         for (; k + kPack<W> <= depth; k += kPack<W>)
-          std::memcpy(to + k * kPanelColumns, from + k, kPack<W> * sizeof(W));
-        if (k < depth) to[k * kPanelColumns] = from[k];
+          std::memcpy(to + k * kLanes, from + k, kPack<W> * sizeof(W));
+        if (k < depth) to[k * kLanes] = from[k];
       });
     });
   }
@@ -85,9 +89,9 @@ struct Matrix {
   }
 
   void add_row(int column, float* out) const {
-    const W* from = panel(column / kPanelColumns, 0) + column % kPanelColumns * kPack<W>;
+    const W* from = column_at(column / kPanelColumns, column % kPanelColumns);
     const float scale = scales ? scales[column] : 1;
-    for (int k = 0; k < depth; ++k) out[k] += scale * float(from[packed_index<W>(0, k, kPanelColumns)]);
+    for (int k = 0; k < depth; ++k) out[k] += scale * float(from[packed_index<W>(0, k, kLanes)]);
   }
 };
 
