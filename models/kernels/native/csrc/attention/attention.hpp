@@ -132,11 +132,13 @@ class Attention {
     Prefetcher ahead = next_blocks(index, head);
     ahead.spread_over(ceil_div(count, kTileRows) * Segment<W>::chunks(heads_, run.span));
     Segment<W> segment(cache_, run, head, ahead);
+    thread_local Scratch scratch;
+    Span* spans = scratch.get<Span>(count);
+    for (int token = run.first; token < run.end; ++token)
+      std::fill_n(spans + (token - run.first) * heads_.group(), heads_.group(),
+                  plan_.visible(token, run.segment));
     for_row_tiles<kTileRows>(count, [&]<int Rows>(int first) {
-      Span spans[Rows];
-      for (int row = 0; row < Rows; ++row)
-        spans[row] = plan_.visible(run.first + (first + row) / heads_.group(), run.segment);
-      segment.template attend<Rows>(queries.from(first), spans, partials->next(heads_, first));
+      segment.template attend<Rows>(queries.from(first), spans + first, partials->next(heads_, first));
     });
   }
 
