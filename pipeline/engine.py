@@ -38,13 +38,18 @@ class Engine(GenerationAPI[Stream]):
     ) -> None:
         """`route` sends admitted requests elsewhere. `fixed_weights` says what no update may replace."""
         self._core = core
+        self._assigned_info: EngineInfo | None = None
         self._route = route or core.submit
         self._fixed_weights = fixed_weights or ("a model with an image encoder" if core.loaded.images else "")
 
     @property
     def info(self) -> EngineInfo:
         """What the model and the settings have come to."""
-        return self._core.info
+        return self._assigned_info or self._core.info
+
+    @info.setter
+    def info(self, info: EngineInfo) -> None:
+        self._assigned_info = info
 
     @classmethod
     @asynccontextmanager

@@ -72,7 +72,7 @@ async def _rehearse(runner: Runner, device: Device, rows: list[Row]) -> None:
     def step() -> None:
         logits = runner.forward(batch).logits
         runner.kernels.sample(logits, logits, draws.device.view(-1, DRAW_WORDS), samples)
-        # The native kernels return a buffer with room for the widest step. Its pages are mapped once written.
-        logits.zero_()
+        if isinstance(device, CpuDevice):
+            logits.zero_()  # This may be a buffer for the widest step, whose pages are mapped once written.
 
     await device.compute(step, device.upload(inputs, words), device.upload(draws, len(draws.host))).wait()

@@ -29,7 +29,8 @@ class Fingerprint:
     # These two may differ, and then so may the last bits of an answer.
     kernels: str
     arithmetic: str
-    instruction_level: str  # This changes nothing, unless it shows in `arithmetic`.
+
+    instruction_level: str  # This changes no bit, so it is not compared.
 
     def mismatch(self, other: "Fingerprint") -> str | None:
         """Names all that keeps the two from working together."""

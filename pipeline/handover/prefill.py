@@ -107,6 +107,9 @@ class _Handover:
             if not (peer := self._side.least_loaded(tried)):  # Much may have changed during the prefill.
                 break
             tried.append(peer)
+            # It may have connected since the caller was given a fingerprint, which its bits would break.
+            if peer.differs and self._mailbox.system_fingerprint:
+                continue
             try:
                 await self._decode_on(peer, transfer)
                 return
@@ -127,8 +130,6 @@ class _Handover:
 
     async def _decode_on(self, peer: Peer, transfer: KVTransfer) -> None:
         began = time.perf_counter()
-        if peer.differs:  # It may have connected since the request was routed.
-            self._mailbox.system_fingerprint = None
         async with peer.offer(self._offer()) as link:
             if spans := self._request.spans:
                 await send_whole(link, b"".join(span.vectors.tobytes() for span in spans))

@@ -125,7 +125,7 @@ class EngineCore:
 
     def send(self, command: Command) -> None:
         # After a fault the queues close a moment before `_stop`, which then answers this caller too.
-        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+        with suppress(anyio.ClosedResourceError):
             if not self._stopped:
                 self._pipeline.send(command)
 

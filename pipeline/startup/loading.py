@@ -148,9 +148,10 @@ def _load_encoder(checkpoint: Checkpoint, kernels: Kernels) -> ImageEncoder | No
 
 def _has_fast_bfloat16(kernels: Kernels) -> bool:
     """Torch's bfloat16 beats its float32 on AMD's instructions for it. Only AMD's processors have SSE4a."""
+    if kernels.level != "avx512_vnni" or kernels.cache_dtype == torch.float32:
+        return False  # The settings ask for fewer instructions, or for no rounding.
     features = torch.cpu.get_capabilities()
-    rounds = kernels.level == "avx512_vnni" and kernels.cache_dtype == torch.bfloat16
-    return rounds and all(features.get(name) for name in ("avx512_bf16", "sse4a"))
+    return all(features.get(name) for name in ("avx512_bf16", "sse4a"))
 
 
 def _load_model(

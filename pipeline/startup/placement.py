@@ -45,7 +45,9 @@ def place(settings: Settings, saved_dtype: torch.dtype | None) -> Placement:
             remedy = "Leave dtype at 'auto'."
             raise LoadError(f"on the native kernels, {settings.quantize} weights need bfloat16. {remedy}")
         dtype = torch.bfloat16 if settings.quantize else dtype
-        native = partial(NativeKernels, level, dtype, threads, fixed_point=settings.fixed_point)
+        # A float32 model has nothing in fixed point, so the setting must not change its fingerprint.
+        fixed_point = settings.fixed_point and dtype != torch.float32
+        native = partial(NativeKernels, level, dtype, threads, fixed_point=fixed_point)
         # Torch's threads spin as they wait, and would take the cores from the native kernels' own.
         return Placement(open_device(where, 1), native, threads)
     else:

@@ -4,7 +4,6 @@ import asyncio
 import threading
 from types import SimpleNamespace
 
-import anyio
 import pytest
 
 from headrace.models.devices.cuda import CudaDevice, CudaFence
@@ -101,11 +100,11 @@ def without_the_sample_before_the_download(patch, driver):
 
 def without_the_handshake(patch, driver):
     def already_set():
-        event = anyio.Event()
+        event = asyncio.Event()
         event.set()
         return event
 
-    patch.setattr(forward, "anyio", SimpleNamespace(Event=already_set))
+    patch.setattr(forward, "asyncio", SimpleNamespace(Event=already_set))
 
 
 def without_a_second_set_of_buffers(patch, driver):

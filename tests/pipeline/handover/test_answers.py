@@ -153,6 +153,15 @@ async def test_a_result_has_a_fingerprint_only_if_the_peer_computes_the_same(tin
         assert result.system_fingerprint == both.peers[0].engine.info.system_fingerprint
 
 
+async def test_a_peer_that_turns_out_to_differ_gets_no_request_that_has_a_fingerprint(tiny):
+    async with split(tiny, {}) as both, both.engine.stream(random_tokens(33), **SHORT) as stream:
+        (peer,) = both.side.peers
+        peer.differs = True
+        assert stream.system_fingerprint == both.engine.info.system_fingerprint
+        assert (await stream.result()).system_fingerprint == stream.system_fingerprint
+        assert (both.totals.handovers, both.totals.local_decodes) == (0, 1)
+
+
 async def test_blocks_of_another_arithmetic_serve_only_requests_that_were_handed_over(tiny):
     prompt = random_tokens(33)
     async with split(tiny, {}, kernels="reference") as both:

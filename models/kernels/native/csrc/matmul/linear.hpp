@@ -120,6 +120,19 @@ class PanelOutput {
     }
   }
 
+  // These two keep unfinished sums in the output's place.
+  void save(const PanelSums* sums, size_t first, int rows) const {
+    for (int row = 0; row < rows; ++row)
+      for (int i = 0; i < columns_; i += kLanes)
+        store(out_ + (first + row) * width_ + i, sums[row][i / kLanes], columns_ - i);
+  }
+
+  void restore(PanelSums* sums, size_t first, int rows) const {
+    for (int row = 0; row < rows; ++row)
+      for (int i = 0; i < kPanelColumns; i += kLanes)
+        sums[row][i / kLanes] = load(out_ + (first + row) * width_ + i, columns_ - i);
+  }
+
  private:
   float* const out_;
   const int width_, columns_;
@@ -140,8 +153,9 @@ void linear(Pool& pool, const Matrix<W, X>& matrix, const float* x, float* out, 
   const int band_tiles = band / kTileRows, panels = matrix.panels();
   thread_local Scratch operand_memory, carried_memory;
   Operand<X>* operands = operand_memory.get<Operand<X>>(rows);
-  // Sums pass from slice to slice here.
-  PanelSums* carried = slice < matrix.depth ? carried_memory.get<PanelSums>(size_t(panels) * rows) : nullptr;
+  // Sums wait for the next slice in the output, unless that is too narrow for them.
+  PanelSums* carried =
+      slice < matrix.depth && matrix.gated ? carried_memory.get<PanelSums>(size_t(panels) * rows) : nullptr;
 
   for (int k = 0; k < matrix.depth; k += slice) {
     const int depth = std::min(slice, matrix.depth - k);
@@ -158,9 +172,11 @@ void linear(Pool& pool, const Matrix<W, X>& matrix, const float* x, float* out, 
         PanelSums own[Rows];
         PanelSums* sums = carried ? carried + size_t(panel) * rows + row : own;
         if (k == 0) std::memset(sums, 0, sizeof own);
-        if (last) output.prefetch(row, Rows);
+        if (k > 0 && !carried) output.restore(sums, row, Rows);
+        output.prefetch(row, Rows);
         source.template multiply<Rows>(operands + row, sums, ahead);
         if (last) output.write(sums, row, Rows);
+        if (!last && !carried) output.save(sums, row, Rows);
       };
       const ptrdiff_t strip_bytes = matrix.strip_size() * sizeof(W);
       if (count <= kTileRows) {  // Memory sets the pace: stay a little ahead in the streams of weights.
