@@ -155,8 +155,7 @@ async def test_a_result_has_a_fingerprint_only_if_the_peer_computes_the_same(tin
 
 async def test_a_peer_that_turns_out_to_differ_gets_no_request_that_has_a_fingerprint(tiny):
     async with split(tiny, {}) as both, both.engine.stream(random_tokens(33), **SHORT) as stream:
-        (peer,) = both.side.peers
-        peer.differs = True
+        both.peers[0].differs = True
         assert stream.system_fingerprint == both.engine.info.system_fingerprint
         assert (await stream.result()).system_fingerprint == stream.system_fingerprint
         assert (both.totals.handovers, both.totals.local_decodes) == (0, 1)

@@ -35,6 +35,11 @@ struct LayerCache {
   W* keys(int block, int head) const { return data + (size_t(block) * heads.keys + head) * head_size(); }
   BFloat16* units(const W* keys) const { return (BFloat16*)(keys + 2 * half()); }
 
+  // A token's key has a word in every line of its block's keys, and stores would wait for each in turn.
+  void prefetch(int block, int head) const {
+    for (size_t i = 0; i < half(); i += 64 / sizeof(W)) __builtin_prefetch(keys(block, head) + i, 1);
+  }
+
   // A block's next owner multiplies its stale values by zero, so they have to be finite. The request
   // that overflowed still fails, by its keys or by its next layer.
   void write(int block, int head, int slot, const float* key, float* value) const {
@@ -91,6 +96,8 @@ void rotate_and_store(Pool& pool, const Step& step, const Rotation& rotation, co
     const int position = step.positions[token], slot = position % kBlockTokens;
     const int block = step.table(token)[position / kBlockTokens];
     float* row = qkv + size_t(token) * heads.qkv_width();
+    if (token == 0 || slot == 0 || step.tables[token] != step.tables[token - 1])
+      for (int head = 0; head < heads.keys; ++head) cache.prefetch(block, head);
     for (int head = 0; head < heads.queries; ++head)
       rotation.apply(rotation.query_norm, row + head * size, size, position);
 

@@ -12,8 +12,9 @@ constexpr int kBandBytes = 384 << 10;  // So many bytes of operands meet each pa
 // One row's sums for the columns of a panel.
 using PanelSums = Vec[kTileVectors];
 
-// Where a tile prefetches: in so many strips, at a pace in bytes for each of its steps.
-template <int Strips>
+// Where a tile prefetches: in a panel's strips, at a pace in bytes for each of its steps. A step reaches
+// into every strip or, if InTurn, into one of them.
+template <bool InTurn>
 struct Ahead {
   const char* first;
   ptrdiff_t strip_bytes, pace;
@@ -48,9 +49,9 @@ struct PanelSlice {
   }
 
   // Adds Rows rows' products to their sums.
-  template <int Rows, int Strips>
+  template <int Rows, bool InTurn>
   [[gnu::noinline, gnu::flatten]] void multiply(const Operand<X>* x, PanelSums* sums,
-                                                const Ahead<Strips>& from) const {
+                                                const Ahead<InTurn>& from) const {
     auto ahead = from;
     const PanelSlice own = *this;
     const int stretch = kFixed<X> ? kStretch / kPack<W> : steps;
@@ -58,12 +59,14 @@ struct PanelSlice {
       Tile<Rows, kTileVectors> tile{};
       if constexpr (!kFixed<X>)
         tile.each([&](Vec& sum, int row, int column) { sum = sums[row][column / kLanes]; });
-      tile.template accumulate<W>(x->values + first * kPack<W>, sizeof *x / sizeof(X),
-                                  std::min(stretch, own.steps - first), [&](ptrdiff_t step, int v) {
-                                    if (v < Strips) prefetch_to_l2(ahead.first + v * ahead.strip_bytes);
-                                    if (v == kTileVectors - 1) ahead.first += ahead.pace;
-                                    return own.at(first + step, v);
-                                  });
+      tile.template accumulate<W>(
+          x->values + first * kPack<W>, sizeof *x / sizeof(X), std::min(stretch, own.steps - first),
+          [&](ptrdiff_t step, int v) {
+            if (!InTurn || v == 0)
+              prefetch_to_l2(ahead.first + (InTurn ? size_t(step) % kTileVectors : v) * ahead.strip_bytes);
+            if (v == kTileVectors - 1) ahead.first += ahead.pace;
+            return own.at(first + step, v);
+          });
       tile.each([&](Vec& sum, int row, int column) {
         Vec& total = sums[row][column / kLanes];
         if constexpr (kFixed<X>)
@@ -180,29 +183,22 @@ void linear(Pool& pool, const Matrix<W, X>& matrix, const float* x, float* out, 
       };
       const ptrdiff_t strip_bytes = matrix.strip_size() * sizeof(W);
       if (count <= kTileRows) {  // Memory sets the pace: stay a little ahead in the streams of weights.
-        const Ahead<kTileVectors> ahead{reinterpret_cast<const char*>(weights.weights) + 1024, strip_bytes,
-                                        Slice::kStepBytes};
+        const Ahead<false> ahead{reinterpret_cast<const char*>(weights.weights) + 1024, strip_bytes,
+                                 Slice::kStepBytes};
         return with_constant<kTileRows>(
             count, [&]<int Rows>() { run_tile.template operator()<Rows>(weights, first, ahead); });
       }
       // The tiles take turns at fetching the next panel, a part each.
       const PanelSlice<X, X> wide = weights.widened();
       const char* next = reinterpret_cast<const char*>(matrix.panel((panel + 1) % panels, k));
-      const int tiles = ceil_div(count, kTileRows), turns = tiles / kTileVectors;
-      constexpr int kBytes = Slice::kStepBytes / Slice::kParts;
-      int tile = 0;
+      const int tiles = ceil_div(count, kTileRows), pace = ceil_div(Slice::kStepBytes / Slice::kParts, tiles);
       for_row_tiles<kTileRows>(count, [&]<int Rows>(int row) {
-        if (turns < 2) {
-          const int pace = ceil_div(kBytes, tiles);
-          const Ahead<kTileVectors> ahead{next + tile * wide.steps * pace, strip_bytes, pace};
-          run_tile.template operator()<Rows>(wide, first + row, ahead);
-        } else {  // There is time for one strip at once, which costs the tile less.
-          const int pace = ceil_div(kBytes, turns);
-          const Ahead<1> ahead{
-              next + tile % kTileVectors * strip_bytes + tile / kTileVectors * wide.steps * pace, 0, pace};
-          run_tile.template operator()<Rows>(wide, first + row, ahead);
-        }
-        ++tile;
+        // Four prefetches a step slow a tile down, so they take turns where that misses no line.
+        if (kTileVectors < 4 || pace * kTileVectors > 64)
+          run_tile.template operator()<Rows>(wide, first + row, Ahead<false>{next, strip_bytes, pace});
+        else
+          run_tile.template operator()<Rows>(wide, first + row, Ahead<true>{next, strip_bytes, pace});
+        next += wide.steps * pace;
       });
     });
   }
