@@ -1,4 +1,4 @@
-"""The mean error of prompt log-probabilities against transformers in float32, on the start of some text files.
+"""The error of prompt log-probabilities against transformers in float32, on the start of some text files.
 
 python benchmarks/accuracy.py MODEL TOKENS FILE...
 """
