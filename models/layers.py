@@ -24,10 +24,35 @@ class Matrix:
     activation: Activation | None = None
     gated: bool = False  # The first half of the columns is activated, and multiplied by the second.
     table: bool = False  # `embed` reads it, and has to give each row as it was stored.
+    order: Tensor | None = None  # [depth], int32. In a reordered format, weight k multiplies input order[k].
 
     @property
     def output_width(self) -> int:
         return self.columns // 2 if self.gated else self.columns
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SplitMatrix:
+    """Fused layers whose formats or orders differ. Their outputs are joined, and then activated."""
+
+    parts: tuple[Matrix, ...]  # They have biases, but no activations.
+    activation: Activation | None = None
+    gated: bool = False
+
+    @property
+    def columns(self) -> int:
+        return sum(part.columns for part in self.parts)
+
+    @property
+    def depth(self) -> int:
+        return self.parts[0].depth
+
+    @property
+    def output_width(self) -> int:
+        return self.columns // 2 if self.gated else self.columns
+
+
+Linear = Matrix | SplitMatrix
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -105,8 +130,11 @@ class Router:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Experts:
-    """The matrices have no biases, and each tuple comes from one call of `new_matrices`."""
+    """The matrices have no biases. All experts' same matrix, or part, comes from one `new_matrices` call.
+
+    Their orders, if they have any, are the rows of one tensor.
+    """
 
     router: Router
-    up: tuple[Matrix, ...]
-    down: tuple[Matrix, ...]
+    up: tuple[Linear, ...]
+    down: tuple[Linear, ...]

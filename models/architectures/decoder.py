@@ -9,7 +9,7 @@ from torch import Tensor
 from ..cache.groups import CacheSpec
 from ..errors import LoadError
 from ..kernels.interface import Kernels
-from ..layers import Activation, Matrix, Norm
+from ..layers import Activation, Linear, Matrix, Norm
 from ..loading.checkpoint import reading
 from ..loading.weights import Weights
 from ..quantization.formats import ChooseFormat
@@ -53,7 +53,7 @@ class Decoder(ABC):
     def declare(self, config: Any, context: int) -> None:
         """Sets the embeddings, layers and final norm, for sequences of up to `context` positions."""
 
-    def declare_head(self, config: Any) -> Matrix:
+    def declare_head(self, config: Any) -> Linear:
         if config.tie_word_embeddings:
             return self.weights.tied("lm_head", self.embedding)
         return self.weights.matrix({"lm_head": config.vocab_size}, config.hidden_size)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layers import Matrix
+from ..layers import Linear
 from ..step.batch import Batch
 from .llama import Llama
 from .moe import Glm4Moe
@@ -34,7 +34,7 @@ class MultiTokenPredictor(Glm4Moe):
         self.final_norm = self.norm(config, f"{name}.shared_head.norm")
         self.weights.allow("")
 
-    def declare_head(self, config: Any) -> Matrix:
+    def declare_head(self, config: Any) -> Linear:
         return self._model.head
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:

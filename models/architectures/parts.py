@@ -7,16 +7,16 @@ from torch import Tensor
 
 from ..cache.groups import AttentionSpec, CacheSpec, RecurrentSpec
 from ..kernels.interface import Kernels
-from ..layers import Attention, DeltaRule, Experts, Matrix, Norm
+from ..layers import Attention, DeltaRule, Experts, Linear, Norm
 from ..step.batch import Batch
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SelfAttention:
-    qkv: Matrix
+    qkv: Linear
     core: Attention
-    out: Matrix
-    gate: Matrix | None = None  # Its sigmoid multiplies the heads' outputs.
+    out: Linear
+    gate: Linear | None = None  # Its sigmoid multiplies the heads' outputs.
 
     def mix(self, k: Kernels, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         mixed = k.attention(k.linear(x, self.qkv), self.core, cache, batch)
@@ -25,9 +25,9 @@ class SelfAttention:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeltaNet:
-    in_proj: Matrix
+    in_proj: Linear
     core: DeltaRule
-    out: Matrix
+    out: Linear
 
     def mix(self, k: Kernels, x: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         return k.delta_rule(k.linear(x, self.in_proj), self.core, cache, batch)
@@ -35,8 +35,8 @@ class DeltaNet:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MLP:
-    up: Matrix
-    down: Matrix
+    up: Linear
+    down: Linear
 
     def forward(self, k: Kernels, x: Tensor) -> Tensor:
         return k.linear(k.linear(x, self.up), self.down)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..layers import Attention, DeltaRule, Experts, Matrix, Norm
+from ..layers import Attention, DeltaRule, Experts, Linear, Matrix, Norm
 from ..quantization.formats import Encoded, WeightFormat
 from ..shapes import AttentionHeads
 from ..step.batch import Batch
@@ -51,7 +51,7 @@ class Kernels(Protocol):
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
         """Returns each token's scaled embedding or supplied vector, plus the embedding of its position."""
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
         """Multiplies by the matrix, adds its bias and applies its activation."""
 
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ..layers import Attention, DeltaRule, Experts, Matrix, Norm, Router
+from ..layers import Attention, DeltaRule, Experts, Linear, Matrix, Norm, Router, SplitMatrix
 from ..quantization.formats import Encoded, WeightFormat
 from ..shapes import AttentionHeads
 from ..step.batch import SUPPLIED, Batch
@@ -68,9 +68,13 @@ class ReferenceKernels:
         x.masked_scatter_(supplied[:, None], batch.vectors.view(torch.float32))
         return x if positions is None else x + _look_up(positions, batch.positions)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        bias = None if matrix.bias is None else matrix.bias.to(self.dtype)
-        x = functional.linear(x, matrix.format.decode(matrix.tensors).to(self.dtype), bias)
+    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
+        if isinstance(matrix, SplitMatrix):
+            x = torch.cat([self.linear(x, part) for part in matrix.parts], 1)
+        else:
+            bias = None if matrix.bias is None else matrix.bias.to(self.dtype)
+            x = x if matrix.order is None else x[:, matrix.order]
+            x = functional.linear(x, matrix.format.decode(matrix.tensors).to(self.dtype), bias)
         return _activate(x.float(), matrix).to(self.dtype) if matrix.activation else x
 
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
@@ -187,7 +191,7 @@ def _look_up(table: Matrix, rows: Tensor) -> Tensor:
     return table.format.decode({name: tensor[rows] for name, tensor in table.tensors.items()}).float()
 
 
-def _activate(x: Tensor, matrix: Matrix) -> Tensor:
+def _activate(x: Tensor, matrix: Linear) -> Tensor:
     x, gain = x.chunk(2, dim=1) if matrix.gated else (x, 1.0)
     x = functional.silu(x) if matrix.activation == "silu" else functional.gelu(x, approximate="tanh")
     return x * gain

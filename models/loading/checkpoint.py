@@ -14,6 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..errors import HeadraceError, LoadError
+from ..quantization.saved import Saved, as_floats
 
 _HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
 # Opening a file parses its whole header, but the pages read from it stay in the process until it is closed.
@@ -85,16 +86,16 @@ class TensorFiles(Mapping[str, Tensor]):
 class BareTensors:
     """Gives tensors by their bare names. Experts that transformers has fused appear one by one."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Saved]) -> None:
         self._tensors = tensors
         self.places: dict[str, tuple[str, tuple[int | slice, ...]]] = {}
         for given in tensors:
             name = bare_name(given)
             stem, _, last = name.rpartition(".")
-            if not (stem.endswith(".experts") and last in _FUSED and tensors[given].ndim == 3):
+            if not (stem.endswith(".experts") and last in _FUSED and len(tensors[given].shape) == 3):
                 self.places[name] = given, ()
                 continue
-            experts, columns, _ = tensors[given].shape
+            experts, columns = tensors[given].shape[:2]
             edges = [columns * part // len(_FUSED[last]) for part in range(len(_FUSED[last]) + 1)]
             for expert, (part, layer) in product(range(experts), enumerate(_FUSED[last])):
                 rows = slice(edges[part], edges[part + 1])
@@ -103,9 +104,9 @@ class BareTensors:
     def given_name(self, name: str) -> str:
         return self.places[name][0]
 
-    def __getitem__(self, name: str) -> Tensor:
+    def __getitem__(self, name: str) -> Saved:
         given, part = self.places[name]
-        return self._tensors[given][part]
+        return as_floats(self._tensors[given])[part] if part else self._tensors[given]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,6 +125,7 @@ class Checkpoint:
     composite: Composite | None
     generation: Mapping[str, Any]  # generation_config.json
     eos_token_ids: frozenset[int]
+    quantization: str | None = None  # It names the scheme or the mix in which the weights are saved.
 
     def decoder_name(self, saved: str) -> str | None:
         """Returns a tensor's name within the decoder, or None if it belongs to another part."""
@@ -132,7 +134,7 @@ class Checkpoint:
         name = bare_name(saved)
         return None if name.startswith(self.composite.others) else name.removeprefix(self.composite.text)
 
-    def decoder_tensors(self) -> TensorFiles:
+    def decoder_tensors(self) -> Mapping[str, Saved]:
         return TensorFiles(self.folder, self.decoder_name)
 
 

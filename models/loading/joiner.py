@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import reduce
 
 import torch
-from torch import Tensor
+
+from ..quantization.saved import QuantizedTensor, Saved, as_floats, join_rows
 
 
 class Joiner:
@@ -13,8 +14,12 @@ class Joiner:
     def __init__(self) -> None:
         self._buffer = torch.empty(0, device="cpu")
 
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
+    def join(self, saved: Sequence[Saved]) -> Saved:
         """Joins along the first axis. The result is valid until the next call."""
+        quantized = [part for part in saved if isinstance(part, QuantizedTensor)]
+        if len(quantized) == len(saved):
+            return join_rows(quantized) if len(saved) > 1 else saved[0]
+        parts = list(map(as_floats, saved))
         first = parts[0]
         if len(parts) == 1:
             if first.nbytes > self._buffer.nbytes:  # Beside such a tensor, it would raise the peak of memory.
@@ -25,4 +30,4 @@ class Joiner:
         if len(self._buffer) < size or (self._buffer.dtype, self._buffer.device) != (dtype, first.device):
             self._buffer = first.new_empty(size, dtype=dtype)
         rows = sum(map(len, parts))
-        return torch.cat(list(parts), out=self._buffer[:size].view(rows, *first.shape[1:]))
+        return torch.cat(parts, out=self._buffer[:size].view(rows, *first.shape[1:]))

@@ -2,12 +2,12 @@
 
 import torch
 
-from .formats import Unquantized, WeightFormat
+from .formats import ChooseFormat, Unquantized
 from .int8 import Int8
 
-_QUANTIZED: dict[str, WeightFormat] = {"int8": Int8()}
+_QUANTIZED: dict[str, ChooseFormat] = {"int8": lambda name, depth: Int8()}
 
 
-def format_for(quantize: str | None, dtype: torch.dtype) -> WeightFormat:
-    """Returns the format that the `quantize` and `dtype` settings ask for."""
-    return _QUANTIZED[quantize] if quantize else Unquantized(dtype)
+def formats_for(quantize: str | None, dtype: torch.dtype) -> ChooseFormat:
+    """Returns the formats that the `quantize` and `dtype` settings ask for."""
+    return _QUANTIZED[quantize] if quantize else lambda name, depth: Unquantized(dtype)

@@ -1,8 +1,8 @@
 """A weight format says which numbers stand for a matrix. How they lie in memory is up to a kernel set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -13,17 +13,22 @@ Encoded = dict[str, Tensor]
 
 class WeightFormat(Protocol):
     def empty(self, columns: int, depth: int, device: torch.device) -> Encoded:
-        """Allocates the tensors that `encode` gives for a [columns, depth] weight."""
-
-    def encode(self, weight: Tensor) -> Encoded:
-        """Rounds a weight of any float dtype to this format."""
+        """Allocates the tensors of a [columns, depth] weight."""
 
     def decode(self, encoded: Encoded) -> Tensor:
         """Returns the weight that the tensors stand for, in a float dtype."""
 
 
-# A model asks this for each matrix's format, with the names of the layers that are fused into the matrix.
-ChooseFormat = Callable[[Sequence[str]], WeightFormat]
+@runtime_checkable
+class Quantizer(WeightFormat, Protocol):
+    """A format that floats can be rounded to. The others come only from checkpoints."""
+
+    def encode(self, weight: Tensor) -> Encoded:
+        """Rounds a weight of any float dtype to this format."""
+
+
+# A model asks this for each layer's format, with the layer's name and the number of its inputs.
+ChooseFormat = Callable[[str, int], WeightFormat]
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,9 +9,9 @@ from ...models.architectures import ARCHITECTURES, COMPOSITES
 from ...models.architectures.parts import FeedForward, Mixer, MoE
 from ...models.cache.groups import AttentionSpec, CacheSpec
 from ...models.kernels.reference import ReferenceKernels
-from ...models.layers import Matrix
+from ...models.layers import Linear, SplitMatrix
 from ...models.loading.checkpoint import open_checkpoint
-from ...models.quantization import format_for
+from ...models.loading.formats import choose_formats
 from ...pipeline import EngineInfo
 
 
@@ -21,27 +21,26 @@ class Costs:
 
     body: int  # A token passes through so many weights, counting only the experts that it chooses.
     head: int
-    weight_size: int  # This and `cache_size` are the bytes of one number.
-    cache_size: int
+    weight_bytes: int  # Those of the body and the head.
+    cache_size: int  # The bytes of one number.
     layers: Counter[CacheSpec]
 
     @classmethod
     def of(cls, info: EngineInfo) -> "Costs":
-        config = open_checkpoint(info.model, ARCHITECTURES, COMPOSITES).config
+        checkpoint = open_checkpoint(info.model, ARCHITECTURES, COMPOSITES)
         kernels = ReferenceKernels(torch.device("meta"), getattr(torch, info.dtype))
-        weight_format = format_for(info.quantize, kernels.dtype)
-        model = ARCHITECTURES[config.model_type](config, kernels, 1, lambda names: weight_format)
+        formats = choose_formats(
+            checkpoint, None if checkpoint.quantization else info.quantize, kernels.dtype
+        )
+        model = ARCHITECTURES[checkpoint.config.model_type](checkpoint.config, kernels, 1, formats)
+        body = [matrix for layer in model.layers for matrix in _matrices(layer.mixer) + _matrices(layer.mlp)]
         return cls(
-            body=sum(_weights(layer.mixer) + _weights(layer.mlp) for layer in model.layers),
+            body=sum(map(_size, body)),
             head=_size(model.head),
-            weight_size=model.head.tensors["values"].itemsize,
+            weight_bytes=sum(map(_bytes, [*body, model.head])),
             cache_size=kernels.cache_dtype.itemsize,
             layers=Counter(layer.spec for layer in model.layers),
         )
-
-    @property
-    def weight_bytes(self) -> int:
-        return (self.body + self.head) * self.weight_size
 
     def operations(self, start: int, end: int) -> int:
         """Counts the operations that compute these positions of one sequence, and the logits of the last."""
@@ -62,17 +61,23 @@ class Costs:
         return total
 
 
-def _weights(part: Mixer | FeedForward) -> int:
+def _matrices(part: Mixer | FeedForward) -> list[Linear]:
+    """Lists those that one token passes through."""
     if isinstance(part, MoE):
-        experts = part.experts
-        one = _size(experts.up[0]) + _size(experts.down[0])
-        return experts.router.chosen * one + (_weights(part.shared) if part.shared else 0)
+        one = [part.experts.up[0], part.experts.down[0]]
+        return part.experts.router.chosen * one + (_matrices(part.shared) if part.shared else [])
     values = (getattr(part, each.name) for each in fields(part))
-    return sum(_size(value) for value in values if isinstance(value, Matrix))
+    return [value for value in values if isinstance(value, Linear)]
 
 
-def _size(matrix: Matrix) -> int:
+def _size(matrix: Linear) -> int:
     return matrix.columns * matrix.depth
+
+
+def _bytes(matrix: Linear) -> int:
+    if isinstance(matrix, SplitMatrix):
+        return sum(map(_bytes, matrix.parts))
+    return sum(tensor.nbytes for tensor in matrix.tensors.values())
 
 
 def _pairs(length: int, window: int | None) -> int:

@@ -19,7 +19,7 @@ from ...models.errors import LoadError
 from ...models.execution.runner import Runner, warm_up
 from ...models.kernels.interface import Forward, Kernels
 from ...models.loading.checkpoint import Checkpoint, open_checkpoint
-from ...models.quantization import format_for
+from ...models.loading.formats import choose_formats
 from ...models.step.limits import StepLimits
 from ...models.vision import ENCODERS
 from ...models.vision.interface import ImageEncoder
@@ -95,7 +95,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             architecture=checkpoint.whole_config.model_type,
             device=str(device.torch_device),
             dtype=str(kernels.dtype).removeprefix("torch."),
-            quantize=settings.quantize,
+            quantize=settings.quantize or checkpoint.quantization,
             kernels=kernels.name,
             instruction_level=kernels.level,
             threads=placement.threads,
@@ -163,7 +163,7 @@ def _load_model(
     if context > longest:
         raise LoadError(f"max_model_len is {context:,}; this model takes at most {longest:,}")
     kernels = placement.new_kernels()
-    weight_format = format_for(settings.quantize, kernels.dtype)
-    model = architecture(checkpoint.config, kernels, context, lambda names: weight_format)
+    formats = choose_formats(checkpoint, settings.quantize, kernels.dtype)
+    model = architecture(checkpoint.config, kernels, context, formats)
     model.weights.load(checkpoint.decoder_tensors(), progress)
     return model, step_limits(settings, placement.device, model, context)

@@ -15,6 +15,7 @@ from ...models.execution.mtp import MtpRunner
 from ...models.execution.runner import Runner
 from ...models.kernels.interface import Forward
 from ...models.loading.checkpoint import Checkpoint, open_checkpoint
+from ...models.loading.formats import choose_formats
 from ...models.step.limits import StepLimits, blocks_for
 from ...stages.decoding.interface import Drafter
 from ...stages.decoding.speculative.budget import DraftBudget
@@ -76,14 +77,18 @@ async def load_speculation(
         # It costs its own layer, and about as much for the head.
         return Speculation(budget, runner, 2 / len(model.layers))
     draft = await asyncio.to_thread(_open_draft, str(settings.speculate), checkpoint)
-    runner = await device.compute(partial(_draft_runner, draft, model, limits, blocks)).wait()
+    runner = await device.compute(partial(_draft_runner, draft, model, settings, limits, blocks)).wait()
     return Speculation(budget, runner, runner.model.weights.size / model.weights.size)
 
 
-def _draft_runner(checkpoint: Checkpoint, model: Decoder, limits: StepLimits, blocks: int) -> Runner:
+def _draft_runner(
+    checkpoint: Checkpoint, model: Decoder, settings: Settings, limits: StepLimits, blocks: int
+) -> Runner:
     architecture = ARCHITECTURES[checkpoint.config.model_type]
     context = min(limits.context, architecture.longest_context(checkpoint.config))
-    draft = architecture(checkpoint.config, model.kernels, context, model.choose_format)
+    quantize = None if checkpoint.quantization else settings.quantize
+    formats = choose_formats(checkpoint, quantize, model.kernels.dtype)
+    draft = architecture(checkpoint.config, model.kernels, context, formats)
     _refuse_recurrent(draft, "the draft model")
     draft.weights.load(checkpoint.decoder_tensors(), lambda share: None)
     limits = replace(limits, context=context, hidden=draft.embedding.depth, groups=len(draft.cache_specs))

@@ -11,7 +11,7 @@ class EngineInfo:
     architecture: str  # The checkpoint's `model_type`.
     device: str
     dtype: str
-    quantize: str | None
+    quantize: str | None  # The setting or, for a quantised checkpoint, its scheme or mix.
     kernels: str
     instruction_level: str | None  # Only the native kernels have a level.
     threads: int

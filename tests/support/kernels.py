@@ -104,7 +104,7 @@ class Bench:
         return self.matrices(weight[None], bias=self.put(bias), **fields)[0]
 
     def decoder(self, config, context, choose_format=None):
-        choose_format = choose_format or (lambda names: Unquantized(self.kernels.dtype))
+        choose_format = choose_format or (lambda name, depth: Unquantized(self.kernels.dtype))
         return ARCHITECTURES[config.model_type](config, self.kernels, context, choose_format)
 
     def table(self, rows):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import LoadError
-from ...layers import Attention, DeltaRule, Experts, Matrix, Norm
+from ...layers import Attention, DeltaRule, Experts, Linear, Matrix, Norm
 from ...quantization.formats import Encoded, Unquantized, WeightFormat
 from ...quantization.int8 import Int8
 from ...shapes import AttentionHeads
@@ -113,7 +113,7 @@ class NativeKernels:
         self._launch(self._native.embed(*tables, scale, _address(out)), batch)
         return out
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
         out = self._new(len(x), matrix.output_width)
         self._launch(self._native.linear(self._matrix(matrix), _address(x), _address(out)), len(x))
         return out
@@ -203,7 +203,8 @@ class NativeKernels:
         counts = len(batch.token_ids), len(batch.logit_tokens), batch.reads_hidden
         return self._native.Step(*counts, groups, *inputs, words(batch.vectors), words(batch.previous))
 
-    def _matrix(self, matrix: Matrix) -> Any:
+    def _matrix(self, matrix: Linear) -> Any:
+        assert isinstance(matrix, Matrix)
         values = _address(matrix.tensors["values"], _STORAGE[matrix.format])
         activation = self._native.Activation[matrix.activation or "none"]
         layer = _address(matrix.bias), matrix.columns, matrix.depth, activation, matrix.gated

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...errors import LoadError
-from ...layers import Attention, Matrix, Norm
+from ...layers import Attention, Linear, Matrix, Norm
 from ...quantization.formats import Unquantized, WeightFormat
 from ...quantization.int8 import Int8
 from ...shapes import AttentionHeads
@@ -57,7 +57,8 @@ class TritonKernels(ReferenceKernels):
             return forward
         return DecodeGraphs(forward, limits, self.device, CudaCapture(self.device))
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
+        assert isinstance(matrix, Matrix)
         x = linear.multiply(x, matrix)
         return rowwise.activate(x, matrix) if matrix.activation else x
 

@@ -61,11 +61,11 @@ def test_one_model_mixes_formats(kernel_set, oracle, model_type):
     source, bench = random_model(model_type, num_hidden_layers=1), kernel_set.bench()
     half, formats = Unquantized(kernel_set.dtypes[1]), {}
 
-    def choose_format(names):
-        by_layer = {"embed_tokens": Int8(), "q_proj": Int8(), "gate_proj": half, "down_proj": Int8()}
-        chosen = by_layer.get(names[0].rpartition(".")[2], Unquantized(torch.float32))
-        formats.update(dict.fromkeys(names, chosen))
-        return chosen
+    def choose_format(name, depth):
+        by_layer = {"embed_tokens": Int8(), "down_proj": Int8(), "gate_proj": half, "up_proj": half}
+        by_layer |= dict.fromkeys(["q_proj", "k_proj", "v_proj"], Int8())
+        formats[name] = by_layer.get(name.rpartition(".")[2], Unquantized(torch.float32))
+        return formats[name]
 
     model = bench.decoder(source.config, 32, choose_format)
     attention = model.layers[0].mixer

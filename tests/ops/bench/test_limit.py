@@ -57,7 +57,9 @@ def test_attention_costs_what_each_layer_sees(tmp_path):
 def test_what_is_shared_is_paid_for_once(tiny):
     costs = costs_of(tiny)
     token = costs.cache_bytes(0, 1, 1)
-    assert (token, costs.weight_bytes) == (2 * 2 * 2 * 12 * 4, 4 * costs_of(tiny, "int8").weight_bytes)
+    weights = costs.body + costs.head
+    assert (token, costs.weight_bytes) == (2 * 2 * 2 * 12 * 4, 4 * weights)
+    assert weights < costs_of(tiny, "int8").weight_bytes < 1.1 * weights  # Each channel has a scale.
     alone, together = steps_of(LOAD, costs), steps_of(replace(LOAD, clients=4), costs)
     assert (len(alone), len(together)) == (12, 3)
     assert sum(step.operations for step in alone) == sum(step.operations for step in together)

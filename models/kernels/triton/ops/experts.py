@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....layers import Experts, Matrix
+from ....layers import Experts, Linear, Matrix
 from ...reference import route
 from .rowwise import activate
 
@@ -22,8 +22,9 @@ def mix_experts(x: Tensor, layer: Experts, shared: Tensor | None) -> Tensor:
     counts = members.new_empty(len(members))
     _group[len(members),](members, counts, chosen, len(x), layer.router.chosen, _SCAN)
 
-    def multiply(x: Tensor, first: Matrix, slots_per_row: int) -> Tensor:
+    def multiply(x: Tensor, first: Linear, slots_per_row: int) -> Tensor:
         """Returns [slots, columns]. The other experts' matrices follow the first in memory."""
+        assert isinstance(first, Matrix)
         out = x.new_empty(chosen.numel(), first.columns)
         grid = triton.cdiv(first.columns, _TILE["BLOCK_N"]), len(members)
         sizes = len(chosen), slots_per_row, first.columns, first.depth

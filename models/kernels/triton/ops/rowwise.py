@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....layers import Matrix, Norm
+from ....layers import Linear, Matrix, Norm
 from ....step.batch import SUPPLIED, Batch
 
 _TILE = 2048  # A program takes so many elements, unless a single row is wider.
@@ -50,7 +50,7 @@ def add_norm(residual: Tensor, x: Tensor | None, norm: Norm, dtype: torch.dtype)
     return out
 
 
-def activate(x: Tensor, matrix: Matrix) -> Tensor:
+def activate(x: Tensor, matrix: Linear) -> Tensor:
     out = x.new_empty(len(x), matrix.output_width)
     grid = (triton.cdiv(out.numel(), _TILE),)
     _activate[grid](out, x, len(x), matrix.output_width, matrix.activation, matrix.gated, _TILE)
