@@ -15,6 +15,9 @@ from torch import Tensor
 
 from ..errors import HeadraceError, LoadError
 from ..quantization.saved import Saved, as_floats
+from .schemes import SCHEME_FILES, find_scheme
+from .schemes.interface import Scheme
+from .schemes.tensors import SchemeTensors
 
 _HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
 # Opening a file parses its whole header, but the pages read from it stay in the process until it is closed.
@@ -36,6 +39,12 @@ def reading(what: object) -> Iterator[None]:
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path):
         return dict(json.loads(path.read_bytes()))
+
+
+def read_scheme(folder: Path) -> Scheme | None:
+    """Returns the scheme in which a folder's safetensors are quantised, if they are."""
+    files = {name: read_json(folder / name) for name in SCHEME_FILES if (folder / name).exists()}
+    return find_scheme(read_json(folder / "config.json"), files)
 
 
 def bare_name(name: str) -> str:
@@ -126,6 +135,7 @@ class Checkpoint:
     generation: Mapping[str, Any]  # generation_config.json
     eos_token_ids: frozenset[int]
     quantization: str | None = None  # It names the scheme or the mix in which the weights are saved.
+    scheme: Scheme | None = None  # It reads quantised safetensors.
 
     def decoder_name(self, saved: str) -> str | None:
         """Returns a tensor's name within the decoder, or None if it belongs to another part."""
@@ -135,11 +145,17 @@ class Checkpoint:
         return None if name.startswith(self.composite.others) else name.removeprefix(self.composite.text)
 
     def decoder_tensors(self) -> Mapping[str, Saved]:
-        return TensorFiles(self.folder, self.decoder_name)
+        return self.tensors(self.decoder_name)
+
+    def tensors(self, rename: Callable[[str], str | None]) -> Mapping[str, Saved]:
+        """Leaves out the tensors to which `rename` gives no name."""
+        if self.scheme:
+            return SchemeTensors(TensorFiles(self.folder), self.scheme, rename)
+        return TensorFiles(self.folder, rename)
 
 
 def open_checkpoint(model: str, decoders: Collection[str], composites: Mapping[str, Composite]) -> Checkpoint:
-    """Opens a folder, or downloads a hub id. The architecture is checked before the weights are fetched."""
+    """Opens a folder, or downloads a hub id. Its configuration is checked before the weights are fetched."""
     # The hub and transformers take seconds to import, so they are imported here, off the caller's event loop.
     from huggingface_hub import hf_hub_download, snapshot_download
 
@@ -157,6 +173,7 @@ def open_checkpoint(model: str, decoders: Collection[str], composites: Mapping[s
         found = pool.submit(find_folder)  # The network answers while transformers is imported.
         from transformers import AutoConfig
     folder = found.result()
+    scheme = read_scheme(folder)
     with reading(folder / "config.json"):
         config = whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if composite := composites.get(whole.model_type):
@@ -171,7 +188,8 @@ def open_checkpoint(model: str, decoders: Collection[str], composites: Mapping[s
         raise LoadError(f"{model} has max_position_embeddings of {config.max_position_embeddings}")
     path = folder / "generation_config.json"
     generation = read_json(path) if path.exists() else {}
-    return Checkpoint(folder, whole, config, composite, generation, _eos_token_ids(config, generation))
+    eos_token_ids, quantization = _eos_token_ids(config, generation), scheme.name if scheme else None
+    return Checkpoint(folder, whole, config, composite, generation, eos_token_ids, quantization, scheme)
 
 
 def _eos_token_ids(config: Any, generation: Mapping[str, Any]) -> frozenset[int]:
@@ -192,5 +210,4 @@ def _check_supported(model: str, config: Mapping[str, Any], model_types: Collect
     if str(model_type) not in model_types:
         message = f"{model} has the architecture {model_type!r}; Headrace runs {', '.join(model_types)}."
         raise LoadError(message)
-    if config.get("quantization_config"):
-        raise LoadError(f"{model} is a quantised checkpoint. Use its unquantised original.")
+    find_scheme(config, {})  # It refuses a scheme that cannot be read.

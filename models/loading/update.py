@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from ..errors import LoadError
-from .checkpoint import Checkpoint, TensorFiles, reading
+from ..quantization.saved import Saved
+from .checkpoint import Checkpoint, TensorFiles, read_scheme, reading
+from .schemes.tensors import SchemeTensors
 from .weights import Weights
 
 NewWeights = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
@@ -43,14 +45,21 @@ ARITHMETIC_OPTIONS = (
 )
 
 
-def checked_update(source: NewWeights, weights: Weights, checkpoint: Checkpoint) -> dict[str, Tensor]:
+def checked_update(source: NewWeights, weights: Weights, checkpoint: Checkpoint) -> Mapping[str, Saved]:
     """Returns tensors that fit `weights`. A folder's are all opened here, so its files may go afterwards."""
+    scheme = checkpoint.scheme
     if isinstance(source, str | os.PathLike):
         folder = Path(source).expanduser()
-        tensors = dict(TensorFiles(folder, checkpoint.decoder_name))
-        _check_config(folder, checkpoint.config)
+        named = dict(TensorFiles(folder))
+        if (folder / "config.json").exists():
+            scheme = read_scheme(folder)
+            _check_config(folder, checkpoint.config)
     else:
         named = _named_tensors(source)
+    tensors: Mapping[str, Saved]
+    if scheme:
+        tensors = SchemeTensors(named, scheme, checkpoint.decoder_name)
+    else:
         renamed = ((checkpoint.decoder_name(given), tensor) for given, tensor in named.items())
         tensors = {name: tensor for name, tensor in renamed if name}
     if unused := weights.check(tensors):
@@ -62,8 +71,6 @@ def _check_config(folder: Path, config: Any) -> None:
     from transformers import AutoConfig
 
     path = folder / "config.json"
-    if not path.exists():
-        return
     with reading(path):
         new = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
     for name in ARITHMETIC_OPTIONS:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import LoadError
-from ..loading.checkpoint import Checkpoint, TensorFiles, bare_name, reading
+from ..loading.checkpoint import Checkpoint, bare_name, reading
+from ..quantization.saved import as_floats
 from .interface import ImageLayout
 
 if TYPE_CHECKING:
@@ -83,14 +84,14 @@ class Idefics3:
     def _load_parts(self, checkpoint: Checkpoint) -> Any:
         vision_config = copy(checkpoint.whole_config.vision_config)
         vision_config._attn_implementation = "sdpa"
-        tensors = TensorFiles(checkpoint.folder, bare_name)
+        tensors = checkpoint.tensors(bare_name)
         with reading(f"the image encoder in {checkpoint.folder}"):
             with torch.device("meta"):
                 parts = torch.nn.ModuleDict()
                 parts["vision_model"] = self._class("modeling", "VisionTransformer")(vision_config)
                 parts["connector"] = self._class("modeling", "Connector")(checkpoint.whole_config)
             saved = {
-                name: tensors[name].to(self._device, self._dtype, copy=True)
+                name: as_floats(tensors[name]).to(self._device, self._dtype, copy=True)
                 for name in parts.state_dict().keys() & set(tensors)
             }
             parts.load_state_dict(saved, assign=True)

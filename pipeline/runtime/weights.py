@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 
 import anyio
-from torch import Tensor
 
 from ...models.errors import LoadError
 from ...models.loading.update import NewWeights, checked_update
+from ...models.quantization.saved import Saved
 from ...stages.requests.errors import RequestFailed
 from ..startup.fingerprint import system_fingerprint
 from ..startup.loading import Loaded
@@ -60,7 +60,7 @@ class WeightUpdater:
         async with self._lock:
             del self._device, self._weights, self._fingerprint
 
-    async def _load(self, tensors: Mapping[str, Tensor], version: str | int | None) -> str | int:
+    async def _load(self, tensors: Mapping[str, Saved], version: str | int | None) -> str | int:
         self._version = None
         self.info = replace(self.info, system_fingerprint=None)
         try:

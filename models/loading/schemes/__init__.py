@@ -1,0 +1,37 @@
+"""The schemes in which safetensors checkpoints are quantised. A new one is a module, and a line here."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...errors import LoadError
+from .awq import Awq
+from .interface import Scheme
+
+_METHODS: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
+    "awq": Awq.parse,
+}
+# Older checkpoints describe their scheme in one of these files, and not in config.json.
+SCHEME_FILES = {"quant_config.json": "awq"}
+
+
+def find_scheme(config: Mapping[str, Any], files: Mapping[str, Mapping[str, Any]]) -> Scheme | None:
+    """Takes config.json, and those of SCHEME_FILES that lie beside it. Refuses what cannot be read."""
+    text_config = config.get("text_config")
+    found = [
+        config.get("quantization_config"),
+        text_config.get("quantization_config") if isinstance(text_config, dict) else None,
+        *({"quant_method": SCHEME_FILES[name], **options} for name, options in files.items()),
+    ]
+    options = next((each for each in found if each not in (None, {})), None)
+    if options is None:
+        return None
+    if not isinstance(options, dict):
+        raise LoadError(f"quantization_config is {reprlib.repr(options)}; it has to be an object")
+    method = options.get("quant_method")
+    if str(method).lower() not in _METHODS:
+        raise LoadError(
+            f"the checkpoint is quantised with quant_method {reprlib.repr(method)}; Headrace reads "
+            f"{', '.join(_METHODS)}. Use such a copy, a GGUF file or the unquantised original."
+        )
+    return _METHODS[str(method).lower()](options)
