@@ -1,0 +1,1 @@
+"""GGUF files: their configuration, tokenizer and tensors."""
