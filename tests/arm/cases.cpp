@@ -3,6 +3,7 @@
 //
 // Noise is drawn in statements or within braces: compilers evaluate a call's arguments in different orders.
 #include "attention/attention.hpp"
+#include "blocks/linear.hpp"
 #include "delta.hpp"
 #include "digests.hpp"
 #include "experts.hpp"
@@ -20,6 +21,17 @@ struct Shape {
   bool gated = false, biased = false;
 };
 
+Panels panels_of(Shape shape, const Floats& bias) {
+  return {shape.biased ? bias.data() : nullptr, shape.columns, shape.depth, shape.activation, shape.gated};
+}
+
+Floats product(Pool& pool, const Linear& layer, const Floats& x) {
+  const int rows = x.size() / layer.depth;
+  Floats out(rows * layer.width);
+  layer.run(pool, x.data(), out.data(), rows);
+  return out;
+}
+
 // Owns a packed matrix of noise. It may be moved, since its vectors keep their addresses.
 template <class W, class X>
 struct RandomMatrix {
@@ -33,12 +45,7 @@ struct RandomMatrix {
   RandomMatrix(Pool& pool, Shape shape)
       : bias(noise(shape.columns)),
         scales(noise(shape.columns, 1e-3f)),
-        matrix{.bias = shape.biased ? bias.data() : nullptr,
-               .columns = shape.columns,
-               .depth = shape.depth,
-               .activation = shape.activation,
-               .gated = shape.gated,
-               .scales = kInt8 || kFixed<X> ? scales.data() : nullptr} {
+        matrix{panels_of(shape, bias), nullptr, kInt8 || kFixed<X> ? scales.data() : nullptr} {
     std::vector<Given> weights;
     for (const float weight : noise(size_t(shape.columns) * shape.depth, kInt8 ? 127 : 0.2f)) {
       if constexpr (std::is_same_v<Given, BFloat16>)
@@ -51,12 +58,7 @@ struct RandomMatrix {
     matrix.pack(pool, weights.data());
   }
 
-  Floats times(Pool& pool, const Floats& x) const {
-    const int rows = x.size() / matrix.depth;
-    Floats out(rows * matrix.width());
-    linear(pool, matrix, x.data(), out.data(), rows);
-    return out;
-  }
+  Floats times(Pool& pool, const Floats& x) const { return product(pool, Linear::of(matrix), x); }
 };
 
 template <class W, class X>
@@ -93,6 +95,77 @@ void matrix_cases(Pool& pool, const std::string& format) {
     Floats rows = noise(37 * 75);
     for (int row = 0; row < 37; ++row) table.matrix.add_row(row, &rows[row * 75]);
     report(format + ", looked up", rows);
+  }
+}
+
+// Returns random bytes. Those of floats have these bits cleared and set, which keeps them near 2^-7.
+std::vector<char> random_tensor(size_t bytes, uint32_t kept = ~0u, uint32_t set = 0) {
+  std::vector<char> tensor;
+  for (const float number : noise(bytes)) {
+    const int shift = tensor.size() % 4 * 8;
+    tensor.push_back((std::bit_cast<uint32_t>(number) >> 2 & kept >> shift) | set >> shift);
+  }
+  return tensor;
+}
+
+struct RandomBlocks {
+  Floats bias;
+  std::vector<char> data;
+  std::vector<int32_t> order;
+  BlockMatrix matrix;
+
+  RandomBlocks(Pool& pool, Shape shape, BlockFormat format, bool fixed_point)
+      : bias(noise(shape.columns)), matrix{panels_of(shape, bias), format, nullptr, nullptr, fixed_point} {
+    constexpr std::pair<uint32_t, uint32_t> kScaleBits[] = {{0x87ff87ff, 0x18001800},
+                                                            {0x80ff80ff, 0x3b003b00},
+                                                            {0x80ffffff, 0x3b000000},
+                                                            {0x03030303, 0x78787878}};
+    const auto [kept, set] = kScaleBits[int(format.scale_type)];
+    const size_t enough = size_t(shape.columns) * shape.depth;
+    const auto scales = random_tensor(enough / 4, kept, set), small = random_tensor(enough / 4, 0x8f8f8f8f);
+    const auto values = random_tensor(enough, format.coding == Coding::e4m3 ? 0xbfbfbfbf : ~0u);
+    std::array tensors{scales.data(),    scales.data() + 4, small.data(),
+                       small.data() + 1, small.data() + 2,  values.data()};
+    for (int field = 0; field < kFields; ++field)
+      if (!matrix.layout.sections[field].element_size) tensors[field] = nullptr;
+    data.resize(matrix.size());
+    matrix.data = data.data();
+    matrix.pack(pool, tensors);
+    for (int k = 0; k < shape.depth; ++k) order.push_back(k * 7 % shape.depth);
+    if (format.coding == Coding::zero_point) matrix.order = order.data();
+  }
+};
+
+void block_cases(Pool& pool) {
+  using enum Coding;
+  using enum ScaleType;
+  const std::pair<std::string, BlockFormat> formats[] = {
+      {"Q4_0", {4, 32, centred, float16}},      {"Q5_1", {5, 32, offset, float16}},
+      {"Q8_0", {8, 32, centred, float16}},      {"Q4_K", {4, 256, offset, float16, 32}},
+      {"Q6_K", {6, 256, centred, float16, 16}}, {"IQ4_XS", {4, 256, iq4, float16, 32}},
+      {"MXFP4", {4, 32, e2m1, uint8}},          {"GPTQ", {4, 128, zero_point, bfloat16}},
+      {"FP8", {8, 128, e4m3, float32}},
+  };
+  constexpr int kColumns = 2 * 21, kDepth = 576;
+  for (const auto& [name, format] : formats) {
+    const RandomBlocks rounded(pool, {kColumns, kDepth, Activation::none, false, true}, format, true);
+    const RandomBlocks exact(pool, {kColumns, kDepth}, format, false);
+    const Linear layer = Linear::of(rounded.matrix), in_floats = Linear::of(exact.matrix);
+    for (const int rows : {1, 2, 3, 4, 5, 6, 29})
+      report(name + ", rows " + to_string(rows), product(pool, layer, noise(rows * kDepth, 3)));
+    report(name + " in float32", product(pool, in_floats, noise(7 * kDepth)));
+    const Linear split = Linear::split({layer, in_floats}, Activation::silu, true);
+    report(name + ", split", product(pool, split, noise(7 * kDepth, 0.01f)));
+
+    Floats x = noise(14 * kDepth);
+    const float sizes[] = {0, 1e-39f, 1e-29f, 1e25f, 1e32f};
+    for (size_t i = 0; i < std::size(sizes) * kDepth; ++i) x[i] *= sizes[i / kDepth];
+    x.back() = kInfinity;
+    report(name + ", extremes", product(pool, layer, x));
+
+    Floats rows = noise(kColumns * kDepth);
+    for (int row = 0; row < kColumns; ++row) layer.add_row(row, &rows[row * kDepth]);
+    report(name + ", looked up", rows);
   }
 }
 
@@ -199,14 +272,11 @@ void expert_cases(Pool& pool) {
   const Floats weight = noise(kExperts * kWidth), bias = noise(kExperts, 0.1f);
   const Floats x = noise(kRows * kWidth, 3), shared = noise(kRows * kWidth);
   std::vector<RandomMatrix<Int16, Int16>> owners;
-  const auto product = [&](Shape shape) -> Product {
-    return [matrix = owners.emplace_back(pool, shape).matrix](
-               Pool& pool, const float* x, float* out, int rows) { linear(pool, matrix, x, out, rows); };
-  };
-  Experts experts{.inner = kInner};
+  const auto new_layer = [&](Shape shape) { return Linear::of(owners.emplace_back(pool, shape).matrix); };
+  Experts experts{};
   for (int expert = 0; expert < kExperts; ++expert) {
-    experts.up.push_back(product({2 * kInner, kWidth, Activation::silu, true}));
-    experts.down.push_back(product({kWidth, kInner}));
+    experts.up.push_back(new_layer({2 * kInner, kWidth, Activation::silu, true}));
+    experts.down.push_back(new_layer({kWidth, kInner}));
   }
   Floats out(kRows * kWidth);
   experts.router = {weight.data(), nullptr, kExperts, kWidth, 3, 1, 1, false, true, 1};
@@ -260,6 +330,7 @@ int main() {
   matrix_cases<Int16, Int16>(pool, "bfloat16");
   matrix_cases<BFloat16, Int16>(pool, "bfloat16 table");
   matrix_cases<Int8, Int16>(pool, "int8");
+  block_cases(pool);
   rowwise_cases();
   attention_cases<float>(pool, "float32");
   attention_cases<Int16>(pool, "fixed-point");

@@ -9,24 +9,18 @@ from torch import Tensor
 
 from ...errors import LoadError
 from ...layers import Attention, DeltaRule, Experts, Linear, Matrix, Norm
-from ...quantization.formats import Encoded, Unquantized, WeightFormat
-from ...quantization.int8 import Int8
+from ...quantization.formats import Encoded, WeightFormat
 from ...shapes import AttentionHeads
 from ...step.batch import Batch
 from ...step.limits import StepLimits
 from ..interface import Forward, ForwardOutputs
 from .layout import block_layout
-from .memory import Arena
+from .matrices import MatrixPacker
+from .memory import Arena, address
 from .recording import Recording
 
 _VERSION = 1  # Raise it with every change to the bits that some request gets.
 _NO_WINDOW = 1 << 30
-# These are the formats that `AnyMatrix` in csrc/module.cpp tells apart, with the dtypes of their values.
-_STORAGE: dict[WeightFormat, torch.dtype] = {
-    Unquantized(torch.float32): torch.float32,
-    Unquantized(torch.bfloat16): torch.bfloat16,
-    Int8(): torch.int8,
-}
 
 
 class NativeKernels:
@@ -49,33 +43,18 @@ class NativeKernels:
         self.arithmetic: str | None = f"native {_VERSION}, {'fixed point' if fixed_point else 'float32'}"
         self.dtype = dtype
         self.cache_dtype = cache_dtype or (dtype if fixed_point else torch.float32)
-        self._fixed_point = fixed_point
         self._native: Any = import_module(f"._{level}", __package__)
         self._pool = self._native.Pool(threads)
         self._arena = Arena()
+        self._matrices = MatrixPacker(self._native, self._arena, fixed_point)
         self._recording: Recording | None = None
 
     def new_matrices(self, format: WeightFormat, columns: int, depth: int, count: int = 1) -> list[Matrix]:
-        if format not in _STORAGE:
-            raise LoadError(f"the native kernels cannot multiply weights of the format {format}")
-        size = self._native.packed_size(self._storage(format), columns, depth)
-
-        def tensors() -> Encoded:
-            # Only the values are packed. Scales lie as the format has them.
-            own = format.empty(columns, 0, self.device) | {
-                "values": self._arena.zeros(size, dtype=_STORAGE[format])
-            }
-            if self._fixed_point and _STORAGE[format] == torch.bfloat16:
-                own["scales"] = self._arena.zeros(columns, dtype=torch.float32)  # Packing chooses these.
-            return own
-
-        return [Matrix(format=format, tensors=tensors(), columns=columns, depth=depth) for _ in range(count)]
+        return [self._matrices.allocate(format, columns, depth) for _ in range(count)]
 
     def fill(self, matrix: Matrix, weight: Encoded) -> None:
-        if "scales" in weight:
-            matrix.tensors["scales"].copy_(weight["scales"])
-        values = weight["values"].to(self.device).contiguous()
-        self._launch(self._native.pack(self._matrix(matrix), _address(values, _STORAGE[matrix.format])), 0)
+        weight = {name: tensor.to(self.device).contiguous() for name, tensor in weight.items()}
+        self._launch(self._matrices.packing(matrix, weight), 0)
 
     def new_cache(self, layers: int, blocks: int, heads: AttentionHeads) -> Tensor:
         if heads.size > self._native.LARGEST_HEAD:
@@ -104,39 +83,39 @@ class NativeKernels:
 
     def copy_blocks(self, cache: Tensor, batch: Batch, group: int) -> None:
         strides = cache.view(torch.uint8).stride()[:2]
-        op = self._native.copy_blocks(_address(cache, cache.dtype), group, len(cache), *strides)
+        op = self._native.copy_blocks(address(cache, cache.dtype), group, len(cache), *strides)
         self._launch(op, batch)
 
     def embed(self, batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
         out = self._new(len(batch.token_ids), tokens.depth)
-        tables = self._matrix(tokens), positions and self._matrix(positions)
-        self._launch(self._native.embed(*tables, scale, _address(out)), batch)
+        tables = self._matrices.linear(tokens), positions and self._matrices.linear(positions)
+        self._launch(self._native.embed(*tables, scale, address(out)), batch)
         return out
 
     def linear(self, x: Tensor, matrix: Linear) -> Tensor:
         out = self._new(len(x), matrix.output_width)
-        self._launch(self._native.linear(self._matrix(matrix), _address(x), _address(out)), len(x))
+        self._launch(self._native.linear(self._matrices.linear(matrix), address(x), address(out)), len(x))
         return out
 
     def add_norm(self, residual: Tensor, x: Tensor | None, norm: Norm) -> Tensor:
         rows, width = residual.shape
         out = self._new(rows, width)
-        op = self._native.add_norm(self._norm(norm), _address(residual), _address(x), _address(out), width)
+        op = self._native.add_norm(self._norm(norm), address(residual), address(x), address(out), width)
         self._launch(op, rows)
         return out
 
     def gate(self, x: Tensor, gates: Tensor) -> Tensor:
         out = self._new(*x.shape)
-        self._launch(self._native.gate(_address(x), _address(gates), _address(out), x.shape[1]), len(x))
+        self._launch(self._native.gate(address(x), address(gates), address(out), x.shape[1]), len(x))
         return out
 
     def experts(self, x: Tensor, layer: Experts, shared: Tensor | None) -> Tensor:
         out, router = self._new(*x.shape), layer.router
-        tensors = _address(router.weight), _address(router.bias)
+        tensors = address(router.weight), address(router.bias)
         sizes = *router.weight.shape, router.chosen, router.groups, router.kept_groups
         routing = self._native.Router(*tensors, *sizes, router.sigmoid, router.normalised, router.scale)
-        up, down = list(map(self._matrix, layer.up)), list(map(self._matrix, layer.down))
-        op = self._native.experts(routing, up, down, _address(x), _address(shared), _address(out))
+        up, down = list(map(self._matrices.linear, layer.up)), list(map(self._matrices.linear, layer.down))
+        op = self._native.experts(routing, up, down, address(x), address(shared), address(out))
         self._launch(op, len(x))
         return out
 
@@ -144,9 +123,9 @@ class NativeKernels:
         heads = layer.heads
         out = self._new(len(x), heads.value_width)
         sizes = heads.keys, heads.values, heads.key_size, heads.value_size, len(layer.filter)
-        tensors = map(_address, (layer.filter, layer.decay_rate, layer.decay_bias))
+        tensors = map(address, (layer.filter, layer.decay_rate, layer.decay_bias))
         rule = self._native.DeltaRule(*sizes, *tensors, self._norm(layer.norm))
-        self._launch(self._native.delta_rule(rule, layer.group, *map(_address, (cache, x, out))), batch)
+        self._launch(self._native.delta_rule(rule, layer.group, *map(address, (cache, x, out))), batch)
         return out
 
     def attention(self, qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
@@ -154,12 +133,12 @@ class NativeKernels:
         rotation = self._native.Rotation(
             self._norm(layer.query_norm),
             self._norm(layer.key_norm),
-            _address(layer.rotary),
+            address(layer.rotary),
             0 if layer.rotary is None else layer.rotary.shape[1] // 2,
         )
         heads = self._native.Heads(layer.heads.queries, layer.heads.keys, layer.heads.size)
         window = min(layer.window or _NO_WINDOW, _NO_WINDOW)
-        addresses = _address(cache, self.cache_dtype), _address(qkv), _address(out)
+        addresses = address(cache, self.cache_dtype), address(qkv), address(out)
         options = layer.scale, window, layer.group, layer.last
         op = self._native.attention(cache.itemsize == 2, heads, rotation, *options, *addresses)
         self._launch(op, batch)
@@ -167,17 +146,17 @@ class NativeKernels:
 
     def narrow(self, x: Tensor, batch: Batch) -> Tensor:
         out = self._new(len(x if batch.reads_hidden else batch.logit_tokens), x.shape[1])
-        self._launch(self._native.narrow(_address(x), _address(out), x.shape[1]), batch)
+        self._launch(self._native.narrow(address(x), address(out), x.shape[1]), batch)
         return out
 
     def pick(self, x: Tensor, batch: Batch) -> Tensor:
         out = self._new(len(batch.logit_tokens), x.shape[1])
-        self._launch(self._native.pick(_address(x), _address(out), x.shape[1]), batch)
+        self._launch(self._native.pick(address(x), address(out), x.shape[1]), batch)
         return out
 
     def sample(self, logits: Tensor, processed: Tensor, draws: Tensor, samples: Tensor) -> None:
-        records = _address(draws, torch.int32), _address(samples, torch.int32)
-        op = self._native.sample(_address(logits), _address(processed), logits.shape[1], *records)
+        records = address(draws, torch.int32), address(samples, torch.int32)
+        op = self._native.sample(address(logits), address(processed), logits.shape[1], *records)
         self._launch(op, len(draws))
 
     def _new(self, rows: int, width: int) -> Tensor:
@@ -194,7 +173,7 @@ class NativeKernels:
             self._pool.run(self._native.Program([op]), step)
 
     def _step(self, batch: Batch) -> Any:
-        words = partial(_address, dtype=torch.int32)
+        words = partial(address, dtype=torch.int32)
         groups = [
             self._native.GroupStep(words(tables), words(copies), len(copies) // 2)
             for tables, copies in zip(batch.tables, batch.copies, strict=True)
@@ -203,26 +182,7 @@ class NativeKernels:
         counts = len(batch.token_ids), len(batch.logit_tokens), batch.reads_hidden
         return self._native.Step(*counts, groups, *inputs, words(batch.vectors), words(batch.previous))
 
-    def _matrix(self, matrix: Linear) -> Any:
-        assert isinstance(matrix, Matrix)
-        values = _address(matrix.tensors["values"], _STORAGE[matrix.format])
-        activation = self._native.Activation[matrix.activation or "none"]
-        layer = _address(matrix.bias), matrix.columns, matrix.depth, activation, matrix.gated
-        arithmetic = _address(matrix.tensors.get("scales")), self._fixed_point, matrix.table
-        return self._native.Matrix(self._storage(matrix.format), values, *layer, *arithmetic)
-
-    def _storage(self, format: WeightFormat) -> Any:
-        return self._native.Storage[str(_STORAGE[format]).removeprefix("torch.")]
-
     def _norm(self, norm: Norm | None) -> Any:
         if norm is None:
             return self._native.Norm(0, 0, 0.0)
-        return self._native.Norm(_address(norm.weight), _address(norm.bias), norm.epsilon)
-
-
-def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
-    if tensor is None:
-        return 0
-    if tensor.dtype != dtype or not tensor.is_cpu or not tensor.is_contiguous():
-        raise TypeError(f"a native kernel needs a contiguous {dtype} tensor on the CPU")
-    return tensor.data_ptr()
+        return self._native.Norm(address(norm.weight), address(norm.bias), norm.epsilon)

@@ -27,6 +27,15 @@ class Arena:
         return memory.view(dtype).view(shape)
 
 
+def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
+    """Returns a tensor as a kernel takes it."""
+    if tensor is None:
+        return 0
+    if tensor.dtype != dtype or not tensor.is_cpu or not tensor.is_contiguous():
+        raise TypeError(f"a native kernel needs a contiguous {dtype} tensor on the CPU")
+    return tensor.data_ptr()
+
+
 def _map(size: int) -> Tensor:
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # Only Linux takes this advice, and not every build.

@@ -45,7 +45,7 @@ endfunction()
 
 add_level(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma)
+  set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
   add_level(avx2 ${avx2})
   add_level(avx_vnni ${avx2} -mavxvnni)

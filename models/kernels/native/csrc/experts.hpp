@@ -1,12 +1,9 @@
 // A mixture of experts: each token is routed to a few of them, and their outputs are summed.
 #pragma once
 
-#include <functional>
 #include <numeric>
 
-#include "core/pool.hpp"
-#include "core/tile.hpp"
-#include "rowwise.hpp"
+#include "matmul/any.hpp"
 
 namespace LEVEL {
 
@@ -101,13 +98,9 @@ struct Router {
   }
 };
 
-// A product calls `linear` with one matrix, whatever its storage. It takes (pool, x, out, rows).
-using Product = std::function<void(Pool&, const float*, float*, int)>;
-
 struct Experts {
   Router router;
-  std::vector<Product> up, down;
-  int inner;
+  std::vector<Linear> up, down;
 
   // Each expert takes all its tokens at once, so its weights are read once, or not at all. A token's sum
   // starts from `shared`, unless that is null, and goes on in the experts' order.
@@ -118,10 +111,10 @@ struct Experts {
     };
     thread_local Scratch choice_memory, outer_memory, inner_memory;
     thread_local std::vector<std::vector<Member>> members;
-    const size_t width = router.depth;
+    const size_t width = router.depth, inner = down.front().depth;
     Choice* choices = choice_memory.get<Choice>(size_t(rows) * router.chosen);
     float* outer = outer_memory.get<float>(rows * width);
-    float* activated = inner_memory.get<float>(size_t(rows) * inner);
+    float* activated = inner_memory.get<float>(rows * inner);
 
     router.route(pool, x, choices, rows);
     members.resize(router.experts);
@@ -139,8 +132,8 @@ struct Experts {
       if (count == 0) continue;
       pool.run_rows(count, width,
                     [&](size_t i) { std::copy_n(x + own[i].token * width, width, outer + i * width); });
-      up[expert](pool, outer, activated, count);
-      down[expert](pool, activated, outer, count);
+      up[expert].run(pool, outer, activated, count);
+      down[expert].run(pool, activated, outer, count);
       pool.run_rows(count, width, [&](size_t i) {
         float* sum = out + own[i].token * width;
         std::transform(sum, sum + width, outer + i * width, sum,

@@ -2,6 +2,7 @@
 // `run` executes, alone or in a recorded Program. Tensors arrive as addresses; kernels.py checks
 // their layout and keeps them alive.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -14,6 +15,7 @@
 #include <optional>
 
 #include "attention/attention.hpp"
+#include "blocks/linear.hpp"
 #include "delta.hpp"
 #include "experts.hpp"
 #include "matmul/linear.hpp"
@@ -41,19 +43,16 @@ struct Program {
 enum class Storage { float32, bfloat16, int8 };
 
 // Describes a Matrix whose types are known only at run time.
-struct AnyMatrix {
+struct DenseMatrix {
+  Panels panels;
   Storage storage;
-  Address data, bias;
-  int columns, depth;
-  Activation activation;
-  bool gated;
-  Address scales;
+  Address data, scales;
   bool fixed_point;
   bool table;  // Its rows are looked up, so bfloat16 is not rounded as it is packed.
 
   template <class W, class X>
   Matrix<W, X> as() const {
-    return {at<W>(data), at(bias), columns, depth, activation, gated, at(scales)};
+    return {panels, at<W>(data), at(scales)};
   }
 
   template <class Visit>
@@ -63,20 +62,28 @@ struct AnyMatrix {
     if (!fixed_point) return visit(as<BFloat16, float>());
     return table ? visit(as<BFloat16, Int16>()) : visit(as<Int16, Int16>());
   }
+
+  size_t size() const {
+    return visit([](auto typed) { return typed.size(); });
+  }
+  Linear linear() const {
+    return visit([](auto typed) { return Linear::of(typed); });
+  }
 };
 
-// Returns a packed matrix's size in elements.
-size_t packed_size(Storage storage, int columns, int depth) {
-  return AnyMatrix{storage, 0, 0, columns, depth}.visit([](auto matrix) { return matrix.size(); });
-}
-
-Op pack_op(AnyMatrix matrix, Address weight) {
+Op pack_dense_op(DenseMatrix matrix, Address weight) {
   return matrix.visit([=]<class Typed>(Typed typed) {
     return Op{[=](Pool& pool, Step&) { typed.pack(pool, at<typename Typed::Given>(weight)); }};
   });
 }
 
-Op embed_op(AnyMatrix tokens, std::optional<AnyMatrix> positions, float scale, Address out) {
+Op pack_blocks_op(BlockMatrix matrix, std::array<Address, kFields> addresses) {
+  std::array<const char*, kFields> tensors;
+  std::transform(addresses.begin(), addresses.end(), tensors.begin(), at<const char>);
+  return {[=](Pool& pool, Step&) { matrix.pack(pool, tensors); }};
+}
+
+Op embed_op(Linear tokens, std::optional<Linear> positions, float scale, Address out) {
   return {[=](Pool& pool, Step& step) {
     pool.run_rows(step.rows, tokens.depth, [&](size_t token) {
       float* row = at(out) + token * tokens.depth;
@@ -84,18 +91,16 @@ Op embed_op(AnyMatrix tokens, std::optional<AnyMatrix> positions, float scale, A
         std::copy_n(step.vectors + size_t(id - kSupplied) * tokens.depth, tokens.depth, row);
       } else {
         std::fill_n(row, tokens.depth, -0.0f);  // Adding to this keeps every bit.
-        tokens.visit([&](auto table) { table.add_row(id, row); });
+        tokens.add_row(id, row);
         for (int k = 0; k < tokens.depth; ++k) row[k] *= scale;
       }
-      if (positions) positions->visit([&](auto table) { table.add_row(step.positions[token], row); });
+      if (positions) positions->add_row(step.positions[token], row);
     });
   }};
 }
 
-Op linear_op(AnyMatrix matrix, Address x, Address out) {
-  return matrix.visit([=](auto typed) {
-    return Op{[=](Pool& pool, Step& step) { linear(pool, typed, at(x), at(out), step.rows); }};
-  });
+Op linear_op(Linear layer, Address x, Address out) {
+  return {[=](Pool& pool, Step& step) { layer.run(pool, at(x), at(out), step.rows); }};
 }
 
 Op add_norm_op(Norm norm, Address residual, Address delta, Address out, int width) {
@@ -116,18 +121,9 @@ Op gate_op(Address x, Address gates, Address out, int width) {
   }};
 }
 
-std::vector<Product> products(const std::vector<AnyMatrix>& matrices) {
-  std::vector<Product> all;
-  for (const AnyMatrix& matrix : matrices)
-    all.push_back(matrix.visit([](auto typed) -> Product {
-      return [=](Pool& pool, const float* x, float* out, int rows) { linear(pool, typed, x, out, rows); };
-    }));
-  return all;
-}
-
-Op experts_op(Router router, const std::vector<AnyMatrix>& up, const std::vector<AnyMatrix>& down, Address x,
+Op experts_op(Router router, const std::vector<Linear>& up, const std::vector<Linear>& down, Address x,
               Address shared, Address out) {
-  const Experts experts{router, products(up), products(down), down.front().depth};
+  const Experts experts{router, up, down};
   return {[=](Pool& pool, Step& step) { experts.run(pool, at(x), at(shared), at(out), step.rows); }};
 }
 
@@ -198,7 +194,8 @@ Op sample_op(Address logits, Address processed, int size, Address draws, Address
 std::vector<std::string> supported_levels() {
   std::vector<std::string> levels;
 #if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // All these have F16C too.
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (avx512 && __builtin_cpu_supports("avx512vnni")) levels.push_back("avx512_vnni");
@@ -224,15 +221,7 @@ nb::class_<T> bind_struct(nb::module_& m, const char* name) {
   return nb::class_<T>(m, name).def("__init__", construct);
 }
 
-void bind(nb::module_& m) {
-  nb::set_leak_warnings(false);  // A host that freezes its garbage collector keeps our objects at exit.
-  m.attr("BLOCK_TOKENS") = kBlockTokens;
-  m.attr("DRAW_BYTES") = sizeof(Draw);
-  m.attr("SAMPLE_BYTES") = sizeof(Sample);
-  m.attr("LARGEST_HEAD") = kMostTerms;
-  m.def("supported_levels", supported_levels);
-  m.def("packed_size", packed_size);
-
+void bind_matrices(nb::module_& m) {
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -241,8 +230,41 @@ void bind(nb::module_& m) {
       .value("float32", Storage::float32)
       .value("bfloat16", Storage::bfloat16)
       .value("int8", Storage::int8);
-  bind_struct<AnyMatrix, Storage, Address, Address, int, int, Activation, bool, Address, bool, bool>(
-      m, "Matrix");
+  nb::enum_<Coding>(m, "Coding")
+      .value("centred", Coding::centred)
+      .value("offset", Coding::offset)
+      .value("zero_point", Coding::zero_point)
+      .value("iq4", Coding::iq4)
+      .value("e2m1", Coding::e2m1)
+      .value("e4m3", Coding::e4m3);
+  nb::enum_<ScaleType>(m, "ScaleType")
+      .value("float16", ScaleType::float16)
+      .value("bfloat16", ScaleType::bfloat16)
+      .value("float32", ScaleType::float32)
+      .value("uint8", ScaleType::uint8);
+  nb::class_<Linear>(m, "Linear");
+  bind_struct<Panels, const float*, int, int, Activation, bool>(m, "Panels");
+  bind_struct<DenseMatrix, Panels, Storage, Address, Address, bool, bool>(m, "DenseMatrix")
+      .def("size", &DenseMatrix::size)
+      .def("linear", &DenseMatrix::linear);
+  bind_struct<BlockFormat, int, int, Coding, ScaleType, int>(m, "BlockFormat");
+  bind_struct<BlockMatrix, Panels, BlockFormat, char*, const int32_t*, bool>(m, "BlockMatrix")
+      .def("size", &BlockMatrix::size)
+      .def("linear", Linear::of<BlockMatrix>);
+  m.def("split", Linear::split);
+  m.def("pack", pack_dense_op);
+  m.def("pack", pack_blocks_op);
+}
+
+void bind(nb::module_& m) {
+  nb::set_leak_warnings(false);  // A host that freezes its garbage collector keeps our objects at exit.
+  m.attr("BLOCK_TOKENS") = kBlockTokens;
+  m.attr("DRAW_BYTES") = sizeof(Draw);
+  m.attr("SAMPLE_BYTES") = sizeof(Sample);
+  m.attr("LARGEST_HEAD") = kMostTerms;
+  m.def("supported_levels", supported_levels);
+
+  bind_matrices(m);
   using Floats = const float*;
   using Int32s = const int32_t*;
   bind_struct<Heads, int, int, int>(m, "Heads");
@@ -267,7 +289,6 @@ void bind(nb::module_& m) {
           },
           nb::call_guard<nb::gil_scoped_release>());
 
-  m.def("pack", pack_op);
   m.def("embed", embed_op, nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
   m.def("linear", linear_op);
   m.def("add_norm", add_norm_op);

@@ -36,10 +36,10 @@ inline Vec activate(Activation kind, Vec x) {
   return times_sigmoid(x, kind == Activation::silu ? x : 1.5957691216f * fma(0.044715f * x, x * x, x));
 }
 
-// out = silu(x), times `gain` unless that is null.
-inline void silu(const float* x, const float* gain, float* out, int width) {
+// out = activation(x), times `gain` unless that is null.
+inline void activate(Activation kind, const float* x, const float* gain, float* out, int width) {
   for (int i = 0; i < width; i += kLanes) {
-    const Vec y = activate(Activation::silu, load(x + i, width - i));
+    const Vec y = activate(kind, load(x + i, width - i));
     store(out + i, gain ? y * load(gain + i, width - i) : y, width - i);
   }
 }

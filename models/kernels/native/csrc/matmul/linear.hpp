@@ -7,11 +7,6 @@
 
 namespace LEVEL {
 
-constexpr int kBandBytes = 384 << 10;  // So many bytes of operands meet each panel in turn.
-
-// One row's sums for the columns of a panel.
-using PanelSums = Vec[kTileVectors];
-
 // Where a tile prefetches: in a panel's strips, at a pace in bytes for each of its steps. A step reaches
 // into every strip or, if InTurn, into one of them.
 template <bool InTurn>
@@ -90,70 +85,15 @@ struct PanelSlice {
   }
 };
 
-// Turns a panel's sums into outputs: it applies their scales, their biases and the activation.
-class PanelOutput {
- public:
-  template <class Matrix>
-  PanelOutput(const Matrix& matrix, int panel, float* out)
-      : out_(out + panel * matrix.panel_outputs()),
-        width_(matrix.width()),
-        columns_(std::min(matrix.panel_outputs(), width_ - panel * matrix.panel_outputs())),
-        activation_(matrix.activation),
-        gated_(matrix.gated) {
-    for (int v = 0; v < kTileVectors; ++v) {
-      scales_[v] = matrix.in_panel(matrix.scales, panel, v, 1);
-      biases_[v] = matrix.in_panel(matrix.bias, panel, v, 0);
-    }
-  }
-
-  // Stores that miss the cache would hold up the next tile's.
-  void prefetch(size_t first, int rows) const {
-    for (size_t row = first; row < first + rows; ++row)
-      for (int i = 0; i < columns_; i += 16) __builtin_prefetch(out_ + row * width_ + i, 1);
-  }
-
-  [[gnu::flatten]] void write(const PanelSums* sums, size_t first, int rows) const {
-    float* to = out_ + first * width_;
-    for (int row = 0; row < rows; ++row, to += width_) {
-      const auto product = [&](int v) { return fma(sums[row][v], scales_[v], biases_[v]); };
-      for (int v = 0; v * kLanes < columns_; ++v) {
-        const Vec y = activate(activation_, product(v));
-        store(to + v * kLanes, gated_ ? y * product(v + kTileVectors / 2) : y, columns_ - v * kLanes);
-      }
-    }
-  }
-
-  // These two keep unfinished sums in the output's place.
-  void save(const PanelSums* sums, size_t first, int rows) const {
-    for (int row = 0; row < rows; ++row)
-      for (int i = 0; i < columns_; i += kLanes)
-        store(out_ + (first + row) * width_ + i, sums[row][i / kLanes], columns_ - i);
-  }
-
-  void restore(PanelSums* sums, size_t first, int rows) const {
-    for (int row = 0; row < rows; ++row)
-      for (int i = 0; i < kPanelColumns; i += kLanes)
-        sums[row][i / kLanes] = load(out_ + (first + row) * width_ + i, columns_ - i);
-  }
-
- private:
-  float* const out_;
-  const int width_, columns_;
-  const Activation activation_;
-  const bool gated_;
-  PanelSums scales_, biases_;
-};
-
 // out[rows][matrix.width()] = x[rows][depth] times the matrix, plus its bias, through its activation.
 template <class W, class X>
-void linear(Pool& pool, const Matrix<W, X>& matrix, const float* x, float* out, int rows) {
+void linear(Pool& pool, const Matrix<W, X>& matrix, const float* x, Destination out, int rows) {
   using Slice = PanelSlice<W, X>;
   if (rows == 0) return;
   // A slice has whole stretches, so that they are those that the weights' units were chosen for.
   const int slice = round_up(ceil_div(matrix.depth, ceil_div(matrix.depth, kSliceDepth)), kStretch);
   const int band_limit = kBandBytes / (std::min(slice, matrix.depth) * sizeof(X));
-  const int band = round_up(ceil_div(rows, ceil_div(rows, band_limit)), kTileRows);
-  const int band_tiles = band / kTileRows, panels = matrix.panels();
+  const int panels = matrix.panels();
   thread_local Scratch operand_memory, carried_memory;
   Operand<X>* operands = operand_memory.get<Operand<X>>(rows);
   // Sums wait for the next slice in the output, unless that is too narrow for them.
@@ -164,12 +104,9 @@ void linear(Pool& pool, const Matrix<W, X>& matrix, const float* x, float* out, 
     const int depth = std::min(slice, matrix.depth - k);
     const bool last = k + depth == matrix.depth;
     pool.run_rows(rows, depth, [&](size_t row) { operands[row].read(x + row * matrix.depth + k, depth); });
-    pool.run_evenly(ceil_div(rows, band) * panels, band_tiles, [&](int task, int begin, int end) {
-      const int panel = task % panels, top = task / panels * band, height = std::min(band, rows - top);
-      const int first = top + height * begin / band_tiles, count = top + height * end / band_tiles - first;
-      if (count == 0) return;
+    matrix.run_bands(pool, rows, band_limit, [&](int panel, int first, int count) {
       const Slice weights{matrix.panel(panel, k), ptrdiff_t(matrix.strip_size()), ceil_div(depth, kPack<W>)};
-      const PanelOutput output(matrix, panel, out);
+      const PanelOutput output(matrix, matrix.scales, panel, out);
 
       const auto run_tile = [&]<int Rows>(const auto& source, int row, const auto& ahead) {
         PanelSums own[Rows];

@@ -1,53 +1,25 @@
 // Weight matrices, packed for their product, and their rows as embeddings.
 #pragma once
 
-#include "core/pool.hpp"
-#include "core/tile.hpp"
 #include "matmul/operand.hpp"
-#include "rowwise.hpp"
+#include "matmul/panels.hpp"
 
 namespace LEVEL {
 
-constexpr int kPanelColumns = kTileVectors * kLanes;
-
-// A [columns][depth] weight is stored as panels of kPanelColumns columns, over zeroed memory. If it is gated,
-// each panel holds some gates and then their values. A panel has a strip of packed columns for each vector of
-// a tile, since a core reads several long streams faster than one. X is the type that it is multiplied in.
+// Each weight is one number of the type W, and is multiplied in the type X.
 //
 // In fixed point, bfloat16 weights count a unit for each column. They are rounded to Int16 as they are
 // packed or, if they have to be read back as they were, each time that they are multiplied.
 template <class W, class X>
-struct Matrix {
+struct Matrix : Panels {
   W* data;
-  const float* bias;  // May be null.
-  int columns, depth;
-  Activation activation;
-  bool gated;
   float* scales;  // Each column has one, for int8 and in fixed point.
 
-  int width() const { return gated ? columns / 2 : columns; }
-  int panels() const { return ceil_div(columns, kPanelColumns); }
-  int panel_outputs() const { return gated ? kPanelColumns / 2 : kPanelColumns; }
   size_t strip_size() const { return size_t(round_up(depth, kPack<W>)) * kLanes; }
   size_t size() const { return panels() * kTileVectors * strip_size(); }
   W* panel(int index, int k) const { return data + index * kTileVectors * strip_size() + size_t(k) * kLanes; }
   W* column_at(int index, int place) const {
     return panel(index, 0) + place / kLanes * strip_size() + place % kLanes * kPack<W>;
-  }
-
-  // Calls visit(place in the panel, column) for the panel's columns.
-  template <class Visit>
-  void each_column(int panel, const Visit& visit) const {
-    const int outputs = panel_outputs(), first = panel * outputs, count = std::min(outputs, width() - first);
-    for (int half = 0; half < (gated ? 2 : 1); ++half)
-      for (int i = 0; i < count; ++i) visit(half * outputs + i, half * width() + first + i);
-  }
-
-  // Returns vector v of a panel from a value for each column, such as its bias, or else from `absent`.
-  Vec in_panel(const float* values, int panel, int v, float absent) const {
-    if (!values) return splat(absent);
-    const int outputs = panel_outputs(), first = panel * outputs + v * kLanes % outputs;
-    return load(values + v * kLanes / outputs * width() + first, width() - first);
   }
 
   // The weights are given in the stored type, or in bfloat16 for Int16.

@@ -1,0 +1,181 @@
+// Products with a block-quantised matrix.
+//
+// A stretch of a panel is unpacked into the L1 cache, where every tile of rows multiplies it. So a format
+// needs only its unpacking, and one row takes the same path as many.
+#pragma once
+
+#include "blocks/matrix.hpp"
+#include "blocks/operand.hpp"
+
+namespace LEVEL {
+
+// Fetches the records of a panel's strips at an even pace, so that memory is busy while the tiles compute.
+class RecordPrefetcher {
+ public:
+  RecordPrefetcher(const char* first, ptrdiff_t strip_bytes, int bytes, int turns)
+      : next_(first), due_(first), strip_bytes_(strip_bytes), pace_(ceil_div(bytes, turns)) {}
+
+  void take_turn() {
+    for (due_ += pace_; next_ < due_; next_ += 64)
+      unroll<kTileVectors>([&](int v) { prefetch_to_l2(next_ + v * strip_bytes_); });
+  }
+
+ private:
+  const char *next_, *due_;
+  ptrdiff_t strip_bytes_, pace_;
+};
+
+// A stretch of a panel as integers. A span's sum is exact. Times its unit, and then times its scale, it is
+// added to the column's total, and after it the span's offset times the sum of its inputs.
+template <class X, int Span>
+struct UnpackedCodes {
+  using Inputs = RoundedInputs<X, Span>;
+  static constexpr int kTurnInputs = Span;
+  static constexpr int kStepInputs = sizeof(float) / sizeof(X), kSteps = Span / kStepInputs;
+
+  PanelSums codes[kStretch / kStepInputs];
+  PanelSums scales[kStretch / Span], offsets[kStretch / Span];
+  int spans;
+  bool has_offsets;
+
+  [[gnu::noinline, gnu::flatten]] void unpack(const BlockMatrix& matrix, int panel, int stretch) {
+    const bool shifted = has_offsets = matrix.format.has_offsets();
+    const float centre = matrix.format.centre();
+    spans = matrix.inputs(stretch) / Span;
+    for (int v = 0; v < kTileVectors; ++v) {
+      const Record record = matrix.record(panel * kTileVectors + v, stretch);
+      record.each_span([&](int span, const Factors& factors) {
+        scales[span][v] = factors.scale;
+        if (shifted) offsets[span][v] = fma(factors.scale, centre - factors.zero, factors.offset);
+      });
+      record.each_quad([&](ptrdiff_t quad, Words bytes) {
+        if constexpr (std::is_same_v<X, Int8>)
+          codes[quad][v] = (Vec)bytes;
+        else
+          unroll<2>([&](int odd) { codes[2 * quad + odd][v] = (Vec)(bytes >> 8 * odd & 0x00ff00ff); });
+      });
+    }
+  }
+
+  template <int Rows>
+  [[gnu::noinline, gnu::flatten]] void multiply(const Inputs* x, PanelSums* totals,
+                                                RecordPrefetcher& prefetcher) const {
+    RecordPrefetcher ahead = prefetcher;
+    for (ptrdiff_t span = 0, count = spans; span < count; ++span) {
+      ahead.take_turn();
+      Tile<Rows, kTileVectors> tile;
+      tile.each([&](Vec& sum, int row, int) { sum = x[row].terms[span].start(); });
+#pragma GCC unroll 8
+      for (int step = 0; step < kSteps; ++step) {
+        Vec columns[kTileVectors];
+        unroll<kTileVectors>([&](int v) { columns[v] = codes[span * kSteps + step][v]; });
+        unroll<Rows>([&](int row) {
+          multiply_add(x[row].values + span * Span + step * kStepInputs, columns, tile.sums[row]);
+        });
+      }
+      tile.each([&](Vec& sum, int row, int column) {
+        sum = fma(x[row].terms[span].times_unit(sum), scales[span][column / kLanes],
+                  totals[row][column / kLanes]);
+      });
+      if (has_offsets)
+        tile.each([&](Vec& sum, int row, int column) {
+          sum = fma(splat(x[row].terms[span].total), offsets[span][column / kLanes], sum);
+        });
+      tile.each([&](Vec& sum, int row, int column) { totals[row][column / kLanes] = sum; });
+    }
+    prefetcher = ahead;
+  }
+};
+
+// A stretch of a panel in float32, which rounds neither side.
+struct UnpackedFloats {
+  using Inputs = FloatInputs;
+  static constexpr int kTurnInputs = kBlock;
+
+  PanelSums weights[kStretch];
+  int inputs;
+
+  void unpack(const BlockMatrix& matrix, int panel, int stretch) {
+    inputs = matrix.inputs(stretch);
+    for (int v = 0; v < kTileVectors; ++v)
+      matrix.record(panel * kTileVectors + v, stretch).decode(&weights[0][v], kTileVectors);
+  }
+
+  template <int Rows>
+  [[gnu::noinline, gnu::flatten]] void multiply(const Inputs* x, PanelSums* totals,
+                                                RecordPrefetcher& ahead) const {
+    Tile<Rows, kTileVectors> tile;
+    tile.each([&](Vec& sum, int row, int column) { sum = totals[row][column / kLanes]; });
+    for (int first = 0; first < inputs; first += kBlock) {
+      ahead.take_turn();
+      tile.template accumulate<float>(x->values + first, kStretch, kBlock, [&](int k, int v) {
+        return reinterpret_cast<const float*>(&weights[first + k][v]);
+      });
+    }
+    tile.each([&](Vec& sum, int row, int column) { totals[row][column / kLanes] = sum; });
+  }
+};
+
+template <class Unpacked>
+void multiply_blocks(Pool& pool, const BlockMatrix& matrix, const float* x, Destination out, int rows) {
+  using Inputs = typename Unpacked::Inputs;
+  constexpr int kAhead = 2;       // So many records lie between the one in use and the one being fetched.
+  constexpr int kLeastBand = 48;  // Fewer rows would wait for the weights.
+  const int stretches = matrix.stretches();
+  thread_local Scratch input_memory;
+  Inputs* inputs = input_memory.get<Inputs>(size_t(stretches) * rows);  // [stretches][rows]
+
+  pool.run_rows(rows, matrix.depth, [&](size_t row) {
+    const float* own = x + row * matrix.depth;
+    for (int stretch = 0; stretch < stretches; ++stretch) {
+      const int first = stretch * kStretch, count = matrix.inputs(stretch);
+      float gathered[kStretch];
+      for (int k = 0; k < count && matrix.order; ++k) gathered[k] = own[matrix.order[first + k]];
+      inputs[stretch * size_t(rows) + row].read(matrix.order ? gathered : own + first, count,
+                                                matrix.format.centre());
+    }
+  });
+
+  const int band_limit = std::max<int>(kLeastBand, kBandBytes / (stretches * sizeof(Inputs)));
+  matrix.run_bands(pool, rows, band_limit, [&](int panel, int first, int count) {
+    thread_local Scratch unpacked_memory, total_memory;
+    Unpacked& unpacked = *unpacked_memory.get<Unpacked>(1);
+    PanelSums* totals = total_memory.get<PanelSums>(count);
+    std::memset(totals, 0, count * sizeof *totals);
+    const PanelOutput output(matrix, nullptr, panel, out);
+    for (int stretch = 0; stretch < stretches; ++stretch) {
+      const int later = panel * stretches + stretch + kAhead;
+      RecordPrefetcher ahead(matrix.at(later / stretches % matrix.panels() * kTileVectors, later % stretches),
+                             matrix.strip_bytes(), matrix.layout.bytes(matrix.inputs(later % stretches)),
+                             ceil_div(count, kTileRows) * matrix.inputs(stretch) / Unpacked::kTurnInputs);
+      const bool last = stretch == stretches - 1;
+      unpacked.unpack(matrix, panel, stretch);
+      for_row_tiles<kTileRows>(count, [&]<int Rows>(int row) {
+        if (last) output.prefetch(first + row, Rows);
+        unpacked.template multiply<Rows>(inputs + stretch * size_t(rows) + first + row, totals + row, ahead);
+        if (last) output.write(totals + row, first + row, Rows);
+      });
+    }
+  });
+}
+
+template <int Span>
+void multiply_codes(Pool& pool, const BlockMatrix& matrix, const float* x, Destination out, int rows) {
+  // Half a span of centred codes, times inputs of up to 127, has to fit an int16.
+  const bool fits = kByteSums == ByteSums::int32 || matrix.format.centre() * Span <= 512;
+  if constexpr (kByteSums != ByteSums::none)
+    if (fits) return multiply_blocks<UnpackedCodes<Int8, Span>>(pool, matrix, x, out, rows);
+  if constexpr (kByteSums != ByteSums::int32)
+    multiply_blocks<UnpackedCodes<Int16, Span>>(pool, matrix, x, out, rows);
+}
+
+// out[rows][matrix.width()] = x[rows][depth] times the matrix, plus its bias, through its activation.
+inline void linear(Pool& pool, const BlockMatrix& matrix, const float* x, Destination out, int rows) {
+  if (rows == 0) return;
+  if (!matrix.fixed_point || matrix.format.coding == Coding::e4m3)
+    return multiply_blocks<UnpackedFloats>(pool, matrix, x, out, rows);
+  (matrix.format.span() == kBlock ? multiply_codes<kBlock> : multiply_codes<kBlock / 2>)(pool, matrix, x, out,
+                                                                                         rows);
+}
+
+}  // namespace LEVEL
