@@ -5,14 +5,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...errors import LoadError
+from .auto_round import AutoRound
 from .awq import Awq
+from .compressed_tensors import CompressedTensors
+from .fp8 import Fp8
+from .gptq import Gptq
 from .interface import Scheme
 
 _METHODS: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
     "awq": Awq.parse,
+    "gptq": Gptq.parse,
+    "auto-round": AutoRound.parse,
+    "compressed-tensors": CompressedTensors.parse,
+    "fp8": Fp8.parse,
 }
 # Older checkpoints describe their scheme in one of these files, and not in config.json.
-SCHEME_FILES = {"quant_config.json": "awq"}
+SCHEME_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
 
 
 def find_scheme(config: Mapping[str, Any], files: Mapping[str, Mapping[str, Any]]) -> Scheme | None:
@@ -21,6 +29,7 @@ def find_scheme(config: Mapping[str, Any], files: Mapping[str, Mapping[str, Any]
     found = [
         config.get("quantization_config"),
         text_config.get("quantization_config") if isinstance(text_config, dict) else None,
+        config.get("compression_config"),  # Early versions of compressed-tensors used this name.
         *({"quant_method": SCHEME_FILES[name], **options} for name, options in files.items()),
     ]
     options = next((each for each in found if each not in (None, {})), None)

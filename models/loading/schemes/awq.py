@@ -10,16 +10,21 @@ A word holds eight neighbouring output channels: from its lowest bits, 0, 2, 4, 
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
-import torch
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, Field, StrictBool
 from torch import Tensor
 
 from .coded import CodedWeight, group_within
-from .interface import SCALE_DTYPES, SavedLayer
-from .options import GroupSize, Options
-from .words import WORD
+from .layer import SCALE_DTYPES, SavedLayer, symmetric
+from .options import AnyCase, GroupSize, Options
+from .words import WORD, Codes
 
 _SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.int32)  # Each channel's code starts at this bit.
+
+
+def _check_backend(backend: str | None) -> str | None:
+    if backend == "llm-awq":
+        raise ValueError("that backend has a packing of its own, and Headrace reads 'gemm'")
+    return backend
 
 
 class Awq(Options):
@@ -28,28 +33,38 @@ class Awq(Options):
 
     bits: Literal[4] = Field(validation_alias=AliasChoices("bits", "w_bit"))
     group_size: GroupSize = Field(validation_alias=AliasChoices("group_size", "q_group_size"))
-    version: Annotated[Literal["gemm"], BeforeValidator(lambda given: str(given).lower())] = "gemm"
+    zero_point: StrictBool = True
+    version: Annotated[Literal["gemm"], AnyCase] = Field(
+        default="gemm", validation_alias=AliasChoices("version", "format", "checkpoint_format")
+    )
+    backend: Annotated[str | None, AfterValidator(_check_backend)] = None
 
     def weight(self, layer: SavedLayer) -> CodedWeight | None:
         if self.parts.isdisjoint(layer.parts):
             return None
-        depth, words = layer.check("qweight", WORD, None, None).shape
-        group = group_within(self.group_size, depth)
-        groups = -(-depth // group)
-        layer.check("qzeros", WORD, groups, words)
-        return CodedWeight(
-            columns=8 * words,
-            depth=depth,
-            bits=4,
-            group=group,
-            scale_dtype=layer.check("scales", SCALE_DTYPES, groups, 8 * words).dtype,
-            read_codes=lambda rows: _channels(layer["qweight"][:, rows.start // 8 : rows.stop // 8]),
-            read_scales=lambda: layer["scales"].T,
-            read_zeros=lambda: _channels(layer["qzeros"]),
-        )
+        weight = awq_weight(layer, self.group_size)
+        return weight if self.zero_point else symmetric(weight, layer, "qzeros", "zero_point")
 
 
-def _channels(words: Tensor) -> Tensor:
-    """Takes [count, channels / 8], and returns uint8 [channels, count]."""
-    codes = (words.T.contiguous().numpy()[:, None] >> _SHIFTS[:, None]).astype(np.uint8) & 15
-    return torch.from_numpy(codes).flatten(0, 1)
+def awq_weight(layer: SavedLayer, group_size: int) -> CodedWeight:
+    depth, words = layer.check("qweight", WORD, None, None).shape
+    group = group_within(group_size, depth)
+    groups = -(-depth // group)
+    layer.check("qzeros", WORD, groups, words)
+    return CodedWeight(
+        columns=8 * words,
+        depth=depth,
+        bits=4,
+        group=group,
+        scale_dtype=layer.check("scales", SCALE_DTYPES, groups, 8 * words).dtype,
+        read_packed=lambda: layer["qweight"],
+        unpack=lambda packed, rows: _channels(packed[:, rows.start // 8 : rows.stop // 8]),
+        read_scales=lambda: layer["scales"].T,
+        read_zeros=lambda: _channels(layer["qzeros"]),
+    )
+
+
+def _channels(words: Tensor) -> Codes:
+    """Takes [count, channels / 8], and returns [channels, count]."""
+    codes: Codes = (words.numpy().T.copy()[:, None] >> _SHIFTS[:, None]).astype(np.uint8) & 15
+    return codes.reshape(-1, len(words))

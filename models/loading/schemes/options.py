@@ -1,10 +1,11 @@
 """Checks the fields of a `quantization_config`."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, StrictInt, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 
 from ...errors import LoadError
 
@@ -15,7 +16,23 @@ def _check_group(size: int) -> int:
     return size
 
 
+def _check_absent(given: object) -> None:
+    if given:
+        raise ValueError("Headrace does not run checkpoints that have it")
+
+
+def check_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"it is no regular expression ({error})") from error
+    return pattern
+
+
 GroupSize = Annotated[StrictInt, AfterValidator(_check_group)]
+BlockSize = tuple[Annotated[StrictInt, Field(ge=1)], Annotated[StrictInt, Field(ge=1)]]
+Absent = Annotated[None, BeforeValidator(_check_absent)]  # The field names a feature that is refused.
+AnyCase = BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)
 
 
 class Options(BaseModel):
@@ -33,5 +50,6 @@ class Options(BaseModel):
         subject = f"the checkpoint is quantised with {options.get('quant_method')}"
         if first["type"] == "missing":
             raise LoadError(f"{subject}, but has no {field}")
-        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it has to")
+        reason = "it has to be an object" if first["type"] == "model_type" else first["msg"]
+        reason = reason.removeprefix("Value error, ").replace("Input should", "it has to")
         raise LoadError(f"{subject}, and its {field} is {reprlib.repr(first['input'])}: {reason}")

@@ -1,13 +1,20 @@
 """A quantised checkpoint's tensors, under the names and in the shapes of an unquantised one."""
 
+import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
 from ...quantization.saved import Saved
-from .interface import SavedLayer, Scheme
+from .coded import CodedWeight
+from .interface import Scheme
+from .layer import SavedLayer
+
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 
 
 class SchemeTensors(Mapping[str, Saved]):
@@ -24,9 +31,8 @@ class SchemeTensors(Mapping[str, Saved]):
             layers[layer].add(part)
             if part not in scheme.parts:
                 sources[name] = partial(tensors.__getitem__, name)
-        for layer, parts in layers.items():
-            if weight := scheme.weight(SavedLayer(layer, tensors, parts)):
-                sources[f"{layer}.weight"] = weight.decoded if weight.obstacle else weight.repacked
+        weights = {name: scheme.weight(SavedLayer(name, tensors, layers[name])) for name in sorted(layers)}
+        sources |= _weight_sources({name: weight for name, weight in weights.items() if weight})
         self._sources = {own: source for name, source in sources.items() if (own := rename(name))}
 
     def __getitem__(self, name: str) -> Saved:
@@ -37,3 +43,22 @@ class SchemeTensors(Mapping[str, Saved]):
 
     def __len__(self) -> int:
         return len(self._sources)
+
+
+def _weight_sources(weights: Mapping[str, CodedWeight]) -> dict[str, Callable[[], Saved]]:
+    """The same matrix of all of a layer's experts needs one format, so what one of them needs, all get."""
+    family = {name: _EXPERT_NUMBER.sub("", name) for name in weights}
+    obstacles = {name: weight.obstacle for name, weight in weights.items() if weight.obstacle}
+    in_floats = {family[name] for name in obstacles}
+    reordered = {family[name] for name, weight in weights.items() if weight.read_groups}
+    if obstacles:
+        name, obstacle = next(iter(obstacles.items()))
+        count = sum(each in in_floats for each in family.values())
+        cost = f"{count} of {len(weights)} quantised layers are held as floats, which are larger and slower"
+        warnings.warn(f"{cost}. One is {name!r}: {obstacle}.", RuntimeWarning, 1)
+    sources: dict[str, Callable[[], Saved]] = {}
+    for name, weight in weights.items():
+        if family[name] in reordered:
+            weight = replace(weight, read_groups=weight.input_groups)
+        sources[f"{name}.weight"] = weight.decoded if family[name] in in_floats else weight.repacked
+    return sources

@@ -1,9 +1,13 @@
 """Codes that are packed into 32-bit words."""
 
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+Codes = NDArray[np.uint8]
 WORD = (torch.int32,)
 
 
@@ -11,17 +15,20 @@ def words_for(count: int, bits: int) -> int:
     return -(-count * bits // 32)
 
 
-def unpack_words(words: Tensor, bits: int) -> Tensor:
-    """Takes [rows, words], and returns uint8 [rows, codes]. A row is one run of bits, the lowest first."""
-    octets = words.contiguous().view(torch.uint8).numpy()
+def unpack_words(words: Tensor, bits: int, count: int) -> Codes:
+    """Takes [rows, words], and returns [rows, count]. A row is one run of bits, the lowest first."""
+    octets: Codes = words.numpy().copy().view(np.uint8)
     if bits == 8:
-        return torch.from_numpy(octets)
+        return octets[:, :count]
     if bits == 4:
         pairs = octets.astype(np.uint16)
-        return torch.from_numpy(((pairs | pairs << 4) & 0x0F0F).view(np.uint8))
-    # Eight codes fill `bits` bytes, so they are cut from a 64-bit number of their own.
-    count = octets.shape[1] * 8 // bits
-    eights = np.pad(octets, ((0, 0), (0, -octets.shape[1] % bits))).reshape(len(octets), -1, bits)
-    numbers = np.pad(eights, ((0, 0), (0, 0), (0, 8 - bits))).view(np.uint64)
-    codes = (numbers >> np.arange(0, 8 * bits, bits, dtype=np.uint64)).astype(np.uint8) & (1 << bits) - 1
-    return torch.from_numpy(codes.reshape(len(octets), -1)[:, :count])
+        return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)[:, :count]
+    # Eight codes fill `bits` bytes. Each round moves half of them away from the other half.
+    padded = np.pad(octets, ((0, 0), (0, -octets.shape[1] % bits)))
+    eights: NDArray[Any] = np.zeros((len(octets), padded.shape[1] // bits), np.uint64)
+    for byte in range(bits):
+        eights.view(np.uint8)[:, byte::8] = padded[:, byte::bits]
+    for half, lanes in ((4, 1), (2, 0x1_0000_0001), (1, 0x1_0001_0001_0001)):
+        low = lanes * ((1 << half * bits) - 1)
+        eights = eights & low | (eights >> half * bits & low) << 8 * half
+    return eights.view(np.uint8)[:, :count]
