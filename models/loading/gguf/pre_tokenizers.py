@@ -34,10 +34,14 @@ def _o200k(number: str, suffix: str = "") -> str:
 
 _DEEPSEEK_CJK = "[\u0800-\u9fa5\uac00-\ud7ff]+"
 _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, _DIGIT)
+# The original lists the cased letters range by range, and leaves these out.
+_DEEPSEEK_OMITTED = (
+    "\u0560\u0588\u10c7-\u10ff\u1c80-\u1c88\u2d00-\u2d2d\ua790-\uab68"
+    "\U00010570-\U000105bc\U00016e40-\U0001dfff"
+)
 _DEEPSEEK_LLM = (
     r"[\r\n]",
-    # The original lists the cased letters one range at a time, without Georgian and the mathematical ones.
-    "\\s?[\\p{Lu}\\p{Ll}\\p{Lt}&&[^\u10c7-\u10ff\u2d00-\u2d2d\U0001d400-\U0001d7ff]]+",
+    rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_DEEPSEEK_OMITTED}]]+",
     "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
     r"\s+$",
     _DEEPSEEK_CJK,

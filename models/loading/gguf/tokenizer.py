@@ -38,9 +38,6 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> PreTrainedTokenizerFast:
         _set_up_sentencepiece(backend, vocabulary)
         backend.post_processor = _post_processor(vocabulary, adds_bos=True)
     backend.add_special_tokens(vocabulary.of_type(TokenType.CONTROL, TokenType.UNKNOWN))
-    backend.add_tokens(
-        [AddedToken(text, normalized=False) for text in vocabulary.of_type(TokenType.USER_DEFINED)]
-    )
     for attribute, role in _ROLES.items():
         setattr(tokenizer, attribute, vocabulary.token_for(role))
     tokenizer.chat_template = _chat_templates(metadata)
@@ -67,13 +64,15 @@ def _pre_tokenizer(vocabulary: Vocabulary, architecture: str) -> PreTokenizer:
 
 
 def _set_up_byte_level(backend: Tokenizer, vocabulary: Vocabulary, method: PreTokenizer) -> None:
-    backend.model = BPE(_used_ids(vocabulary), _listed_merges(vocabulary), ignore_merges=method.ignore_merges)
+    ids = _used_ids(vocabulary)
+    backend.model = BPE(ids, _listed_merges(vocabulary, ids), ignore_merges=method.ignore_merges)
     if method.nfc:
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in method.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     backend.decoder = decoders.ByteLevel()
+    _add_user_defined(backend, vocabulary, normalized=False)
 
 
 def _set_up_sentencepiece(backend: Tokenizer, vocabulary: Vocabulary) -> None:
@@ -83,10 +82,18 @@ def _set_up_sentencepiece(backend: Tokenizer, vocabulary: Vocabulary) -> None:
     )
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if vocabulary.value("add_space_prefix", True):
+    if prefixed := vocabulary.value("add_space_prefix", True):
         encoding.insert(0, normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", left=1))
     backend.normalizer, backend.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
+    # SentencePiece looks for these in the normalised text. But with a prefix, each would get one too.
+    _add_user_defined(backend, vocabulary, normalized=not prefixed)
+
+
+def _add_user_defined(backend: Tokenizer, vocabulary: Vocabulary, normalized: bool) -> None:
+    """These are cut out of a text whole, as control tokens are, but they count as text."""
+    tokens = vocabulary.of_type(TokenType.USER_DEFINED)
+    backend.add_tokens([AddedToken(token, normalized=normalized) for token in tokens])
 
 
 def _used_ids(vocabulary: Vocabulary) -> dict[str, int]:
@@ -99,8 +106,8 @@ def _used_ids(vocabulary: Vocabulary) -> dict[str, int]:
     return ids
 
 
-def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    ids, merges = vocabulary.ids, []
+def _listed_merges(vocabulary: Vocabulary, ids: Mapping[str, int]) -> list[tuple[str, str]]:
+    merges = []
     for merge in vocabulary.array("merges", str):
         left, _, right = merge.partition(" ")
         if not (left in ids and right in ids and left + right in ids):
