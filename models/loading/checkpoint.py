@@ -1,10 +1,8 @@
-"""A model's files: finding them, and reading its configuration and tensors."""
+"""A model's files: its configuration, its tensors and its tokenizer."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -19,7 +17,7 @@ from .schemes import SCHEME_FILES, find_scheme
 from .schemes.interface import Scheme
 from .schemes.tensors import SchemeTensors
 
-_HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Opening a file parses its whole header, but the pages read from it stay in the process until it is closed.
 _KEPT_BYTES = 16 << 20
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -153,61 +151,21 @@ class Checkpoint:
             return SchemeTensors(TensorFiles(self.folder), self.scheme, rename)
         return TensorFiles(self.folder, rename)
 
+    @property
+    def generation_path(self) -> Path:
+        return self.folder / "generation_config.json"
 
-def open_checkpoint(model: str, decoders: Collection[str], composites: Mapping[str, Composite]) -> Checkpoint:
-    """Opens a folder, or downloads a hub id. Its configuration is checked before the weights are fetched."""
-    # The hub and transformers take seconds to import, so they are imported here, off the caller's event loop.
-    from huggingface_hub import hf_hub_download, snapshot_download
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).exists() for name in _TOKENIZER_FILES)
 
-    model_types = [*decoders, *composites]
-
-    def find_folder() -> Path:
-        if (folder := Path(model).expanduser()).is_dir():
-            _check_supported(model, read_json(folder / "config.json"), model_types)
-            return folder
-        with reading(f"{model!r}, which is not a folder, from the Hugging Face hub"):
-            _check_supported(model, read_json(Path(hf_hub_download(model, "config.json"))), model_types)
-            return Path(snapshot_download(model, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
-
-    with ThreadPoolExecutor(1) as pool:
-        found = pool.submit(find_folder)  # The network answers while transformers is imported.
-        from transformers import AutoConfig
-    folder = found.result()
-    scheme = read_scheme(folder)
-    with reading(folder / "config.json"):
-        config = whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if composite := composites.get(whole.model_type):
-        config = copy(whole.text_config)
-        # The output head belongs to the whole.
-        config.tie_word_embeddings = whole.tie_word_embeddings
-        config.dtype = whole.dtype or config.dtype
-    # transformers takes some configurations for another architecture than the one that they name.
-    subject = f"the decoder of {model}" if composite else model
-    _check_supported(subject, {"model_type": config.model_type}, decoders if composite else model_types)
-    if config.max_position_embeddings < 1:
-        raise LoadError(f"{model} has max_position_embeddings of {config.max_position_embeddings}")
-    path = folder / "generation_config.json"
-    generation = read_json(path) if path.exists() else {}
-    eos_token_ids, quantization = _eos_token_ids(config, generation), scheme.name if scheme else None
-    return Checkpoint(folder, whole, config, composite, generation, eos_token_ids, quantization, scheme)
+    def read_tokenizer(self) -> Any:
+        """Returns transformers' tokenizer."""
+        return read_tokenizer(self.folder)
 
 
-def _eos_token_ids(config: Any, generation: Mapping[str, Any]) -> frozenset[int]:
-    given = generation.get("eos_token_id")
-    if given is None:
-        given = config.eos_token_id
-    if given is None:
-        return frozenset()
-    ids = given if isinstance(given, list) else [given]
-    if not all(isinstance(each, int) for each in ids):
-        message = f"the checkpoint's eos_token_id is {given!r}; it has to be a token id or a list of them"
-        raise LoadError(message)
-    return frozenset(ids)
+def read_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
 
-
-def _check_supported(model: str, config: Mapping[str, Any], model_types: Collection[str]) -> None:
-    model_type = config.get("model_type")
-    if str(model_type) not in model_types:
-        message = f"{model} has the architecture {model_type!r}; Headrace runs {', '.join(model_types)}."
-        raise LoadError(message)
-    find_scheme(config, {})  # It refuses a scheme that cannot be read.
+    with reading(f"the tokenizer in {folder}"):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

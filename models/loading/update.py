@@ -12,6 +12,9 @@ from torch import Tensor
 from ..errors import LoadError
 from ..quantization.saved import Saved
 from .checkpoint import Checkpoint, TensorFiles, read_scheme, reading
+from .gguf.checkpoint import open_gguf
+from .gguf.sources import find_local_gguf
+from .schemes.interface import Scheme
 from .schemes.tensors import SchemeTensors
 from .weights import Weights
 
@@ -46,33 +49,42 @@ ARITHMETIC_OPTIONS = (
 
 
 def checked_update(source: NewWeights, weights: Weights, checkpoint: Checkpoint) -> Mapping[str, Saved]:
-    """Returns tensors that fit `weights`. A folder's are all opened here, so its files may go afterwards."""
-    scheme = checkpoint.scheme
+    """Returns tensors that fit `weights`. Files are all opened here, so they may go afterwards."""
     if isinstance(source, str | os.PathLike):
-        folder = Path(source).expanduser()
-        named = dict(TensorFiles(folder))
-        if (folder / "config.json").exists():
-            scheme = read_scheme(folder)
-            _check_config(folder, checkpoint.config)
+        tensors = _saved_tensors(Path(source).expanduser(), checkpoint)
     else:
-        named = _named_tensors(source)
-    tensors: Mapping[str, Saved]
-    if scheme:
-        tensors = SchemeTensors(named, scheme, checkpoint.decoder_name)
-    else:
-        renamed = ((checkpoint.decoder_name(given), tensor) for given, tensor in named.items())
-        tensors = {name: tensor for name, tensor in renamed if name}
+        tensors = _decoder_tensors(_named_tensors(source), checkpoint.scheme, checkpoint)
     if unused := weights.check(tensors):
         raise LoadError(f"the model has no place for {len(unused):,} of the tensors, such as {unused[0]!r}")
     return tensors
 
 
-def _check_config(folder: Path, config: Any) -> None:
+def _saved_tensors(path: Path, checkpoint: Checkpoint) -> Mapping[str, Saved]:
     from transformers import AutoConfig
 
-    path = folder / "config.json"
-    with reading(path):
-        new = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    if file := find_local_gguf(str(path)):
+        new = open_gguf(file)
+        _check_config(file, new.config, checkpoint.config)
+        return new.decoder_tensors()
+    named, scheme = dict(TensorFiles(path)), checkpoint.scheme
+    if (path / "config.json").exists():
+        scheme = read_scheme(path)
+        with reading(path / "config.json"):
+            config = AutoConfig.from_pretrained(path, trust_remote_code=False).get_text_config()
+        _check_config(path / "config.json", config, checkpoint.config)
+    return _decoder_tensors(named, scheme, checkpoint)
+
+
+def _decoder_tensors(
+    named: Mapping[str, Tensor], scheme: Scheme | None, checkpoint: Checkpoint
+) -> Mapping[str, Saved]:
+    if scheme:
+        return SchemeTensors(named, scheme, checkpoint.decoder_name)
+    renamed = ((checkpoint.decoder_name(given), tensor) for given, tensor in named.items())
+    return {name: tensor for name, tensor in renamed if name}
+
+
+def _check_config(path: Path, new: Any, config: Any) -> None:
     for name in ARITHMETIC_OPTIONS:
         theirs, ours = getattr(new, name, None), getattr(config, name, None)
         if theirs != ours:

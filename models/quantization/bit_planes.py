@@ -5,6 +5,8 @@ ones. In a plane of n bits, code i lies in byte i % 4n, from bit n * (i // 4n). 
 32-bit word give that plane's bits of four neighbouring codes, a byte each.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -16,15 +18,24 @@ PLANES = {4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 
 def pack_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     """Takes [rows, depth], and returns [rows, depth * bits / 8]."""
-    quads = np.ascontiguousarray(codes).view(np.uint32).reshape(-1, BLOCK // 4).T  # [8, blocks]
-    words = np.zeros((quads.shape[1], bits), np.uint32)
-    done = 0  # A plane of n bits has n words, so this counts both.
+    quads = np.ascontiguousarray(codes).view(np.uint32).reshape(-1, BLOCK // 4).T
+    return np.ascontiguousarray(pack_quads(quads, bits).T).view(np.uint8).reshape(len(codes), -1)
+
+
+def pack_quads(quads: NDArray[Any], bits: int) -> NDArray[np.uint32]:
+    """Takes [..., 8, blocks] words of four codes each, and returns the planes' words, [..., bits, blocks]."""
+    planes = []
+    done = 0
     for width in PLANES[bits]:
-        mask = 0x01010101 * ((1 << width) - 1)
-        for index, quad in enumerate(quads):
-            words[:, done + index % width] |= (quad >> done & mask) << width * (index // width)
+        own = np.right_shift(quads, done, order="C")
+        own &= 0x01010101 * ((1 << width) - 1)
+        # A plane of n bits has n words.
+        plane = own[..., :width, :]
+        for shift in range(width, 8, width):
+            plane |= own[..., shift : shift + width, :] << shift
+        planes.append(plane)
         done += width
-    return words.view(np.uint8).reshape(len(codes), -1)
+    return np.concatenate(planes, axis=-2)
 
 
 def unpack_codes(values: Tensor, bits: int) -> Tensor:

@@ -10,8 +10,8 @@ from ...models.architectures.parts import FeedForward, Mixer, MoE
 from ...models.cache.groups import AttentionSpec, CacheSpec
 from ...models.kernels.reference import ReferenceKernels
 from ...models.layers import Linear, SplitMatrix
-from ...models.loading.checkpoint import open_checkpoint
 from ...models.loading.formats import choose_formats
+from ...models.loading.opening import open_checkpoint
 from ...pipeline import EngineInfo
 
 

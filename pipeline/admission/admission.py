@@ -127,4 +127,4 @@ def _defaults_of(checkpoint: Checkpoint) -> dict[str, Any]:
         return GenerationConfig(**inherited).given()
     except InvalidRequest as error:
         remedy = 'Mend it, or set generation_defaults to "neutral".'
-        raise LoadError(f"in {checkpoint.folder / 'generation_config.json'}, {error}. {remedy}") from None
+        raise LoadError(f"in {checkpoint.generation_path}, {error}. {remedy}") from None

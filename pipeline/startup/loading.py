@@ -18,8 +18,9 @@ from ...models.devices.interface import Device
 from ...models.errors import LoadError
 from ...models.execution.runner import Runner, warm_up
 from ...models.kernels.interface import Forward, Kernels
-from ...models.loading.checkpoint import Checkpoint, open_checkpoint
+from ...models.loading.checkpoint import Checkpoint
 from ...models.loading.formats import choose_formats
+from ...models.loading.opening import open_checkpoint
 from ...models.step.limits import StepLimits
 from ...models.vision import ENCODERS
 from ...models.vision.interface import ImageEncoder
@@ -134,7 +135,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
     takes_images = checkpoint.whole_config.model_type in ENCODERS
-    return Tokenizer(checkpoint.folder, takes_images) if Tokenizer.exists_in(checkpoint.folder) else None
+    return Tokenizer(checkpoint, takes_images) if checkpoint.has_tokenizer else None
 
 
 def _load_encoder(checkpoint: Checkpoint, kernels: Kernels) -> ImageEncoder | None:

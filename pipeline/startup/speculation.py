@@ -14,8 +14,9 @@ from ...models.errors import LoadError
 from ...models.execution.mtp import MtpRunner
 from ...models.execution.runner import Runner
 from ...models.kernels.interface import Forward
-from ...models.loading.checkpoint import Checkpoint, open_checkpoint
+from ...models.loading.checkpoint import Checkpoint
 from ...models.loading.formats import choose_formats
+from ...models.loading.opening import open_checkpoint
 from ...models.step.limits import StepLimits, blocks_for
 from ...stages.decoding.interface import Drafter
 from ...stages.decoding.speculative.budget import DraftBudget
@@ -125,6 +126,6 @@ def _open_draft(name: str, target: Checkpoint) -> Checkpoint:
 
 
 def _vocabulary(checkpoint: Checkpoint) -> object:
-    if not Tokenizer.exists_in(checkpoint.folder):
+    if not checkpoint.has_tokenizer:
         return checkpoint.config.vocab_size
-    return Tokenizer(checkpoint.folder).backend.get_vocab()
+    return Tokenizer(checkpoint).backend.get_vocab()

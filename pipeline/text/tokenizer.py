@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...models.loading.checkpoint import read_json, reading
+from ...models.loading.checkpoint import Checkpoint, read_json, read_tokenizer, reading
 from ...stages.requests.config import GenerationConfig
 from ...stages.requests.errors import ContextExceeded, InvalidRequest
 from .content import Message, for_template
@@ -19,12 +19,11 @@ MAX_CHARACTERS_PER_TOKEN = 64
 class Tokenizer:
     """A checkpoint's tokenizer. Encoding has to stay on one thread."""
 
-    def __init__(self, folder: Path, takes_images: bool = False) -> None:
-        from transformers import AutoTokenizer
-
+    def __init__(self, source: Checkpoint | Path, takes_images: bool = False) -> None:
+        folder = source if isinstance(source, Path) else source.folder
         self._takes_images = takes_images
+        self._tokenizer: Any = read_tokenizer(source) if isinstance(source, Path) else source.read_tokenizer()
         with reading(f"the tokenizer in {folder}"):
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             # A tokenizer can be saved with these on, and would then cut or pad prompts in silence.
             self.backend = self._tokenizer.backend_tokenizer
             self.backend.no_truncation()
@@ -38,10 +37,6 @@ class Tokenizer:
         # These keywords would steer the rendering itself, or replace the template with a caller's code.
         parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
         self._reserved = {*parameters, "self", "conversations", "messages"} - {"documents"}
-
-    @staticmethod
-    def exists_in(folder: Path) -> bool:
-        return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
     def encode(self, prompt: str | Sequence[Message], config: GenerationConfig, context: int) -> list[int]:
         text = prompt if isinstance(prompt, str) else self._render(prompt, config, context)

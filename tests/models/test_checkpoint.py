@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from headrace.models.architectures import ARCHITECTURES, COMPOSITES
 from headrace.models.errors import LoadError
 from headrace.models.loading import checkpoint
-from headrace.models.loading.checkpoint import TensorFiles, open_checkpoint
+from headrace.models.loading.checkpoint import TensorFiles
+from headrace.models.loading.opening import open_checkpoint
 from headrace.pipeline import Engine, InvalidRequest
 from support.checkpoints import EOS, random_model, random_tokens, save
 

@@ -1,0 +1,70 @@
+"""A GGUF model's tensors under transformers' names."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ...errors import LoadError
+from ...quantization.saved import Saved, as_floats
+from .header import Header, TensorInfo
+from .layout import Entry, entries
+from .repack import REPACKINGS
+from .rope import FACTORS
+from .stored import FLOAT_TYPES, MappedFile, StoredTensor
+
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+
+
+def checked_entries(header: Header, config: Any) -> list[tuple[Entry, TensorInfo]]:
+    """Raises unless the file has just the tensors that its metadata implies, so it cannot claim more."""
+    found = []
+    for entry in entries(config):
+        if not (info := header.tensors.get(entry.stored)):
+            raise LoadError(f"{header.path} has no tensor {entry.stored!r}, which its metadata calls for")
+        if info.shape != entry.shape:
+            problem = f"tensor {info.name!r} in {info.path} is {info.shape}"
+            raise LoadError(f"{problem}; the metadata makes it {entry.shape}")
+        if info.type not in FLOAT_TYPES and info.type not in REPACKINGS:
+            problem = f"tensor {info.name!r} in {info.path} is {info.type.name}, which Headrace does not read"
+            raise LoadError(f"{problem}. Use another quantisation of the model, such as Q4_K_M.")
+        found.append((entry, info))
+    for name in sorted(header.tensors.keys() - {info.name for _, info in found} - {FACTORS}):
+        if not _is_for_prediction(name, header, config):
+            raise LoadError(f"{header.path} has tensor {name!r}, for which {config.model_type} has no place")
+    return found
+
+
+def _is_for_prediction(name: str, header: Header, config: Any) -> bool:
+    """Whether the tensor is of a block for multi-token prediction, which the model's answers do without."""
+    predicts = header.metadata.get(f"{header.metadata['general.architecture']}.nextn_predict_layers")
+    block = _BLOCK.match(name)
+    return bool(predicts and block and int(block[1]) >= config.num_hidden_layers)
+
+
+class GgufTensors(Mapping[str, Saved]):
+    """Gives the tensors as transformers has them, with experts one by one. None is kept."""
+
+    def __init__(self, found: Sequence[tuple[Entry, TensorInfo]]) -> None:
+        files = {path: MappedFile(path) for path in {info.path for _, info in found}}
+        self._places: dict[str, tuple[Entry, StoredTensor]] = {}
+        for entry, info in found:
+            stored = StoredTensor.whole(info, files[info.path])
+            if len(entry.shape) < 3:
+                self._places[entry.name] = entry, stored
+                continue
+            experts, rows, _ = entry.shape
+            for expert in range(experts):
+                self._places[entry.name.format(expert)] = entry, stored[expert * rows : (expert + 1) * rows]
+
+    def __getitem__(self, name: str) -> Saved:
+        entry, stored = self._places[name]
+        if not entry.rows:
+            return entry.undo(stored)
+        order = entry.rows.inverse(entry.shape[0])
+        return entry.undo(stored[order]) if len(entry.shape) > 1 else as_floats(entry.undo(stored))[order]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)

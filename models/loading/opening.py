@@ -1,0 +1,92 @@
+"""Opens the checkpoint that a name stands for."""
+
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+from ..errors import LoadError
+from .checkpoint import Checkpoint, Composite, read_json, read_scheme, reading
+from .gguf.checkpoint import open_gguf
+from .gguf.sources import ask_for_choice, find_gguf, has_safetensors
+from .schemes import find_scheme
+
+_HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
+
+
+def open_checkpoint(model: str, decoders: Collection[str], composites: Mapping[str, Composite]) -> Checkpoint:
+    """Opens a folder or a GGUF file, which it downloads if `model` is a hub id."""
+    with ThreadPoolExecutor(1) as pool:
+        found = pool.submit(lambda: find_gguf(model) or _find_folder(model, [*decoders, *composites]))
+        # It takes seconds, so it happens off the caller's event loop, and while the network answers.
+        from transformers import AutoConfig  # noqa: F401
+    path = found.result()
+    return _open_folder(model, path, decoders, composites) if path.is_dir() else open_gguf(path)
+
+
+def _find_folder(model: str, model_types: Collection[str]) -> Path:
+    """The configuration is checked before the weights are fetched."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    if (folder := Path(model).expanduser()).is_dir():
+        _check_supported(model, read_json(folder / "config.json"), model_types)
+        return folder
+    with reading(f"{model!r}, which is not a folder, from the Hugging Face hub"):
+        try:
+            config = read_json(Path(hf_hub_download(model, "config.json")))
+        except EntryNotFoundError:
+            ask_for_choice(model)
+            raise
+        _check_supported(model, config, model_types)
+        folder = Path(snapshot_download(model, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
+    if not has_safetensors(folder):
+        ask_for_choice(model)
+    return folder
+
+
+def _open_folder(
+    model: str, folder: Path, decoders: Collection[str], composites: Mapping[str, Composite]
+) -> Checkpoint:
+    from transformers import AutoConfig
+
+    model_types = [*decoders, *composites]
+    scheme = read_scheme(folder)
+    with reading(folder / "config.json"):
+        config = whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if composite := composites.get(whole.model_type):
+        config = copy(whole.text_config)
+        # The output head belongs to the whole.
+        config.tie_word_embeddings = whole.tie_word_embeddings
+        config.dtype = whole.dtype or config.dtype
+    # transformers takes some configurations for another architecture than the one that they name.
+    subject = f"the decoder of {model}" if composite else model
+    _check_supported(subject, {"model_type": config.model_type}, decoders if composite else model_types)
+    if config.max_position_embeddings < 1:
+        raise LoadError(f"{model} has max_position_embeddings of {config.max_position_embeddings}")
+    path = folder / "generation_config.json"
+    generation = read_json(path) if path.exists() else {}
+    eos_token_ids, quantization = _eos_token_ids(config, generation), scheme.name if scheme else None
+    return Checkpoint(folder, whole, config, composite, generation, eos_token_ids, quantization, scheme)
+
+
+def _eos_token_ids(config: Any, generation: Mapping[str, Any]) -> frozenset[int]:
+    given = generation.get("eos_token_id")
+    if given is None:
+        given = config.eos_token_id
+    if given is None:
+        return frozenset()
+    ids = given if isinstance(given, list) else [given]
+    if not all(isinstance(each, int) for each in ids):
+        message = f"the checkpoint's eos_token_id is {given!r}; it has to be a token id or a list of them"
+        raise LoadError(message)
+    return frozenset(ids)
+
+
+def _check_supported(model: str, config: Mapping[str, Any], model_types: Collection[str]) -> None:
+    model_type = config.get("model_type")
+    if str(model_type) not in model_types:
+        message = f"{model} has the architecture {model_type!r}; Headrace runs {', '.join(model_types)}."
+        raise LoadError(message)
+    find_scheme(config, {})  # It refuses a scheme that cannot be read.
