@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from headrace.models.architectures import ARCHITECTURES, COMPOSITES
-from headrace.models.loading.checkpoint import open_checkpoint
+from headrace.models.loading.opening import open_checkpoint
 from headrace.models.quantization.saved import QuantizedTensor, as_floats
 from headrace.pipeline import Engine
 from support.checkpoints import random_model, random_tokens, save

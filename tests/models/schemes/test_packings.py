@@ -9,7 +9,7 @@ from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 from headrace.models.architectures import ARCHITECTURES, COMPOSITES
-from headrace.models.loading.checkpoint import open_checkpoint
+from headrace.models.loading.opening import open_checkpoint
 from headrace.models.loading.schemes import coded, find_scheme
 from headrace.models.loading.schemes.tensors import SchemeTensors
 from headrace.models.quantization.blocks import Blocks
