@@ -18,6 +18,12 @@ PLANES = {4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 
 def pack_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     """Takes [rows, depth], and returns [rows, depth * bits / 8]."""
+    if bits == 8:
+        return codes.copy()
+    if bits == 4:  # It gives the same bytes as `pack_quads`, without the two transpositions.
+        halves = np.ascontiguousarray(codes).view("V16").reshape(-1, 2)
+        first, second = (halves[:, half].copy().view(np.uint8) for half in (0, 1))
+        return (first & np.uint8(15) | second * np.uint8(16)).reshape(len(codes), -1)
     quads = np.ascontiguousarray(codes).view(np.uint32).reshape(-1, BLOCK // 4).T
     return np.ascontiguousarray(pack_quads(quads, bits).T).view(np.uint8).reshape(len(codes), -1)
 

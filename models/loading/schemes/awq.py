@@ -16,9 +16,9 @@ from torch import Tensor
 from .coded import CodedWeight, group_within
 from .layer import SCALE_DTYPES, SavedLayer, symmetric
 from .options import AnyCase, GroupSize, Options
-from .words import WORD, Codes
+from .words import WORD, Codes, transposed
 
-_SHIFTS = np.array([0, 16, 4, 20, 8, 24, 12, 28], np.int32)  # Each channel's code starts at this bit.
+_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # Each channel's code starts at this bit.
 
 
 def _check_backend(backend: str | None) -> str | None:
@@ -66,5 +66,9 @@ def awq_weight(layer: SavedLayer, group_size: int) -> CodedWeight:
 
 def _channels(words: Tensor) -> Codes:
     """Takes [count, channels / 8], and returns [channels, count]."""
-    codes: Codes = (words.numpy().T.copy()[:, None] >> _SHIFTS[:, None]).astype(np.uint8) & 15
+    by_channel = transposed(words).numpy()
+    codes = np.empty((len(by_channel), 8, len(words)), np.uint8)
+    for channel, shift in enumerate(_SHIFTS):
+        codes[:, channel] = by_channel >> shift
+    codes &= 15
     return codes.reshape(-1, len(words))

@@ -17,7 +17,7 @@ from pydantic import AfterValidator, AliasChoices, Field, StrictBool
 from .coded import CodedWeight, group_within
 from .layer import SCALE_DTYPES, SavedLayer, symmetric, with_groups
 from .options import Absent, AnyCase, GroupSize, Options, check_pattern
-from .words import WORD, Codes, unpack_words, words_for
+from .words import WORD, Codes, transposed, unpack_words, words_for
 
 Bits = Literal[2, 3, 4, 8]
 
@@ -84,7 +84,7 @@ def gptq_weight(layer: SavedLayer, bits: int, group_size: int, less_one: bool) -
         group=group,
         scale_dtype=layer.check("scales", SCALE_DTYPES, groups, columns).dtype,
         read_packed=lambda: layer["qweight"],
-        unpack=lambda packed, rows: unpack_words(packed[:, rows].T, bits, depth),
+        unpack=lambda packed, rows: unpack_words(transposed(packed[:, rows]), bits, depth),
         read_scales=lambda: layer["scales"].T,
         read_zeros=read_zeros,
         transposed=layer.name.endswith(_CONV1D),

@@ -15,14 +15,21 @@ def words_for(count: int, bits: int) -> int:
     return -(-count * bits // 32)
 
 
+def transposed(words: Tensor) -> Tensor:
+    """Gathers a slice of columns first, since reading them where they lie would miss the cache each time."""
+    return words.contiguous().T.contiguous()
+
+
 def unpack_words(words: Tensor, bits: int, count: int) -> Codes:
     """Takes [rows, words], and returns [rows, count]. A row is one run of bits, the lowest first."""
-    octets: Codes = words.numpy().copy().view(np.uint8)
+    octets: Codes = words.contiguous().numpy().reshape(-1).view(np.uint8).reshape(len(words), -1)
     if bits == 8:
         return octets[:, :count]
     if bits == 4:
         pairs = octets.astype(np.uint16)
-        return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)[:, :count]
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        return pairs.view(np.uint8)[:, :count]
     # Eight codes fill `bits` bytes. Each round moves half of them away from the other half.
     padded = np.pad(octets, ((0, 0), (0, -octets.shape[1] % bits)))
     eights: NDArray[Any] = np.zeros((len(octets), padded.shape[1] // bits), np.uint64)
