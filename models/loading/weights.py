@@ -194,6 +194,8 @@ class Weights:
                     "ties it. Set tie_word_embeddings to false in config.json."
                 )
         spare = sources.places.keys() - shapes.keys() - self._ties.keys()
+        # AutoGPTQ gives every layer a bias, of zeros where it had none.
+        spare -= {name for name in spare if name.endswith(".bias") and not as_floats(sources[name]).any()}
         unused = (name for name in spare if not name.endswith(_DERIVED))
         return sorted({given(name) for name in unused if not name.startswith(self._allowed)})
 

@@ -84,7 +84,7 @@ class Idefics3:
     def _load_parts(self, checkpoint: Checkpoint) -> Any:
         vision_config = copy(checkpoint.whole_config.vision_config)
         vision_config._attn_implementation = "sdpa"
-        tensors = checkpoint.tensors(bare_name)
+        tensors = checkpoint.tensors(lambda name: None if checkpoint.decoder_name(name) else bare_name(name))
         with reading(f"the image encoder in {checkpoint.folder}"):
             with torch.device("meta"):
                 parts = torch.nn.ModuleDict()

@@ -21,7 +21,7 @@ from headrace.models.quantization.saved import QuantizedTensor, as_floats
 from headrace.pipeline import Engine
 from support.checkpoints import random_model, random_tokens, save
 
-SMALL = {"kv_cache_tokens": 256, "max_step_tokens": 32, "max_step_rows": 2}
+SMALL = {"kv_cache_tokens": 256, "max_step_tokens": 32, "max_step_rows": 2, "threads": 1}
 PROMPT = random_tokens(24)
 PROJECTIONS = r"(_proj(_\w+)?|c_attn|c_fc)$"
 
