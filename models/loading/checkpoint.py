@@ -20,6 +20,7 @@ from .schemes.tensors import SchemeTensors
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Opening a file parses its whole header, but the pages read from it stay in the process until it is closed.
 _KEPT_BYTES = 16 << 20
+_USUAL_HEADER = 2048  # A file with more tensors, such as quantised experts, stays open that much longer.
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -65,9 +66,11 @@ class TensorFiles(Mapping[str, Tensor]):
         else:
             raise LoadError(f"{folder} has no {single.name} or {index.name}. Save the model as safetensors.")
         self._places: dict[str, tuple[Path, str]] = {}
+        self._kept_bytes = _KEPT_BYTES
         for path in paths:
             with reading(path), safe_open(path, "pt") as file:
                 names = file.keys()
+            self._kept_bytes = max(self._kept_bytes, _KEPT_BYTES * len(names) // _USUAL_HEADER)
             self._places |= {name: (path, saved) for saved in names if (name := rename(saved))}
         self._open: dict[Path, Any] = {}
         self._given_bytes = 0
@@ -79,7 +82,7 @@ class TensorFiles(Mapping[str, Tensor]):
                 self._open[path] = safe_open(path, "pt")
             tensor: Tensor = self._open[path].get_tensor(saved)
         self._given_bytes += tensor.nbytes
-        if self._given_bytes > _KEPT_BYTES:
+        if self._given_bytes > self._kept_bytes:
             self._open, self._given_bytes = {}, 0
         return tensor
 

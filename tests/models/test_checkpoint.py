@@ -57,14 +57,18 @@ async def test_the_dtype_follows_the_checkpoint(tmp_path, saved, runs_as):
     assert found == await answer(save(model.float(), tmp_path / "wide", tokenizer=False), dtype=runs_as)
 
 
-def test_a_file_is_opened_again_only_once_enough_of_it_has_been_read(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("usual_header", "opens"), [(2048, 3), (6, 2)])
+def test_a_file_is_opened_again_only_once_enough_of_it_has_been_read(
+    tmp_path, monkeypatch, usual_header, opens
+):
     saved = {f"row{row}": torch.full((25,), float(row)) for row in range(12)}  # Each has 100 bytes.
     save_file(saved, tmp_path / "model.safetensors")
-    files, opened = TensorFiles(tmp_path), []
     monkeypatch.setattr(checkpoint, "_KEPT_BYTES", 350)
+    monkeypatch.setattr(checkpoint, "_USUAL_HEADER", usual_header)
+    files, opened = TensorFiles(tmp_path), []
     monkeypatch.setattr(checkpoint, "safe_open", lambda *given: opened.append(given) or safe_open(*given))
     torch.testing.assert_close(dict(files), saved)
-    assert len(opened) == 3
+    assert len(opened) == opens
 
 
 async def test_tensor_names_need_no_prefix(tiny, folder):
