@@ -63,7 +63,7 @@ class Written:
         with torch.no_grad():
             logprobs = model(torch.tensor([prompt])).logits[0].log_softmax(-1)
         expected = logprobs[torch.arange(len(prompt) - 1), prompt[1:]]
-        settings = SMALL | {"kernels": "reference", "dtype": "float32"} | settings
+        settings = SMALL | {"dtype": "float32"} | settings
         async with Engine.open(self.folder, **settings) as engine:
             return float((torch.tensor(await scores(engine, prompt)) - expected).abs().max())
 

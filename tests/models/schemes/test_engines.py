@@ -16,7 +16,6 @@ from support.pictures import ask, noise, save_image_model
 from support.schemes import PROJECTIONS, PROMPT, SMALL, awq, block_sized, compressed, fp8, gptq, scores, write
 
 TOLERANCE = 1e-4
-EXACT = SMALL | {"kernels": "reference", "dtype": "float32"}
 W4A16 = {"weights": {"num_bits": 4, "group_size": 32, "symmetric": False}}
 W8A8 = {"weights": {"strategy": "channel"}, "input_activations": {"strategy": "token", "dynamic": True}}
 WITH_HEAD = f"{PROJECTIONS}|lm_head"
@@ -48,14 +47,15 @@ CASES = {
 async def test_logprobs_equal_those_of_the_restored_weights(tmp_path, model_type, writer):
     written = write(tmp_path, writer, block_sized(model_type))
     assert written.formats()
-    assert await written.worst_error() < TOLERANCE
+    for kernels in ("native", "reference"):
+        assert await written.worst_error(kernels=kernels) < TOLERANCE
 
 
 async def test_int8_takes_any_depth_and_the_lowest_code(tmp_path):
     written = write(tmp_path, compressed(W8A8), random_model())
     assert set(written.formats().values()) == {Int8()}
     assert written.tensors()["model.layers.0.mlp.up_proj.weight"].read()["values"].min() == -128
-    assert await written.worst_error(kernels="native") < TOLERANCE
+    assert await written.worst_error() < TOLERANCE
 
 
 async def test_one_expert_in_floats_takes_its_fellows_along(tmp_path):
@@ -143,33 +143,36 @@ async def test_a_quantised_image_encoder_gives_the_features_of_its_twin(tmp_path
 
 async def test_weights_are_updated_from_the_same_scheme_only(tmp_path):
     first, second = (write(tmp_path / str(seed), REORDERED, block_sized(seed=seed)) for seed in (1, 2))
-    async with Engine.open(second.folder, **EXACT) as engine:
-        expected = await scores(engine)
-    async with Engine.open(first.folder, **EXACT) as engine:
-        before = await scores(engine)
+    async with Engine.open(second.folder, **SMALL) as engine:
+        expected = await scores(engine), engine.info.system_fingerprint
+    async with Engine.open(first.folder, **SMALL) as engine:
+        before = await scores(engine), engine.info.system_fingerprint
         for other in (first.twin, write(tmp_path / "awq", awq()).folder, block_sized().state_dict()):
             with pytest.raises(LoadError, match=r"q_proj\.weight.*quantised in the same way"):
                 await engine.update_weights(other)
-        assert await scores(engine) == before != expected
+        assert (await scores(engine), engine.info.system_fingerprint) == before
+        assert all(old != new for old, new in zip(before, expected, strict=True))
         await engine.update_weights(second.folder)
-        assert await scores(engine) == expected
+        assert (await scores(engine), engine.info.system_fingerprint) == expected
 
 
-async def test_the_fingerprint_follows_the_codes(tmp_path):
-    first, second = (write(tmp_path / str(seed), compressed(W8A8), block_sized(seed=seed)) for seed in (1, 2))
-    async with Engine.open(second.folder, **SMALL) as engine:
-        expected = engine.info.system_fingerprint
-    async with Engine.open(first.folder, **SMALL) as engine:
-        assert engine.info.quantize == "compressed-tensors W8A8"
-        assert engine.info.system_fingerprint not in (None, expected)
-        await engine.update_weights(second.folder)
-        assert engine.info.system_fingerprint == expected
+async def test_an_engine_in_int8_rounds_new_floats(tmp_path):
+    written, floats = (
+        write(tmp_path, compressed(W8A8, ignore=[r"re:.*\.0\.", "lm_head"])),
+        block_sized(seed=1),
+    )
+    async with Engine.open(written.folder, **SMALL) as engine:
+        await engine.update_weights(floats.state_dict())
+        found = await scores(engine)
+    async with Engine.open(save(floats, tmp_path / "new"), **SMALL) as engine:
+        assert found == pytest.approx(await scores(engine), abs=0.1)
 
 
 async def test_a_request_is_handed_over_between_copies(tmp_path):
-    written = write(tmp_path, compressed(W8A8), save(block_sized(), tmp_path / "source"))
+    written = write(tmp_path, REORDERED, save(block_sized("qwen3_moe"), tmp_path / "source"))
     options = {"max_new_tokens": 8, "ignore_eos": True, "temperature": 0}
     async with Engine.open(written.folder, **SMALL) as engine:
+        assert engine.info.quantize == "gptq"
         (alone,) = (await engine.generate(PROMPT, **options)).sequences
     async with split(written.folder, {}) as both:
         (handed,) = (await both.engine.generate(PROMPT, **options)).sequences
@@ -182,4 +185,4 @@ async def test_smollm2_in_four_bits(tmp_path):
     prompt = AutoTokenizer.from_pretrained(source).encode(
         "The capital of France is Paris, on the river Seine."
     )
-    assert await written.worst_error(prompt=prompt) < 1e-3
+    assert await written.worst_error(prompt=prompt) < TOLERANCE

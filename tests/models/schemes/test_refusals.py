@@ -95,7 +95,7 @@ def written(originals, scheme, tmp_path):
 
 async def refusal(folder, **settings):
     with pytest.raises(LoadError) as caught:
-        async with Engine.open(folder, kernels="reference", dtype="float32", **SMALL, **settings):
+        async with Engine.open(folder, **SMALL, **settings):
             pass
     return str(caught.value)
 
