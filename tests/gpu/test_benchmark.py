@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from gpu import benchmark
 
 from support.checkpoints import random_model
@@ -17,6 +18,15 @@ async def test_it_prints_every_figure_and_a_verdict_for_each_target(capsys):
     ]
     assert list(columns) == ["overlap on", "overlap off", "transformers"]
     assert 0 < columns["overlap on"].busy <= 1
+
+
+def test_it_prints_a_verdict_for_each_format(capsys):
+    pytest.importorskip("triton")
+    from gpu import formats
+
+    names = ["unquantised", "int8", "reordered"]
+    formats.main(["--formats", *names, "--columns=8", "--depth=32", "--rows=2", "--bytes=200"])
+    assert re.findall(r"^(\w+) .* 70% (?:met|MISSED)$", capsys.readouterr().out, re.MULTILINE) == names
 
 
 def test_a_step_reads_every_matrix_but_the_embedding():

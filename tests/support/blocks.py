@@ -89,11 +89,11 @@ def random_matrix(bench, format, columns, depth, seed=0, bias=None, **fields):
 
 
 def exact_inputs(rows, depth, seed=0, order=None):
-    """Inputs that 8 bits with a scale for each 32 hold exactly, once they are put in a matrix's order."""
+    """Inputs that 8 bits hold exactly with a scale for each 16 or 32, once they are in a matrix's order."""
     generator = torch.Generator().manual_seed(seed)
-    shape = rows, depth // BLOCK
-    levels = torch.randint(-127, 128, (*shape, BLOCK), generator=generator)
-    largest = torch.randint(2, (*shape, 1), generator=generator) * 254 - 127
-    levels.scatter_(2, torch.randint(BLOCK, (*shape, 1), generator=generator), largest)
-    x = (levels * 2.0 ** torch.randint(-8, -4, (*shape, 1), generator=generator)).flatten(1)
+    blocks, half = (rows, depth // BLOCK), BLOCK // 2
+    levels = torch.randint(-127, 128, (*blocks, 2, half), generator=generator)
+    largest = torch.randint(2, (*blocks, 2, 1), generator=generator) * 254 - 127
+    levels.scatter_(3, torch.randint(half, (*blocks, 2, 1), generator=generator), largest)
+    x = (levels * 2.0 ** torch.randint(-8, -4, (*blocks, 1, 1), generator=generator)).flatten(1)
     return x if order is None else x[:, order.cpu().argsort()]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ...errors import LoadError
 from ...layers import Attention, Linear, Matrix, Norm
+from ...quantization.blocks import Blocks
 from ...quantization.formats import Unquantized, WeightFormat
 from ...quantization.int8 import Int8
 from ...shapes import AttentionHeads
@@ -43,7 +44,7 @@ class TritonKernels(ReferenceKernels):
             self._processors = torch.cuda.get_device_properties(device).multi_processor_count
 
     def new_matrices(self, format: WeightFormat, columns: int, depth: int, count: int = 1) -> list[Matrix]:
-        if not isinstance(format, Unquantized | Int8):
+        if not isinstance(format, Unquantized | Int8 | Blocks):
             raise LoadError(f"the Triton kernels cannot multiply weights of the format {format}")
         return super().new_matrices(format, columns, depth, count)
 
@@ -58,7 +59,6 @@ class TritonKernels(ReferenceKernels):
         return DecodeGraphs(forward, limits, self.device, CudaCapture(self.device))
 
     def linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        assert isinstance(matrix, Matrix)
         x = linear.multiply(x, matrix)
         return rowwise.activate(x, matrix) if matrix.activation else x
 

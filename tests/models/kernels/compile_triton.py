@@ -4,7 +4,10 @@ The kernel set makes its own launches, so they are specialised as on a GPU. Only
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,22 +16,37 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from headrace.models.kernels.triton.kernels import TritonKernels
-from headrace.models.layers import Attention
+from headrace.models.layers import Attention, Experts, Router
 from headrace.models.quantization.formats import Unquantized
 from headrace.models.quantization.int8 import Int8
 from headrace.models.shapes import AttentionHeads, DeltaHeads
 from headrace.models.step.records import DRAW_WORDS, SAMPLE_WORDS
+from support.blocks import FORMATS
 from support.kernels import Bench, new_row
+
+# Between them, these take every branch of the kernels' decoding.
+COMPILED_FORMATS = ("Q5_K", "Q6_K", "IQ4_XS", "MXFP4", "e4m3", "reordered")
 
 compiled = {}
 
 
+def spilled_bytes(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name])
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
+
+
 def compile_only(kernel, *args, grid, warmup, run=triton.JITFunction.run, **options):
     binary = run(kernel, *args, grid=grid, warmup=True, **options)
+    if binary.hash in compiled:
+        return
     compiled[binary.hash] = {
         "name": binary.name,
         "shared": binary.metadata.shared,
         "bytes": len(binary.asm["cubin"]),
+        "spilled": spilled_bytes(binary.asm["cubin"]),
         "tensor_cores": "mma" in binary.asm["ptx"],
     }
 
@@ -94,6 +112,23 @@ def int8_step(bench, tokens):
     kernels.linear(bench.activations(torch.empty(tokens, 4096)), table)
 
 
+def blocks_product(bench, name, tokens):
+    order = torch.zeros(4096, dtype=torch.int32) if FORMATS[name].reordered else None
+    weights = matrix(bench, 4096, 4096, FORMATS[name], order=order)
+    bench.kernels.linear(bench.activations(torch.empty(tokens, 4096)), weights)
+
+
+def blocks_embedding_and_experts(bench):
+    bench.kernels.embed(
+        bench.batch([new_row(0, (0,), (0,))]), matrix(bench, 301, 4096, FORMATS["Q6_K"]), None
+    )
+    up = matrix(bench, 128, 128, FORMATS["Q4_K"], activation="silu", gated=True)
+    down = matrix(bench, 128, 64, FORMATS["reordered"], order=torch.zeros(64, dtype=torch.int32))
+    router = Router(weight=torch.zeros(2, 128), chosen=2, normalised=True)
+    layer = Experts(router=router, up=(up, up), down=(down, down))
+    bench.kernels.experts(bench.activations(torch.zeros(1, 128)), layer, None)
+
+
 def main(capability):
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
@@ -108,6 +143,7 @@ def main(capability):
     )
     for tokens in (1, 300):
         int8_step(bfloat16, tokens)
+        blocks_product(bfloat16, "Q5_K", tokens)
     bfloat16.kernels._processors = 132  # An H100's, among which Llama's contexts are split.
     for lengths in ([40], [1], [1, 1]):
         llama_step(bfloat16, lengths, warming_up=True)
@@ -116,8 +152,12 @@ def main(capability):
     for lengths in ([1] * 16, [1] * 3, [2], [16, 1, 15]):
         llama_step(bfloat16, lengths, warming_up=False)
         experts_and_delta_rule(bfloat16, lengths)
+        blocks_product(bfloat16, "Q5_K", 16 * sum(lengths))
     late = [compiled[key]["name"] for key in compiled.keys() - warm]
     other_models(float16)
+    for name in COMPILED_FORMATS:
+        blocks_product(bfloat16, name, 1)
+    blocks_embedding_and_experts(bfloat16)
     # A matrix and a cache in another dtype than the activations'.
     narrow = matrix(float32, 301, 72, Unquantized(torch.bfloat16))
     float32.kernels.linear(torch.empty(1, 72), narrow)

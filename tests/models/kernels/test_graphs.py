@@ -11,9 +11,11 @@ from torch.utils._pytree import tree_leaves
 from headrace.models.cache.groups import CacheGroup, RecurrentSpec
 from headrace.models.cache.memory import new_cache
 from headrace.models.kernels.interface import ForwardOutputs
+from headrace.models.layers import Experts, Router, SplitMatrix
 from headrace.models.shapes import DeltaHeads
 from headrace.models.step.limits import StepLimits
 from headrace.models.step.row import Span
+from support.blocks import FORMATS, random_matrices, random_matrix
 from support.checkpoints import random_model, random_tokens
 from support.interpreter import INTERPRETED
 from support.kernels import TRITON, assert_rows_close, new_row, noise
@@ -152,3 +154,27 @@ def test_experts_and_the_delta_rule_replay_with_new_routes_and_states():
         for found, expected in zip(forward(batch), step(plain, batch), strict=True):
             assert_rows_close(found[: len(expected)], expected.cpu())
         torch.testing.assert_close(graphed, plain, rtol=0, atol=1e-5)
+
+
+def test_split_and_reordered_matrices_replay_with_new_tokens():
+    bench = TRITON.bench()
+    kernels, (table, _) = bench.kernels, random_matrix(bench, FORMATS["Q6_K"], 9, 32, table=True)
+    reordered, _ = random_matrix(bench, FORMATS["reordered"], 20, 32)
+    split = SplitMatrix(parts=(reordered, bench.matrix(noise(12, 32), noise(12))))
+    up, _ = random_matrices(bench, FORMATS["reordered"], 2, 64, 32, activation="silu", gated=True)
+    down, _ = random_matrices(bench, FORMATS["Q4_0"], 2, 32, 32)
+    router = Router(weight=bench.put(noise(2, 32)), chosen=1, normalised=False)
+
+    def step(batch):
+        x = kernels.linear(kernels.embed(batch, table, None), split)
+        return ForwardOutputs(x, kernels.experts(x, Experts(router=router, up=up, down=down), None))
+
+    limits = StepLimits(tokens=2, rows=2, context=32, hidden=32)
+    if INTERPRETED:
+        forward = graphs.DecodeGraphs(step, limits, kernels.device, FrozenLaunches)
+    else:
+        forward = kernels.compile(step, limits)
+    for tokens in ((1, 8), (3, 5)):
+        batch = bench.batch([decode(0, token, 0) for token in tokens])
+        for found, expected in zip(forward(batch), step(batch), strict=True):
+            assert_rows_close(found, expected.cpu())

@@ -8,9 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....layers import Experts, Linear, Matrix
+from ....layers import Experts, Linear
 from ...reference import route
+from .linear import FLOAT32_TILE, parts_with_outputs, tile_product
 from .rowwise import activate
+from .weights import stored_weights
 
 _SCAN = 1024
 _TILE = {"BLOCK_M": 32, "BLOCK_N": 64, "BLOCK_K": 64}  # M counts slots, N columns and K inputs.
@@ -21,15 +23,16 @@ def mix_experts(x: Tensor, layer: Experts, shared: Tensor | None) -> Tensor:
     members = x.new_empty(len(layer.up), len(x), dtype=torch.int32)  # It lists each expert's slots.
     counts = members.new_empty(len(members))
     _group[len(members),](members, counts, chosen, len(x), layer.router.chosen, _SCAN)
+    tile = FLOAT32_TILE if x.dtype == torch.float32 else _TILE
 
     def multiply(x: Tensor, first: Linear, slots_per_row: int) -> Tensor:
-        """Returns [slots, columns]. The other experts' matrices follow the first in memory."""
-        assert isinstance(first, Matrix)
+        """Returns [slots, columns]. The other experts' matrices and orders follow the first's in memory."""
         out = x.new_empty(chosen.numel(), first.columns)
-        grid = triton.cdiv(first.columns, _TILE["BLOCK_N"]), len(members)
-        sizes = len(chosen), slots_per_row, first.columns, first.depth
-        values, scales = first.tensors["values"], first.tensors.get("scales")
-        _multiply[grid](out, x, values, scales, members, counts, *sizes, **_TILE, num_stages=2)
+        for part, share in parts_with_outputs(first, out):
+            grid = triton.cdiv(part.columns, tile["BLOCK_N"]), len(members)
+            matrices = stored_weights(part), part.order
+            sizes = len(chosen), slots_per_row, part.columns, first.columns
+            _multiply[grid](share, x, *matrices, members, counts, *sizes, **tile, num_stages=2)
         return out
 
     inner = activate(multiply(x, layer.up[0], layer.router.chosen), layer.up[0])
@@ -60,33 +63,29 @@ def _group(
 def _multiply(
     out: tl.tensor,
     x: tl.tensor,
-    matrices: tl.tensor,
-    scales: tl.tensor,
+    weights: tl.tuple,
+    order: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
     tokens: tl.tensor,
     SLOTS_PER_ROW: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
     """A program takes some columns of one expert, for all that expert's slots."""
     expert = tl.program_id(1)
-    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    matrix = matrices + (expert.to(tl.int64) * COLUMNS + columns) * DEPTH
+    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    existing = expert.to(tl.int64) * COLUMNS + tl.minimum(columns, COLUMNS - 1)
+    if order is not None:
+        order += expert * weights.DEPTH
     count = tl.load(counts + expert)
     for first in range(0, count, BLOCK_M):
         member = first + tl.arange(0, BLOCK_M)[:, None]
         live = member < count
         slot = tl.load(members + expert * tokens + member, live, 0).to(tl.int64)
-        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for start in range(0, DEPTH, BLOCK_K):
-            k = start + tl.arange(0, BLOCK_K)
-            rows = tl.load(x + slot // SLOTS_PER_ROW * DEPTH + k[None, :], live & (k[None, :] < DEPTH), 0.0)
-            weights = tl.load(matrix + k[:, None], (columns < COLUMNS) & (k[:, None] < DEPTH), 0)
-            total = tl.dot(rows, weights.to(rows.dtype), total, input_precision="ieee")
-        if scales is not None:
-            total *= tl.load(scales + expert * COLUMNS + columns, columns < COLUMNS, 0.0)
-        tl.store(out + slot * COLUMNS + columns, total, live & (columns < COLUMNS))
+        rows = x + slot // SLOTS_PER_ROW * weights.DEPTH
+        total = tile_product(rows, live, order, weights, existing, BLOCK_K)
+        tl.store(out + slot * OUT_STRIDE + columns[None, :], total, live & (columns[None, :] < COLUMNS))

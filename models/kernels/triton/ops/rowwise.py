@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ....layers import Linear, Matrix, Norm
 from ....step.batch import SUPPLIED, Batch
+from .weights import load_tile, scale_columns, stored_weights
 
 _TILE = 2048  # A program takes so many elements, unless a single row is wider.
 
@@ -27,10 +28,6 @@ def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, flo
     return (None, None, 0.0) if norm is None else (norm.weight, norm.bias, float(norm.epsilon))
 
 
-def _table_arguments(table: Matrix | None) -> tuple[Tensor | None, Tensor | None]:
-    return (None, None) if table is None else (table.tensors["values"], table.tensors.get("scales"))
-
-
 def embed(batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float = 1.0) -> Tensor:
     rows = len(batch.token_ids)
     out = batch.token_ids.new_empty(rows, tokens.depth, dtype=torch.float32)
@@ -38,8 +35,8 @@ def embed(batch: Batch, tokens: Matrix, positions: Matrix | None, scale: float =
     ids = batch.token_ids, batch.positions, batch.previous, batch.previous.stride(0)
     # An empty tensor has no address, and no token reads it.
     vectors = batch.vectors.view(torch.float32) if len(batch.vectors) else out
-    tables = *_table_arguments(tokens), float(scale), *_table_arguments(positions)
-    _embed[grid](out, *tables, vectors, SUPPLIED, *ids, rows, **options)
+    tables = stored_weights(tokens), float(scale), None if positions is None else stored_weights(positions)
+    _embed[grid](out, *tables, positions is not None, vectors, SUPPLIED, *ids, rows, **options)
     return out
 
 
@@ -75,14 +72,19 @@ def normalised(
     return x
 
 
+@triton.jit
+def _look_up(table: tl.tuple, ids: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
+    """Takes [rows, 1], and returns [rows, PADDED] in float32."""
+    return scale_columns(load_tile(table, ids.to(tl.int64), 0, PADDED).to(tl.float32), table, ids)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _embed(
     out: tl.tensor,
-    token_table: tl.tensor,
-    token_scales: tl.tensor,
+    token_table: tl.tuple,
     scale: tl.tensor,
-    position_table: tl.tensor,
-    position_scales: tl.tensor,
+    position_table: tl.tuple,
+    LEARNED_POSITIONS: tl.constexpr,  # Triton cannot compare a tuple with None.
     vectors: tl.tensor,
     SUPPLIED: tl.constexpr,
     token_ids: tl.tensor,
@@ -100,17 +102,11 @@ def _embed(
     token = tl.load(token_ids + row, row < rows, 0)
     token = tl.where(token < 0, tl.load(previous + (-1 - token) * SAMPLE_WORDS, token < 0, 0), token)
     supplied = token >= SUPPLIED
+    x = _look_up(token_table, tl.where(supplied, 0, token), PADDED) * scale
     offsets = (token % SUPPLIED).to(tl.int64) * WIDTH + columns
-    x = tl.load(token_table + offsets, inside & (token < SUPPLIED)).to(tl.float32) * scale
-    if token_scales is not None:
-        x *= tl.load(token_scales + token, token < SUPPLIED, 0.0)
     x = tl.where(supplied, tl.load(vectors + offsets, inside & supplied), x)
-    if position_table is not None:
-        position = tl.load(positions + row, row < rows, 0).to(tl.int64)
-        learned = tl.load(position_table + position * WIDTH + columns, inside).to(tl.float32)
-        if position_scales is not None:
-            learned *= tl.load(position_scales + position)
-        x += learned
+    if LEARNED_POSITIONS:
+        x += _look_up(position_table, tl.load(positions + row, row < rows, 0), PADDED)
     tl.store(out + row * WIDTH + columns, x, inside)
 
 
