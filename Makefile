@@ -29,6 +29,7 @@ test-gpu: dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} sees no CUDA device")'
 	$(BIN)/pytest tests/gpu tests/models/kernels
 	cd tests && $(BIN)/python -m gpu.benchmark $(BENCHMARK)
+	cd tests && $(BIN)/python -m gpu.formats
 
 # The Arm levels have to print what x86 does. `make test` holds the x86 levels to one another.
 test-arm: install
