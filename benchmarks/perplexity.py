@@ -1,34 +1,70 @@
-"""Perplexity with int8 weights against bfloat16, on the prose in some text files.
+"""Compares the perplexity of checkpoints and settings on the prose in some text files.
 
-python benchmarks/perplexity.py MODEL FILE...
+python benchmarks/perplexity.py MODEL FILE... [--against VARIANT]...
+
+A variant is another checkpoint, engine settings, or both, between commas. The default is quantize=int8.
+
+    --against quantize=int4 --against model.Q4_0.gguf --against model.Q4_0.gguf,cache_dtype=int8
 """
 
+import argparse
 import asyncio
+import json
 import math
-import sys
+from contextlib import suppress
 from pathlib import Path
+from statistics import fmean, stdev
 
 from headrace.pipeline import Engine
 
 PIECE = 3000  # Characters that are scored together.
 
 
-async def perplexity(model, pieces, **settings):
+async def score(model, pieces, **settings):
+    """Returns the log probability of every token but each piece's first."""
     async with Engine.open(model, **settings) as engine:
         results = await asyncio.gather(
             *(engine.generate(piece, max_new_tokens=0, prompt_logprobs=True) for piece in pieces)
         )
-    scores = [score for result in results for score in result.prompt_logprobs[1:]]
-    return math.exp(-sum(scores) / len(scores)), len(scores)
+    return [logprob for result in results for logprob in result.prompt_logprobs[1:]]
 
 
-def main(model, *files):
-    texts = [" ".join(Path(file).read_text().split()) for file in files]
+def parse_variant(variant, model):
+    settings = {}
+    for part in variant.split(","):
+        name, equals, value = part.partition("=")
+        if equals and name.isidentifier():
+            settings[name] = value
+            with suppress(ValueError):  # Numbers and truth values are written as in JSON.
+                settings[name] = json.loads(value)
+        else:
+            model = part
+    return model, settings
+
+
+def describe_change(plain, other):
+    if len(other) != len(plain):
+        return f"over {len(other):,} tokens of another tokenizer, so it cannot be compared"
+    losses = [before - after for before, after in zip(plain, other, strict=True)]
+    change, error = math.expm1(fmean(losses)), stdev(losses) / math.sqrt(len(losses))
+    return f"({change:+.2%} ± {error:.2%}), mean log-probability error {fmean(map(abs, losses)):.4f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--against", action="append", metavar="VARIANT")
+    arguments = parser.parse_args()
+    texts = [" ".join(file.read_text().split()) for file in arguments.files]
     pieces = [text[start : start + PIECE] for text in texts for start in range(0, len(text), PIECE)]
-    plain, tokens = asyncio.run(perplexity(model, pieces))
-    int8, _ = asyncio.run(perplexity(model, pieces, quantize="int8"))
-    print(f"{tokens:,} tokens: bfloat16 {plain:.3f}, int8 {int8:.3f} ({int8 / plain - 1:+.2%})")
+    plain = asyncio.run(score(arguments.model, pieces))
+    print(f"{arguments.model}: {math.exp(-fmean(plain)):.3f} over {len(plain):,} tokens", flush=True)
+    for variant in arguments.against or ["quantize=int8"]:
+        model, settings = parse_variant(variant, arguments.model)
+        other = asyncio.run(score(model, pieces, **settings))
+        print(f"{variant}: {math.exp(-fmean(other)):.3f} {describe_change(plain, other)}", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

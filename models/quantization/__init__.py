@@ -3,9 +3,10 @@
 import torch
 
 from .formats import ChooseFormat, Unquantized
+from .int4 import int4_format
 from .int8 import Int8
 
-_QUANTIZED: dict[str, ChooseFormat] = {"int8": lambda name, depth: Int8()}
+_QUANTIZED: dict[str, ChooseFormat] = {"int8": lambda name, depth: Int8(), "int4": int4_format}
 
 
 def formats_for(quantize: str | None, dtype: torch.dtype) -> ChooseFormat:
