@@ -32,7 +32,9 @@ class Settings(Validated):
     dtype: DtypeName = Field(
         default="auto", description="The dtype of weights and cache. Auto follows the checkpoint."
     )
-    quantize: Literal["int8"] | None = Field(default=None, description="Store the weights in this format.")
+    quantize: Literal["int8", "int4"] | None = Field(
+        default=None, description="Store the weights in this format."
+    )
     kernels: KernelsName = Field(default="auto", description="Auto is Triton on CUDA and native on the CPU.")
     instruction_level: LevelName = Field(default="auto", description="The native kernels' instruction set.")
     fixed_point: StrictBool = Field(
@@ -115,7 +117,7 @@ class SettingsKeywords(TypedDict, total=False):
 
     device: str
     dtype: DtypeName
-    quantize: Literal["int8"] | None
+    quantize: Literal["int8", "int4"] | None
     kernels: KernelsName
     instruction_level: LevelName
     fixed_point: bool

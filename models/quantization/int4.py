@@ -7,7 +7,6 @@ sums, which have one order, and sums of integers that float32 holds exactly, whi
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -52,14 +51,15 @@ class FittedBlocks(Blocks):
     def encode(self, weight: Tensor) -> Encoded:
         encoded, weight = self.empty(len(weight), weight.shape[1], weight.device), weight.detach().cpu()
         rows = max(1, min(len(weight), _CHUNK // weight.shape[1]))
+        chunks = [slice(start, start + rows) for start in range(0, len(weight), rows)]
         # Wider codes leave the exact sums no room for importance.
         importance = _importance(weight) if self.bits == 4 else np.ones(weight.shape[1], np.float32)
         by_block = np.tile(importance.reshape(-1, BLOCK).T.copy(), rows)
         with ThreadPoolExecutor(_THREADS, thread_name_prefix="headrace-quantize") as pool:
-            chunks = pool.map(self._encode_rows, weight.split(rows), repeat(by_block))
-            for start, chunk in zip(range(0, len(weight), rows), chunks, strict=True):
-                for name, part in chunk.items():
-                    encoded[name][start : start + rows] = torch.from_numpy(part)
+            results = pool.map(lambda chunk: self._encode_rows(weight[chunk], by_block), chunks)
+            for chunk, parts in zip(chunks, results, strict=True):
+                for name, part in parts.items():
+                    encoded[name][chunk] = torch.from_numpy(part)
         return encoded
 
     def _encode_rows(self, weight: Tensor, importance: Floats) -> dict[str, NDArray[Any]]:
@@ -108,9 +108,10 @@ def _importance(weight: Tensor) -> Floats:
     sizes /= sizes.cumsum(1)[:, -1:]
     totals = sizes.cumsum(0)[-1] + _TINY
     usual = np.sort(totals)[len(totals) // 2]
-    ratios = np.maximum(totals / usual, usual / totals).clip(max=_MAX_IMPORTANCE)
+    ratios: Floats = np.maximum(totals / usual, usual / totals).clip(max=_MAX_IMPORTANCE)
     cubes = ratios * ratios * ratios  # Of the powers from 2 to 8, the sixth lost least on SmolLM2-135M.
-    return np.rint(cubes * cubes).clip(max=_MAX_IMPORTANCE)
+    importance: Floats = np.rint(cubes * cubes).clip(max=_MAX_IMPORTANCE)
+    return importance
 
 
 def _fit(blocks: Floats, importance: Floats, top: int) -> tuple[Floats, Floats]:

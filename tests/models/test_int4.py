@@ -62,7 +62,9 @@ def test_small_weights_on_loud_inputs_are_kept_closely():
     loudness = torch.ones(512)
     loudness[5::50] = 10
     weight = noise(300, 512) / loudness
-    ours, theirs = (((each - weight) * loudness).square().sum() for each in (rounded(weight), as_q4_0(weight)))
+    ours, theirs = (
+        ((each - weight) * loudness).square().sum() for each in (rounded(weight), as_q4_0(weight))
+    )
     assert ours < theirs / 2
 
 
