@@ -33,8 +33,7 @@ def pack_quads(quads: NDArray[Any], bits: int) -> NDArray[np.uint32]:
     planes = []
     done = 0
     for width in PLANES[bits]:
-        own = np.right_shift(quads, done, order="C")
-        own &= 0x01010101 * ((1 << width) - 1)
+        own = np.bitwise_and(quads >> done if done else quads, 0x01010101 * ((1 << width) - 1), order="C")
         # A plane of n bits has n words.
         plane = own[..., :width, :]
         for shift in range(width, 8, width):

@@ -21,6 +21,7 @@ from .repack import REPACKINGS
 from .tensors import GgufTensors, checked_entries
 from .tokenizer import build_tokenizer, end_token_ids
 
+_TOKENS = "tokenizer.ggml.tokens"
 # These keys of `general.sampling` have counterparts in generation_config.json.
 _SAMPLING = {
     "temp": "temperature",
@@ -29,7 +30,11 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-_FILE_TYPES = {each.value: each.name.removeprefix("MOSTLY_") for each in LlamaFileType if "Q" in each.name}
+_FILE_TYPES = {
+    each.value: each.name.removeprefix("MOSTLY_")
+    for each in LlamaFileType
+    if "Q" in each.name or "FP4" in each.name
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,7 +51,7 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def has_tokenizer(self) -> bool:
-        return "tokenizer.ggml.tokens" in self.header.metadata
+        return _TOKENS in self.header.metadata
 
     def read_tokenizer(self) -> Any:
         with reading(f"the tokenizer in {self.header.path}"):
@@ -58,10 +63,6 @@ def open_gguf(path: Path) -> GgufCheckpoint:
     header = read_model(path)
     config, metadata = build_config(header), header.metadata
     entries = checked_entries(header, config)
-    with reading(f"the tokenizer in {header.path}"):
-        if (tokens := len(metadata.get("tokenizer.ggml.tokens", ()))) > config.vocab_size:
-            raise LoadError(f"{header.path} has {tokens:,} tokens, but embeddings for {config.vocab_size:,}")
-        eos_token_ids = end_token_ids(metadata)
     quantized = [info for _, info in entries if info.type in REPACKINGS]
     _warn_of_widening(header.path, [info for info in quantized if REPACKINGS[info.type].widens])
     sampling = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
@@ -71,11 +72,22 @@ def open_gguf(path: Path) -> GgufCheckpoint:
         config=config,
         composite=None,
         generation={name: value for name, value in sampling.items() if value is not None},
-        eos_token_ids=eos_token_ids,
+        eos_token_ids=_end_tokens(header, config.vocab_size),
         quantization=_type_name(header, quantized) if quantized else None,
         header=header,
         entries=entries,
     )
+
+
+def _end_tokens(header: Header, vocab_size: int) -> frozenset[int]:
+    if _TOKENS not in header.metadata:
+        given = header.metadata.get("tokenizer.ggml.eos_token_id")
+        return frozenset([given] if isinstance(given, int) else [])
+    with reading(f"the tokenizer in {header.path}"):
+        ids = end_token_ids(header.metadata)
+    if (tokens := len(header.metadata[_TOKENS])) > vocab_size:
+        raise LoadError(f"{header.path} has {tokens:,} tokens, but embeddings for {vocab_size:,}")
+    return ids
 
 
 def _type_name(header: Header, quantized: Sequence[TensorInfo]) -> str:

@@ -125,7 +125,7 @@ class _Reader(GGUFReader):
     def _get_field_parts(
         self, orig_offs: int, raw_type: int
     ) -> tuple[int, list[NDArray[Any]], list[int], list[GGUFValueType]]:
-        kind = GGUFValueType(raw_type)
+        kind = GGUFValueType(int(raw_type))
         if kind == GGUFValueType.ARRAY:
             value, end = self._array(orig_offs)
             self._values.append(value)

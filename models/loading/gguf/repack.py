@@ -7,6 +7,7 @@ meanwhile, so that each operation runs over long, contiguous rows.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ Arrays = dict[
 
 _EACH_BYTE = 0x01010101
 _SUPERBLOCK = 256
+_Q4_K_FIRST_HALVES = np.frombuffer(bytes(16) + (b"\x0f" * 16 + bytes(16)) * 4, np.uint64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +39,7 @@ class Repacking:
 
 def _split(blocks: Bytes, *sizes: int) -> list[Bytes]:
     """Cuts fields of these sizes from the blocks. What is left is the last field."""
-    return np.split(blocks, np.cumsum(sizes), axis=1)
+    return [blocks[:, start:end] for start, end in pairwise((0, *accumulate(sizes), None))]
 
 
 def _halves(field: Bytes) -> NDArray[np.float16]:
@@ -110,8 +112,22 @@ def _k_factors(field: Bytes) -> Arrays:
 
 
 def _q4_k(blocks: Bytes) -> Arrays:
-    factors, codes = _split(blocks, 16)
-    return _k_factors(factors) | {"values": _packed(_bit_fields(codes, 4), 4)}
+    """Most bytes of most files are of this type, so its codes take a short cut.
+
+    A run of 32 bytes holds one block in its low nibbles, and the next in its high ones. They come apart when
+    the high nibbles of its first half change places with the low nibbles of its second.
+    """
+    swapped = blocks.copy()
+    words = swapped.view(np.uint64).ravel()
+    first, second = words[:-2], words[2:]
+    difference = first >> 4
+    difference ^= second
+    difference &= np.tile(_Q4_K_FIRST_HALVES, len(blocks))[:-2]
+    second ^= difference
+    difference <<= 4
+    first ^= difference
+    factors, codes = _split(swapped, 16)
+    return _k_factors(factors) | {"values": codes}
 
 
 def _q5_k(blocks: Bytes) -> Arrays:

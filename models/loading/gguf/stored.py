@@ -28,7 +28,7 @@ FLOAT_TYPES = {
     Type.F64: torch.float64,
 }
 _KEPT_BYTES = 16 << 20
-_PIECE_WEIGHTS = 1 << 18  # So many are repacked at a time, which keeps them in the processor's cache.
+_PIECE_WEIGHTS = 1 << 19  # So many are repacked at a time, which keeps them in the processor's cache.
 
 
 class MappedFile:

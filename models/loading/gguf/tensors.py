@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...errors import LoadError
@@ -13,13 +14,14 @@ from .rope import FACTORS
 from .stored import FLOAT_TYPES, MappedFile, StoredTensor
 
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+_QKV = re.compile(r"(blk\.\d+\.attn_)([qkv])(\.weight|\.bias)")
 
 
 def checked_entries(header: Header, config: Any) -> list[tuple[Entry, TensorInfo]]:
     """Raises unless the file has just the tensors that its metadata implies, so it cannot claim more."""
     found = []
     for entry in entries(config):
-        if not (info := header.tensors.get(entry.stored)):
+        if not (info := header.tensors.get(entry.stored) or _from_fused(header, config, entry)):
             raise LoadError(f"{header.path} has no tensor {entry.stored!r}, which its metadata calls for")
         if info.shape != entry.shape:
             problem = f"tensor {info.name!r} in {info.path} is {info.shape}"
@@ -32,6 +34,17 @@ def checked_entries(header: Header, config: Any) -> list[tuple[Entry, TensorInfo
         if not _is_for_prediction(name, header, config):
             raise LoadError(f"{header.path} has tensor {name!r}, for which {config.model_type} has no place")
     return found
+
+
+def _from_fused(header: Header, config: Any, entry: Entry) -> TensorInfo | None:
+    """The converter can join the queries, the keys and the values. This cuts one of them out."""
+    match = _QKV.fullmatch(entry.stored)
+    if not match or not (fused := header.tensors.get(f"{match[1]}qkv{match[3]}")):
+        return None
+    keys, rows = config.num_key_value_heads * config.head_dim, fused.shape[0]
+    edges, part = (0, rows - 2 * keys, rows - keys, rows), "qkv".index(match[2])
+    shape = edges[part + 1] - edges[part], *fused.shape[1:]
+    return replace(fused, shape=shape, start=fused.start + fused.nbytes * edges[part] // rows)
 
 
 def _is_for_prediction(name: str, header: Header, config: Any) -> bool:
