@@ -222,7 +222,7 @@ def _described(config, predicts):
     if config.model_type == "qwen3_5_text":
         keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         keys["full_attention_interval"] = config.layer_types.index("full_attention") + 1
-        keys["rope.dimension_sections"] = [11, 11, 10, 0]
+        keys["rope.dimension_sections"] = [1, 1, 0, 0]  # They share the pairs of dimensions among three axes.
     return keys
 
 
