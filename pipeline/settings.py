@@ -13,6 +13,7 @@ from ..models.step.limits import BLOCK_TOKENS
 from ..stages.requests.validated import Integer, Validated
 
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+CacheDtypeName = Literal["auto", "int8"]
 KernelsName = Literal["auto", "native", "triton", "reference"]
 LevelName = Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon", "portable"]
 Defaults = Literal["checkpoint", "neutral"]
@@ -30,7 +31,10 @@ class Settings(Validated):
         default="auto", description="Where to run: auto, cpu, cuda or cuda:N. Auto prefers CUDA."
     )
     dtype: DtypeName = Field(
-        default="auto", description="The dtype of weights and cache. Auto follows the checkpoint."
+        default="auto", description="The dtype that the model computes in. Auto follows the checkpoint."
+    )
+    cache_dtype: CacheDtypeName = Field(
+        default="auto", description="The dtype of the cached keys and values. Auto follows dtype."
     )
     quantize: Literal["int8", "int4"] | None = Field(
         default=None, description="Store the weights in this format."
@@ -117,6 +121,7 @@ class SettingsKeywords(TypedDict, total=False):
 
     device: str
     dtype: DtypeName
+    cache_dtype: CacheDtypeName
     quantize: Literal["int8", "int4"] | None
     kernels: KernelsName
     instruction_level: LevelName

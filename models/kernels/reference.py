@@ -15,12 +15,17 @@ from ..shapes import AttentionHeads
 from ..step.batch import SUPPLIED, Batch
 from ..step.limits import BLOCK_TOKENS, StepLimits
 from ..step.records import DRAW, SAMPLE
+from . import int8_cache
 from .interface import Forward
 
 
 def block_layout(heads: AttentionHeads, itemsize: int) -> NDArray[np.int64]:
-    offsets = np.arange(BLOCK_TOKENS * 2 * heads.keys * heads.size)
-    return offsets.reshape(BLOCK_TOKENS, 2, heads.keys, heads.size).transpose(1, 2, 0, 3)
+    shape = _block_shape(heads, itemsize)
+    return np.arange(math.prod(shape)).reshape(shape).transpose(1, 2, 0, 3)
+
+
+def _block_shape(heads: AttentionHeads, itemsize: int) -> tuple[int, ...]:
+    return BLOCK_TOKENS, 2, heads.keys, heads.size + (int8_cache.UNIT_BYTES if itemsize == 1 else 0)
 
 
 class ReferenceKernels:
@@ -47,7 +52,7 @@ class ReferenceKernels:
             tensor.copy_(weight[name])
 
     def new_cache(self, layers: int, blocks: int, heads: AttentionHeads) -> Tensor:
-        shape = (layers, blocks, BLOCK_TOKENS, 2, heads.keys, heads.size)
+        shape = (layers, blocks, *_block_shape(heads, self.cache_dtype.itemsize))
         if self.device.type != "cpu":
             return torch.zeros(shape, dtype=self.cache_dtype, device=self.device)
         # numpy's zeros take memory only once they are written.
@@ -109,18 +114,21 @@ class ReferenceKernels:
         q, k, v = torch.split(by_head, [heads.queries, heads.keys, heads.keys], 1)
         q = _rotate(_norm(q, layer.query_norm), layer.rotary, batch.positions)
         k = _rotate(_norm(k, layer.key_norm), layer.rotary, batch.positions)
+        if int8 := cache.dtype == torch.int8:
+            q, k = int8_cache.hadamard(q) / int8_cache.hadamard_order(heads.size), int8_cache.hadamard(k)
 
         def slots(tables: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
             return batch.blocks[tables + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
 
-        tables = batch.tables[layer.group]
-        cache[slots(tables, batch.positions)] = torch.stack([k, v], 1).to(cache.dtype)
+        tables, new = batch.tables[layer.group], torch.stack([k, v], 1)
+        cache[slots(tables, batch.positions)] = int8_cache.encode(new) if int8 else new.to(cache.dtype)
         rows = []
         for start, end in pairwise(batch.row_starts.tolist()):
             own = batch.positions[start:end, None]  # [queries, 1]
             window = min(layer.window or 1 << 30, 1 << 30)
             seen = torch.arange(max(0, int(own[0]) + 1 - window), int(own[-1]) + 1, device=self.device)
-            keys, values = cache[slots(tables[start], seen)].float().permute(1, 2, 0, 3)
+            stored = cache[slots(tables[start], seen)]
+            keys, values = (int8_cache.decode(stored) if int8 else stored.float()).permute(1, 2, 0, 3)
             visible = (seen <= own) & (seen > own - window)
             mixed = functional.scaled_dot_product_attention(
                 q[start:end].transpose(0, 1), keys, values, visible, scale=layer.scale, enable_gqa=True

@@ -38,7 +38,7 @@ class Costs:
             body=sum(map(_size, body)),
             head=_size(model.head),
             weight_bytes=sum(map(_bytes, [*body, model.head])),
-            cache_size=kernels.cache_dtype.itemsize,
+            cache_size=1 if info.cache_dtype == "int8" else kernels.cache_dtype.itemsize,
             layers=Counter(layer.spec for layer in model.layers),
         )
 

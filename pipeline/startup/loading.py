@@ -75,7 +75,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             load_model = partial(_load_model, checkpoint, placement, settings, weights_progress)
             decoder, limits = await device.compute(load_model).wait()
             kernels = decoder.kernels
-            encoder = await device.compute(partial(_load_encoder, checkpoint, kernels)).wait()
+            encoder = await device.compute(partial(_load_encoder, checkpoint, kernels, settings)).wait()
             progress("warm-up", 0.0)
             speculation = await load_speculation(settings, device, checkpoint, decoder, limits)
             groups = await cache_groups(settings, device, decoder, limits)
@@ -96,6 +96,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
             architecture=checkpoint.whole_config.model_type,
             device=str(device.torch_device),
             dtype=str(kernels.dtype).removeprefix("torch."),
+            cache_dtype=str(kernels.cache_dtype).removeprefix("torch."),
             quantize=settings.quantize or checkpoint.quantization,
             kernels=kernels.name,
             instruction_level=kernels.level,
@@ -138,19 +139,19 @@ def _load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
     return Tokenizer(checkpoint, takes_images) if checkpoint.has_tokenizer else None
 
 
-def _load_encoder(checkpoint: Checkpoint, kernels: Kernels) -> ImageEncoder | None:
+def _load_encoder(checkpoint: Checkpoint, kernels: Kernels, settings: Settings) -> ImageEncoder | None:
     if (model_type := checkpoint.whole_config.model_type) not in ENCODERS:
         return None
     if not find_spec("PIL"):
         raise LoadError(f"{model_type} models read images, which needs pillow. Install headrace[vision].")
-    dtype = kernels.dtype if kernels.device.type == "cuda" or _has_fast_bfloat16(kernels) else torch.float32
-    return ENCODERS[model_type](checkpoint, kernels.device, dtype)
+    may_round = kernels.device.type == "cuda" or (settings.fixed_point and _has_fast_bfloat16(kernels))
+    return ENCODERS[model_type](checkpoint, kernels.device, kernels.dtype if may_round else torch.float32)
 
 
 def _has_fast_bfloat16(kernels: Kernels) -> bool:
     """Torch's bfloat16 beats its float32 on AMD's instructions for it. Only AMD's processors have SSE4a."""
-    if kernels.level != "avx512_vnni" or kernels.cache_dtype == torch.float32:
-        return False  # The settings ask for fewer instructions, or for no rounding.
+    if kernels.level != "avx512_vnni":
+        return False  # The settings ask for fewer instructions.
     features = torch.cpu.get_capabilities()
     return all(features.get(name) for name in ("avx512_bf16", "sse4a"))
 

@@ -32,6 +32,7 @@ def place(settings: Settings, saved_dtype: torch.dtype | None) -> Placement:
     """Blocks while it opens the device, which the caller has to close."""
     where = _choose_device(settings)
     dtype = _choose_dtype(settings, where, saved_dtype)
+    cache_dtype = torch.int8 if settings.cache_dtype == "int8" else None
     threads = settings.threads or usable_cores()
     name = settings.kernels
     if name == "auto" and where.type == "cuda":
@@ -47,12 +48,12 @@ def place(settings: Settings, saved_dtype: torch.dtype | None) -> Placement:
         dtype = torch.bfloat16 if settings.quantize else dtype
         # A float32 model has nothing in fixed point, so the setting must not change its fingerprint.
         fixed_point = settings.fixed_point and dtype != torch.float32
-        native = partial(NativeKernels, level, dtype, threads, fixed_point=fixed_point)
+        native = partial(NativeKernels, level, dtype, threads, cache_dtype, fixed_point=fixed_point)
         # Torch's threads spin as they wait, and would take the cores from the native kernels' own.
         return Placement(open_device(where, 1), native, threads)
     else:
         kernels = ReferenceKernels
-    return Placement(open_device(where, threads), partial(kernels, where, dtype), threads)
+    return Placement(open_device(where, threads), partial(kernels, where, dtype, cache_dtype), threads)
 
 
 def open_device(where: torch.device, torch_threads: int) -> Device:
@@ -107,7 +108,9 @@ def _choose_level(settings: Settings, where: torch.device) -> str | None:
     return None
 
 
-def _triton_kernels(where: torch.device) -> Callable[[torch.device, torch.dtype], Kernels]:
+def _triton_kernels(
+    where: torch.device,
+) -> Callable[[torch.device, torch.dtype, torch.dtype | None], Kernels]:
     remedy = "Set kernels to 'reference', or device to 'cpu'."
     if where.type == "cuda" and torch.cuda.get_device_capability(where) < (8, 0):
         found = ".".join(map(str, torch.cuda.get_device_capability(where)))

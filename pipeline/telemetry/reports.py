@@ -21,6 +21,7 @@ class EngineInfo:
     kv_cache_tokens: int
     has_tokenizer: bool
     has_chat_template: bool
+    cache_dtype: str = "auto"  # That of the keys and values. An engine gives what `auto` came to.
     # Engines with the same one give a request the same bits. It follows `update_weights`. `==` ignores it.
     system_fingerprint: str | None = field(default=None, compare=False)
 

@@ -216,7 +216,7 @@ void attention_case(Pool& pool, const std::string& format, Heads heads, int wind
   const std::vector<Row> steps[] = {
       {{0, 0, 141}}, {{0, 141, 150}, {kTable, 128, 37}}, {{0, 291, 1}, {kTable, 165, 1}}, {{0, 292, 1}}};
 
-  std::vector<W> memory(blocks.size() * heads.keys * 2 * kBlockTokens * (heads.padded() + 1));
+  std::vector<W> memory(blocks.size() * heads.keys * 2 * kBlockTokens * (heads.padded() + 2));
   const LayerCache<W> cache{memory.data(), heads};
   const int half = heads.size / 2 - 1;
   const Floats weight = noise(heads.size, 4), table = noise(kTable * kBlockTokens * 2 * half);
@@ -334,6 +334,7 @@ int main() {
   rowwise_cases();
   attention_cases<float>(pool, "float32");
   attention_cases<Int16>(pool, "fixed-point");
+  attention_cases<Int8>(pool, "int8");
   delta_rule_cases(pool);
   expert_cases(pool);
   sampling_cases();

@@ -18,6 +18,7 @@ FORMATS = {
     "int8": {"dtype": "bfloat16", "quantize": "int8"},
     "bfloat16 without fixed point": {"dtype": "bfloat16", "fixed_point": False},
     "int8 without fixed point": {"dtype": "bfloat16", "quantize": "int8", "fixed_point": False},
+    "int8 cache": {"dtype": "bfloat16", "cache_dtype": "int8"},
 }
 REQUESTS = {
     "greedy": {"temperature": 0, "prompt_logprobs": True},

@@ -140,7 +140,7 @@ class NativeKernels:
         window = min(layer.window or _NO_WINDOW, _NO_WINDOW)
         addresses = address(cache, self.cache_dtype), address(qkv), address(out)
         options = layer.scale, window, layer.group, layer.last
-        op = self._native.attention(cache.itemsize == 2, heads, rotation, *options, *addresses)
+        op = self._native.attention(cache.itemsize, heads, rotation, *options, *addresses)
         self._launch(op, batch)
         return out
 

@@ -5,7 +5,12 @@ from numpy.typing import NDArray
 
 from ...shapes import AttentionHeads
 from ...step.limits import BLOCK_TOKENS
+from ..int8_cache import UNIT_BYTES
 
 
 def block_layout(heads: AttentionHeads, itemsize: int) -> NDArray[np.int64]:
-    return np.arange(2 * heads.keys * BLOCK_TOKENS * heads.size).reshape(2, heads.keys, BLOCK_TOKENS, -1)
+    """In an int8 cache, the units of a head's vectors follow the last of them."""
+    width = heads.size + (UNIT_BYTES if itemsize == 1 else 0)
+    offsets = np.arange(2 * heads.keys * BLOCK_TOKENS * width).reshape(2, heads.keys, -1)
+    parts = np.split(offsets, [BLOCK_TOKENS * heads.size], 2)
+    return np.concatenate([part.reshape(2, heads.keys, BLOCK_TOKENS, -1) for part in parts], 3)

@@ -1,14 +1,19 @@
 """Rotation, the paged cache and attention."""
 
 import random
+import re
 from functools import cache
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from headrace.models.cache.groups import AttentionSpec
 from headrace.models.cache.memory import block_bytes
-from headrace.models.kernels.layouts import BlockFormat
+from headrace.models.kernels import int8_cache
+from headrace.models.kernels.layouts import BLOCK_LAYOUTS, BlockFormat
+from headrace.models.kernels.native import layout as native_layout
 from headrace.models.layers import Attention
 from headrace.models.shapes import AttentionHeads
 from headrace.models.step.limits import BLOCK_TOKENS, blocks_for
@@ -198,13 +203,112 @@ def test_the_cache_has_a_dtype_of_its_own(kernel_set, narrow):
 
 @pytest.mark.parametrize("window", [None, 150])
 @pytest.mark.parametrize("threads", [1, 2, 5])
-def test_a_token_has_the_same_bits_chunked_and_in_a_crowd(invariant_set, dtype, window, threads):
+@pytest.mark.parametrize("cache_dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
+def test_a_token_has_the_same_bits_chunked_and_in_a_crowd(invariant_set, cache_dtype, window, threads):
     own, other = SCATTERED[:30], SCATTERED[30:60]
-    whole = Layer(invariant_set.bench(dtype, 1), window=window).step(row(0, 400, own))
-    layer = Layer(invariant_set.bench(dtype, threads), window=window)
+    whole = Layer(invariant_set.bench(torch.float32, 1, cache_dtype), window=window).step(row(0, 400, own))
+    layer = Layer(invariant_set.bench(torch.float32, threads, cache_dtype), window=window)
     for start, end in [(0, 1), (1, 127), (127, 129), (129, 130), (130, 398)]:
         crowd = layer.step(row(start, end, other, 1), row(start, end, own))
         assert torch.equal(crowd[end - start :], whole[start:end])
     assert torch.equal(layer.step(row(398, 399, own)), whole[398:399])
     sibling = row(384, 390, own[:24] + SCATTERED[60:], 2)
     assert torch.equal(layer.step(sibling, row(399, 400, own))[-1], whole[399])
+
+
+def test_the_layout_has_the_native_kernels_limits():
+    headers = Path(__file__).parents[3].glob("models/kernels/native/csrc/*/*.hpp")
+    limits = dict(re.findall(r"constexpr float (\w+) = (\d+);", "".join(map(Path.read_text, headers))))
+    found = [int(limits[name]) for name in ("kLongest", "kHighest", "kHighestValue", "kHighestInt8")]
+    assert found == [native_layout._LONGEST, *native_layout._HIGHEST.flat, int8_cache.HIGHEST]
+
+
+def sylvester(order):
+    """The Hadamard matrix, written out."""
+    return np.array([[(-1) ** (i & j).bit_count() for j in range(order)] for i in range(order)])
+
+
+@pytest.mark.parametrize("kernel_set", [REFERENCE, *KERNEL_SETS], ids=str)
+class TestInt8Cache:
+    @pytest.fixture
+    def bench(self, kernel_set):
+        return kernel_set.bench(kernel_set.dtypes[1], cache_dtype=torch.int8)
+
+    @staticmethod
+    def first_block(layer):
+        """Its bytes, and [keys and values, key head, token, dimension]."""
+        stored = layer.cache[1, :1].flatten(1).cpu().view(torch.uint8).numpy()
+        block_format = BlockFormat(layer.bench.kernels.name, layer.attention.heads, torch.int8)
+        return stored, block_format.decode(stored)[0]
+
+    @pytest.mark.parametrize(
+        ("queries", "keys", "size", "options"),
+        [(2, 2, 7, {"rotary": False}), (3, 1, 80, {"norms": True}), (2, 1, 128, {"window": 20})],
+    )
+    def test_attention_agrees_with_the_oracles(self, kernel_set, queries, keys, size, options):
+        def scenario(layer):
+            first = layer.step(row(0, 135, SCATTERED), row(0, 1, [0], 1))
+            forked = row(135, 136, [*SCATTERED[:8], 1])
+            return [first, layer.step(forked, row(1, 2, [0], 1), copies=[(SCATTERED[8], 1)])]
+
+        heads = AttentionHeads(queries=queries, keys=keys, size=size)
+        found, expected = (
+            torch.cat(scenario(Layer(each.bench(cache_dtype=torch.int8), heads, **options)))
+            for each in (kernel_set, REFERENCE)
+        )
+        # A number that lies between two counts may go either way, and a unit is two roundings to 16 bits.
+        assert_rows_close(found, expected, roundings=2)
+
+    def test_it_attends_to_what_it_holds(self, bench):
+        layer = Layer(bench, AttentionHeads(queries=1, keys=1, size=32), rotary=False)
+        tokens = row(0, BLOCK_TOKENS, [0])
+        found = layer.step(tokens)
+        keys, values = torch.from_numpy(self.first_block(layer)[1][:, 0])
+        keys = keys @ torch.from_numpy(sylvester(32)).float().inverse()
+        scores = layer.inputs[list(tokens.token_ids), :32] @ keys.T * layer.attention.scale
+        weights = scores.exp().tril()
+        assert_rows_close(found, weights / weights.sum(1, keepdim=True) @ values, roundings=4)
+
+    @pytest.mark.parametrize(("size", "order"), [(7, 1), (12, 4), (96, 32), (64, 64)])
+    def test_it_holds_values_and_transformed_keys_to_half_a_unit(self, bench, size, order):
+        layer = Layer(bench, AttentionHeads(queries=2, keys=2, size=size), rotary=False)
+        tokens = row(0, BLOCK_TOKENS, [0])
+        layer.step(tokens)
+        _, keys, values = (
+            layer.inputs[list(tokens.token_ids)].view(BLOCK_TOKENS, 3, 2, size).permute(1, 2, 0, 3).numpy()
+        )
+        exact = np.stack([keys @ np.kron(np.eye(size // order), sylvester(order)), values])
+        units = np.abs(exact).max(-1, keepdims=True) / 127 * (1 + 2**-8)
+        assert (np.abs(self.first_block(layer)[1] - exact) <= units / 2).all()
+
+    def test_an_outlier_among_the_keys_leaves_the_others_their_bits(self, bench):
+        """It adds the same to all of a query's scores, so the exact answer is as without it."""
+        heads, tokens = AttentionHeads(queries=1, keys=1, size=64), row(0, 64, SCATTERED)
+        layer, exact = Layer(bench, heads, rotary=False), Layer(REFERENCE.bench(), heads, rotary=False)
+        layer.inputs[:, 64], exact.inputs[:, 64] = 100, 0
+        expected = exact.step(tokens)
+        # Rounding the keys as they are would move the scores by 1.5 * 100 / 127 / sqrt(12), which is 0.34.
+        assert (layer.step(tokens).cpu() - expected).norm() < 0.34 / 5 * expected.norm()
+
+    def test_blocks_go_to_any_set_and_back_unchanged(self, bench):
+        layer = Layer(bench)
+        layer.step(row(0, BLOCK_TOKENS, [0]))
+        stored, vectors = self.first_block(layer)
+        for name in BLOCK_LAYOUTS:
+            theirs = BlockFormat(name, GROUPED, torch.int8)
+            back = theirs.decode(theirs.encode(vectors[None]))
+            assert np.array_equal(BlockFormat(bench.kernels.name, GROUPED, torch.int8).encode(back), stored)
+
+    @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+    def test_an_overflow_spoils_its_row_and_not_the_blocks_next_owner(self, bench, poison):
+        clean, reused = Layer(bench), Layer(bench)
+        reused.inputs[:, [72, 96]] = poison  # One number of a key, and one of a value.
+        assert not reused.step(row(0, 32, SCATTERED)).isfinite().all(1).any()
+        reused.inputs = clean.inputs
+        for tokens in (row(0, 21, SCATTERED), row(21, 22, SCATTERED)):
+            assert torch.equal(reused.step(tokens), clean.step(tokens))
+
+    def test_a_vector_takes_a_byte_a_number_and_two_for_its_unit(self, bench):
+        heads = AttentionHeads(queries=9, keys=3, size=64)
+        size = block_bytes(bench.kernels, AttentionSpec(heads), 1)
+        assert bench.kernels.new_cache(1, 1, heads).nbytes == size == BLOCK_TOKENS * 2 * 3 * (64 + 2)

@@ -108,8 +108,9 @@ STEPS = [
 ]
 
 
-def test_graphs_give_the_plain_forwards_outputs_and_cache():
-    bench = TRITON.bench()
+@pytest.mark.parametrize("cache_dtype", [torch.float32, torch.int8], ids=str)
+def test_graphs_give_the_plain_forwards_outputs_and_cache(cache_dtype):
+    bench = TRITON.bench(cache_dtype=cache_dtype)
     plain, graphed = Model(bench), Model(bench)
     if INTERPRETED:
         forward = graphs.DecodeGraphs(graphed, LIMITS, bench.kernels.device, FrozenLaunches)

@@ -134,8 +134,8 @@ Op delta_rule_op(DeltaRule rule, int group, Address cache, Address x, Address ou
   }};
 }
 
-Op attention_op(bool fixed_point, Heads heads, Rotation rotation, float scale, int window, int group,
-                bool last, Address cache, Address qkv, Address out) {
+Op attention_op(int itemsize, Heads heads, Rotation rotation, float scale, int window, int group, bool last,
+                Address cache, Address qkv, Address out) {
   const auto over = [=]<class W>(LayerCache<W> layer) {
     return Op{[=](Pool& pool, Step& step) {
       step.tables = step.groups[group].tables;
@@ -143,8 +143,9 @@ Op attention_op(bool fixed_point, Heads heads, Rotation rotation, float scale, i
       Attention<W>(pool, step, layer, scale, window, last && !step.reads_hidden).run(at(qkv), at(out));
     }};
   };
-  return fixed_point ? over(LayerCache<Int16>{at<Int16>(cache), heads})
-                     : over(LayerCache<float>{at(cache), heads});
+  if (itemsize == sizeof(Int8)) return over(LayerCache<Int8>{at<Int8>(cache), heads});
+  if (itemsize == sizeof(Int16)) return over(LayerCache<Int16>{at<Int16>(cache), heads});
+  return over(LayerCache<float>{at(cache), heads});
 }
 
 Op copy_blocks_op(Address cache, int group, int layers, size_t layer_bytes, size_t block_bytes) {

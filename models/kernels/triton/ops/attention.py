@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ....layers import Attention
 from ....step.batch import Batch
-from .paging import BLOCK_TOKENS, slots
+from .paging import slots, unit_from
 
 _NO_WINDOW = 1 << 30
 _MAX_SPLITS = 32
@@ -151,10 +151,15 @@ def _attend(
         seen = start + tl.arange(0, KEY_TILE)
         # Slots past the end may hold another sequence's NaN, which a zero weight would not cancel.
         written = (seen < end)[:, None] & (columns < SIZE)
-        keys = cache + slots(table, seen, seen < end, key_head, KEYS, SIZE)[:, None] + columns
-        k = tl.load(keys, written, 0.0)
-        v = tl.load(keys + KEYS * BLOCK_TOKENS * SIZE, written, 0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        keys, key_units = slots(cache, table, seen, seen < end, key_head, KEYS, SIZE)
+        values, value_units = slots(cache, table, seen, seen < end, KEYS + key_head, KEYS, SIZE)
+        k = tl.load(keys[:, None] + columns, written, 0.0)
+        v = tl.load(values[:, None] + columns, written, 0.0)
+        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * scale
+        if cache.dtype.element_ty == tl.int8:
+            scores *= unit_from(tl.load(key_units, seen < end, 0))[None, :]
+            # The weights cannot take the values' units: in float16, the small ones would vanish.
+            v = (v * unit_from(tl.load(value_units, seen < end, 0))[:, None]).to(q.dtype)
         visible = (seen[None, :] <= own) & (seen[None, :] > own - window)
         scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))

@@ -1,5 +1,6 @@
-"""The kernels that write to a layer's cache: [blocks, keys and values, key heads, BLOCK_TOKENS, size]."""
+"""The kernels that write to a layer's cache, whose blocks lie as layout.py says."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,9 +8,14 @@ from torch import Tensor
 from ....layers import Attention
 from ....step import limits
 from ....step.batch import Batch
+from ... import int8_cache
 from .rowwise import norm_arguments, normalised, row_tiles
 
 BLOCK_TOKENS = tl.constexpr(limits.BLOCK_TOKENS)
+_HIGHEST = tl.constexpr(int8_cache.HIGHEST)
+_LEAST_UNIT = tl.constexpr(int8_cache.LEAST_UNIT)
+_UNIT_BYTES = tl.constexpr(int8_cache.UNIT_BYTES)
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding this rounds a float32 to the nearest integer, ties to even.
 _COPY_TILE = 4096
 
 
@@ -21,9 +27,12 @@ def copy_blocks(cache: Tensor, batch: Batch, group: int) -> None:
 
 
 def rotate_and_store(qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch) -> Tensor:
-    """Norms and rotates queries and keys, and caches keys and values. The queries get the cache's dtype."""
-    heads = layer.heads
-    queries = cache.new_empty(len(qkv), heads.queries * heads.size)
+    """Norms and rotates queries and keys, and caches keys and values.
+
+    The queries get the cache's dtype, unless that is int8.
+    """
+    heads, dtype = layer.heads, qkv.dtype if cache.dtype == torch.int8 else cache.dtype
+    queries = qkv.new_empty(len(qkv), heads.queries * heads.size, dtype=dtype)
     grid, options = row_tiles(qkv.numel() // heads.size, heads.size)
     _rotate_and_store[grid](
         queries,
@@ -39,6 +48,7 @@ def rotate_and_store(qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch)
         heads.queries,
         heads.keys,
         heads.size if layer.rotary is None else layer.rotary.shape[1],
+        int8_cache.hadamard_order(heads.size).bit_length() - 1,
         **options,
     )
     return queries
@@ -46,16 +56,43 @@ def rotate_and_store(qkv: Tensor, layer: Attention, cache: Tensor, batch: Batch)
 
 @triton.jit
 def slots(
+    cache: tl.tensor,
     table: tl.tensor,
     position: tl.tensor,
     wanted: tl.tensor,
     head: tl.tensor,  # The value heads count on from the key heads.
     KEYS: tl.constexpr,
     SIZE: tl.constexpr,
-) -> tl.tensor:
-    """Returns where a head's vectors start in a layer's cache, in 64 bits, since that may pass 2**31."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns pointers to a head's vectors, and to the bits of their units if the cache is int8."""
+    WIDTH: tl.constexpr = SIZE + _UNIT_BYTES if cache.dtype.element_ty == tl.int8 else SIZE
+    # Offsets have 64 bits, since they may pass 2**31.
     block = tl.load(table + position // BLOCK_TOKENS, wanted, 0).to(tl.int64)
-    return ((block * (2 * KEYS) + head) * BLOCK_TOKENS + position % BLOCK_TOKENS) * SIZE
+    first, slot = cache + (block * (2 * KEYS) + head) * (BLOCK_TOKENS * WIDTH), position % BLOCK_TOKENS
+    return first + slot * SIZE, (first + BLOCK_TOKENS * SIZE).to(tl.pointer_type(tl.int16)) + slot
+
+
+@triton.jit
+def unit_from(bits: tl.tensor) -> tl.tensor:
+    """Widens a bfloat16 by its bits, which the interpreter gets right too."""
+    return (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _hadamard(x: tl.tensor, columns: tl.tensor, PASSES: tl.constexpr) -> tl.tensor:
+    for level in tl.static_range(PASSES):
+        partner = tl.gather(x, tl.broadcast_to(columns ^ (1 << level), x.shape), 1)
+        x = partner + tl.where((columns >> level) % 2 == 1, -x, x)
+    return x
+
+
+@triton.jit
+def _to_int8(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the counts of each row, and the bits of its unit. That is NaN if the row is not finite."""
+    sizes = tl.where(x == x, tl.abs(x), float("inf"))  # A maximum would pass over NaN.
+    least = tl.maximum(tl.max(sizes, 1, keep_dims=True) / _HIGHEST, _LEAST_UNIT)
+    bits = tl.where(least < float("inf"), (least.to(tl.int32, bitcast=True) + 0x8000) >> 16, 0x7FC0)
+    return (x / unit_from(bits) + _ROUNDER - _ROUNDER).to(tl.int8), bits.to(tl.int16)
 
 
 @triton.jit(do_not_specialize=["layer_blocks"])
@@ -91,6 +128,7 @@ def _rotate_and_store(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     ROTARY: tl.constexpr,
+    HADAMARD_PASSES: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -124,7 +162,14 @@ def _rotate_and_store(
         cos, sin = tl.load(angle, rotates, 1.0), tl.load(angle + HALF, rotates, 0.0)
         x = x * cos + tl.where(columns < HALF, -partner, partner) * sin
 
-    tl.store(queries + (token.to(tl.int64) * QUERIES + head) * WIDTH + columns, x, inside & is_query)
     table = blocks + tl.load(tables + token, live, 0)
-    slot = slots(table, position, live, head - QUERIES, KEYS, WIDTH)
-    tl.store(cache + slot + columns, tl.where(is_value, given, x), inside & (head >= QUERIES))
+    vectors, units = slots(cache, table, position, live, head - QUERIES, KEYS, WIDTH)
+    if cache.dtype.element_ty == tl.int8:
+        x = _hadamard(tl.where(inside, x, 0.0), columns, HADAMARD_PASSES)
+        stored, unit = _to_int8(tl.where(is_value, given, x))
+        tl.store(units, unit, live & (head >= QUERIES))
+        x *= 0.5**HADAMARD_PASSES
+    else:
+        stored = tl.where(is_value, given, x)
+    tl.store(vectors + columns, stored, inside & (head >= QUERIES))
+    tl.store(queries + (token.to(tl.int64) * QUERIES + head) * WIDTH + columns, x, inside & is_query)

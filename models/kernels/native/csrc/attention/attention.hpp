@@ -14,6 +14,8 @@ constexpr int kGroupQueries = 192;  // At most so many queries read a segment to
 
 template <class W>
 class Attention {
+  using X = CacheOperand<W>;
+
  public:
   Attention(Pool& pool, const Step& step, const LayerCache<W>& cache, float scale, int window,
             bool logits_only)
@@ -21,7 +23,7 @@ class Attention {
         step_(step),
         cache_(cache),
         heads_(cache.heads),
-        scale_(scale * kLog2E),
+        scale_(scale * kLog2E / (cache.kInt8 ? hadamard_order(heads_.size) : 1)),
         plan_(step, window, group_tokens(), logits_only) {}
 
   void run(const float* qkv, float* out) const {
@@ -32,7 +34,7 @@ class Attention {
     pool_.run(heads_.keys * groups, [&](int task) {
       const TokenGroup& group = plan_.groups[task % groups];
       const int head = task / groups;
-      const Queries<W> queries = load_queries(group.first, group.tokens, head, qkv);
+      const Queries<X> queries = load_queries(group.first, group.tokens, head, qkv);
       reduce(group, head, out, [&](int run, int skipped, Partial* totals) {
         attend(run, head, queries.from(skipped), totals);
       });
@@ -75,15 +77,15 @@ class Attention {
   }
 
   // The queries are valid until this thread's next call.
-  Queries<W> load_queries(int first, int tokens, int head, const float* qkv) const {
+  Queries<X> load_queries(int first, int tokens, int head, const float* qkv) const {
     thread_local Scratch value_memory, unit_memory;
     const int group = heads_.group(), count = tokens * group, size = heads_.size;
-    W* values = value_memory.get<W>(size_t(count) * heads_.padded());
+    X* values = value_memory.get<X>(size_t(count) * heads_.padded());
     float* units = unit_memory.get<float>(count);
     const auto query = [&](int i) {
       return qkv + size_t(first + i / group) * heads_.qkv_width() + (head * group + i % group) * size;
     };
-    for (int i = 0; i < count; ++i) units[i] = kFixed<W> ? least_unit(query(i), size) : 1;
+    for (int i = 0; i < count; ++i) units[i] = kFixed<X> ? least_unit(query(i), size) : 1;
     for (int i = 0; i < count; ++i) {
       for (int d = 0; d < size; d += kChunk)
         convert(values + d * count + i * kChunk, query(i) + d, std::min(kChunk, size - d), 1 / units[i]);
@@ -126,7 +128,7 @@ class Attention {
   }
 
   // Merges one run's segment into the partial result of each of its queries.
-  void attend(int index, int head, Queries<W> queries, Partial* partials) const {
+  void attend(int index, int head, Queries<X> queries, Partial* partials) const {
     const Run& run = plan_.runs[index];
     const int count = queries_of(run);
     Prefetcher ahead = next_blocks(index, head);

@@ -1,6 +1,7 @@
 // One layer's paged keys and values, and the kernel that rotates and writes them.
 #pragma once
 
+#include "attention/hadamard.hpp"
 #include "core/fixed_point.hpp"
 #include "core/pool.hpp"
 #include "core/step.hpp"
@@ -21,17 +22,28 @@ struct Heads {
 
 // A value has at most so many units, so that a segment's weighted sum of them fits an int32.
 constexpr float kHighestValue = 5790;
+constexpr float kHighestInt8 = 127;
+
+// A cache of W is multiplied by queries and weights of this type.
+template <class W>
+using CacheOperand = std::conditional_t<std::is_same_v<W, float>, float, Int16>;
 
 // The cache is [block][key head][keys, values], which layout.py mirrors. Both are packed for their
-// product: keys with the tokens as columns, values with the tokens as depth. W is float or Int16, and then
-// two units follow for each token: its key's and its value's.
+// product: keys with the tokens as columns, values with the tokens as depth. W is float, Int16 or Int8. After
+// integers, two units follow for each token: its key's and its value's.
 template <class W>
 struct LayerCache {
+  using X = CacheOperand<W>;
+  // Keys are then stored after a Hadamard transform, which queries get too.
+  static constexpr bool kInt8 = std::is_same_v<W, Int8>;
+
   W* data;
   Heads heads;
 
   size_t half() const { return size_t(kBlockTokens) * heads.padded(); }
-  size_t head_size() const { return 2 * (half() + (kFixed<W> ? kBlockTokens : 0)); }
+  size_t head_size() const {
+    return 2 * (half() + (kFixed<X> ? kBlockTokens * sizeof(BFloat16) / sizeof(W) : 0));
+  }
   W* keys(int block, int head) const { return data + (size_t(block) * heads.keys + head) * head_size(); }
   BFloat16* units(const W* keys) const { return (BFloat16*)(keys + 2 * half()); }
 
@@ -40,15 +52,23 @@ struct LayerCache {
     for (size_t i = 0; i < half(); i += 64 / sizeof(W)) __builtin_prefetch(keys(block, head) + i, 1);
   }
 
+  // Returns a unit that bfloat16 holds, or NaN.
+  float unit_of(const float* vector, float highest_int16) const {
+    const float least = least_unit(vector, heads.size, kInt8 ? kHighestInt8 : highest_int16);
+    if (!kInt8 || !std::isfinite(least)) return round_unit(least, 7);
+    // Int8 takes the nearest unit. Even if that is less, the largest number rounds to kHighestInt8.
+    return std::bit_cast<float>((std::bit_cast<uint32_t>(least) + 0x8000) & 0xffff0000);
+  }
+
   // A block's next owner multiplies its stale values by zero, so they have to be finite. The request
   // that overflowed still fails, by its keys or by its next layer.
   void write(int block, int head, int slot, const float* key, float* value) const {
     const int size = heads.size, padded = heads.padded();
     W* own = keys(block, head);
     float key_unit = 1, value_unit = 1;
-    if constexpr (kFixed<W>) {
-      key_unit = round_unit(least_unit(key, size), 7);
-      value_unit = round_unit(least_unit(value, size, kHighestValue), 7);
+    if constexpr (kFixed<X>) {
+      key_unit = unit_of(key, kHighest);
+      value_unit = unit_of(value, kHighestValue);
       const bool finite = !std::isnan(value_unit);
       units(own)[2 * slot] = BFloat16::truncated(finite ? key_unit : kNaN);
       units(own)[2 * slot + 1] = BFloat16::truncated(finite ? value_unit : 0);
@@ -57,10 +77,10 @@ struct LayerCache {
     }
 
     thread_local Scratch scratch;
-    W* rounded = scratch.get<W>(padded);
+    X* rounded = scratch.get<X>(padded);
     convert(rounded, key, size, 1 / key_unit);
     W* to = own + packed_index<W>(slot, 0, kBlockTokens);
-    for (int d = 0; d < size; d += kPack<W>) std::memcpy(to + d * kBlockTokens, rounded + d, 4);
+    for (int d = 0; d < size; d += kPack<W>) std::copy_n(rounded + d, kPack<W>, to + d * kBlockTokens);
     convert(rounded, value, size, 1 / value_unit);
     to = own + half() + packed_index<W>(0, slot, padded);
     for (int d = 0; d < size; ++d) to[d * kPack<W>] = rounded[d];
@@ -98,12 +118,13 @@ void rotate_and_store(Pool& pool, const Step& step, const Rotation& rotation, co
     float* row = qkv + size_t(token) * heads.qkv_width();
     if (token == 0 || slot == 0 || step.tables[token] != step.tables[token - 1])
       for (int head = 0; head < heads.keys; ++head) cache.prefetch(block, head);
-    for (int head = 0; head < heads.queries; ++head)
-      rotation.apply(rotation.query_norm, row + head * size, size, position);
-
+    for (int head = 0; head < heads.queries + heads.keys; ++head) {
+      rotation.apply(head < heads.queries ? rotation.query_norm : rotation.key_norm, row + head * size, size,
+                     position);
+      if constexpr (LayerCache<W>::kInt8) hadamard(row + head * size, size);
+    }
     for (int head = 0; head < heads.keys; ++head) {
       float* key = row + (heads.queries + head) * size;
-      rotation.apply(rotation.key_norm, key, size, position);
       cache.write(block, head, slot, key, key + heads.keys * size);
     }
   });

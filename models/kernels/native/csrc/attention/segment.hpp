@@ -1,6 +1,6 @@
 // The attention of a few queries to one segment of the cache.
 //
-// Over a cache of Int16, both products are in fixed point. A query has a unit, and so have its weights for
+// Over a cache of integers, both products are in fixed point. A query has a unit, and so have its weights for
 // each segment, which take in the values' units before they are rounded.
 #pragma once
 
@@ -16,9 +16,9 @@ constexpr int kChunk = 16;  // Both products take their depth in chunks: of dime
 static_assert(kChunk == kBlockTokens && kChunk == Lanes::kCount);
 
 // Queries lie as [chunk][query][kChunk], so that a tile reaches all its rows from one register.
-template <class W>
+template <class X>
 struct Queries {
-  const W* values;
+  const X* values;
   ptrdiff_t chunk_stride;
   const float* units;  // They also scale the scores, to base two.
 
@@ -67,6 +67,8 @@ struct alignas(64) Partial {
 
 template <class W>
 class Segment {
+  using X = CacheOperand<W>;
+
  public:
   Segment(const LayerCache<W>& cache, const Run& run, int head, Prefetcher& ahead)
       : heads_(cache.heads), ahead_(ahead) {
@@ -74,7 +76,7 @@ class Segment {
     for (int i = 0; i < kSegmentBlocks; ++i) {
       // A block that nobody sees is replaced by one that exists.
       blocks_[i] = cache.keys(run.blocks[std::clamp(i, first, last)], head);
-      if constexpr (kFixed<W>)
+      if constexpr (kFixed<X>)
         for (int slot = 0; slot < kBlockTokens; slot += kLanes) {
           // A token's two units are a pair.
           const Vec units = load(cache.units(blocks_[i]) + 2 * slot);
@@ -92,7 +94,7 @@ class Segment {
 
   // Merges this segment into the partial results of Rows queries, each of which sees its own span.
   template <int Rows>
-  void attend(Queries<W> queries, const Span* spans, Partial* partials) {
+  void attend(Queries<X> queries, const Span* spans, Partial* partials) {
     Span all = spans[0];
     for (int row = 1; row < Rows; ++row)
       all = {std::min(all.begin, spans[row].begin), std::max(all.end, spans[row].end)};
@@ -112,7 +114,7 @@ class Segment {
 
   // Multiplies queries by keys, from position `first` of the segment.
   template <int Rows>
-  [[gnu::noinline, gnu::flatten]] void score_keys(Queries<W> queries, int first) {
+  [[gnu::noinline, gnu::flatten]] void score_keys(Queries<X> queries, int first) {
     Tile<Rows, kTileVectors> tile{};
     for (int chunk = 0; chunk < heads_.padded() / kChunk; ++chunk) {
       ahead_.advance();
@@ -126,7 +128,7 @@ class Segment {
                                   });
     }
     tile.each([&](Vec& sum, int row, int column) {
-      if constexpr (kFixed<W>) sum = to_floats(sum) * load(key_units_ + first + column);
+      if constexpr (kFixed<X>) sum = to_floats(sum) * load(key_units_ + first + column);
       store(scores_[row] + first + column, sum * queries.units[row]);
     });
   }
@@ -162,20 +164,20 @@ class Segment {
       Lanes sums{}, squares{};
       for (int first = all.begin; first < all.end; first += kChunk)
         sums.each([&](Vec& sum, int lane) {
-          Vec weight = exp2<kFixed<W>>(load(scores_[row] + first + lane) - top);
+          Vec weight = exp2<kFixed<X>>(load(scores_[row] + first + lane) - top);
           sum += weight;
-          if constexpr (kFixed<W>) {
+          if constexpr (kFixed<X>) {
             weight *= load(value_units_ + first + lane);
             squares.vectors[lane / kLanes] = fma(weight, weight, squares.vectors[lane / kLanes]);
           }
           store(scores_[row] + first + lane, weight);
         });
       merges_[row] = partials->next(heads_, row)->merge_weights(sums, top);
-      if constexpr (kFixed<W>) weight_units_[row] = std::sqrt(squares.sum()) * (1 / kHighest);
+      if constexpr (kFixed<X>) weight_units_[row] = std::sqrt(squares.sum()) * (1 / kHighest);
     }
     for (int row = 0; row < rows; ++row)
       convert(weights_[row] + all.begin, scores_[row] + all.begin, all.end - all.begin,
-              kFixed<W> ? 1 / weight_units_[row] : 1);
+              kFixed<X> ? 1 / weight_units_[row] : 1);
   }
 
   // Multiplies weights by values, from dimension `first`.
@@ -193,7 +195,7 @@ class Segment {
       });
     }
     tile.each([&](Vec& sum, int row, int column) {
-      if constexpr (kFixed<W>) sum = to_floats(sum) * weight_units_[row];
+      if constexpr (kFixed<X>) sum = to_floats(sum) * weight_units_[row];
       float* total = partials->next(heads, row)->values() + first + column;
       store(total, merges_[row](load(total), sum));
     });
@@ -205,7 +207,7 @@ class Segment {
   alignas(64) float key_units_[kSegment], value_units_[kSegment];
   // The rest belongs to the tile at hand.
   alignas(64) float scores_[kTileRows][kSegment];
-  alignas(64) W weights_[kTileRows][kSegment];
+  alignas(64) X weights_[kTileRows][kSegment];
   float weight_units_[kTileRows];
   Partial::Merge merges_[kTileRows];
 };
