@@ -60,7 +60,8 @@ class Engine(GenerationAPI[Stream]):
         progress: Progress | None = None,
         **settings: Unpack[SettingsKeywords],
     ) -> AsyncIterator["Engine"]:
-        """Loads a hub id or a folder. Leaving the block fails unfinished requests and frees the memory.
+        """Loads a hub id, a folder or a GGUF file. Leaving the block fails unfinished requests and frees
+        the memory.
 
         `progress(phase, share)` hears how far loading has come.
         """
@@ -131,7 +132,7 @@ class Engine(GenerationAPI[Stream]):
         self._admission().catalogs.remove(name)
 
     async def update_weights(self, weights: NewWeights, *, version: str | int | None = None) -> str | int:
-        """Loads a folder or named tensors in place, once running requests have finished. New ones wait.
+        """Loads a folder, a GGUF file or named tensors in place, after running requests. New ones wait.
 
         Gives the version that results now carry: `version`, or else the number of updates so far.
         """

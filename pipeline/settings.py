@@ -73,7 +73,8 @@ class Settings(Validated):
         default="checkpoint", description="Where the sampling options that a request leaves out come from."
     )
     speculate: Annotated[NameOrFolder, Field(min_length=1)] | None = Field(
-        default=None, description="Draft tokens by ngram, mtp, or a draft model's hub id or folder."
+        default=None,
+        description="Draft tokens by ngram, mtp, or a draft model's hub id, folder or GGUF file.",
     )
     max_draft_tokens: Annotated[Positive, Field(le=32)] = Field(
         default=8, description="The most tokens that one sequence drafts in a step."

@@ -41,7 +41,10 @@ def _load(meaning: str, *names: str, **more: Any) -> Any:
 def bench(
     context: typer.Context,
     model: Annotated[
-        str | None, typer.Argument(help="A hub id or a folder. With --url, the name that it is served under.")
+        str | None,
+        typer.Argument(
+            help="A hub id, a folder or a GGUF file. With --url, the name that it is served under."
+        ),
     ] = None,
     url: Annotated[str | None, typer.Option(help="Measure this server, not an engine in process.")] = None,
     api_key: Annotated[str | None, flag("api_key", "For --url.")] = None,

@@ -15,7 +15,7 @@ from ...pipeline import Engine, HeadraceError
 from ..server.process import resume_gc
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-Model = Annotated[str, typer.Option(help="A hub id or a folder.")]
+Model = Annotated[str, typer.Option(help="A hub id, a folder, a GGUF file or org/repo:Q4_K_M.")]
 
 # Standard output is kept for the model's text.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)

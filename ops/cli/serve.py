@@ -27,7 +27,10 @@ _PEER_SECONDS = 10
 @with_engine_flags
 @with_flags(ServerOptions)
 def serve(
-    model: Annotated[str, typer.Argument(envvar="HEADRACE_MODEL", help="A hub id or a folder.")],
+    model: Annotated[
+        str,
+        typer.Argument(envvar="HEADRACE_MODEL", help="A hub id, a folder, a GGUF file or org/repo:Q4_K_M."),
+    ],
     host: Annotated[str, flag("host", "The address to listen on.")] = "127.0.0.1",
     # Kubernetes sets HEADRACE_PORT itself, beside a service that is called headrace.
     port: Annotated[int, flag("http_port", "0 picks a free one.", min=0, max=65535)] = 8000,

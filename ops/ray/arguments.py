@@ -25,7 +25,7 @@ class RayArguments(ServerOptions, CommandSettings):
     def read(cls, given: Mapping[str, Any]) -> Self:
         """Reads a config file's values or the strings of `serve run`. The keys may come from variables."""
         if not given.get("model"):
-            raise LoadError("the argument model is missing. Give a hub id or a folder.")
+            raise LoadError("the argument model is missing. Give a hub id, a folder or a GGUF file.")
         values: dict[str, Any] = {key: os.environ.get(f"HEADRACE_{key.upper()}") for key in _KEYS}
         values |= {name: _typed(name, value) for name, value in given.items() if value is not None}
         values["served_model_name"] = values.get("served_model_name") or [str(values["model"])]
