@@ -17,7 +17,10 @@ _YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_
 OVERRIDES = {
     # Its last product is longer than one stretch of fixed point.
     "llama": {"tie_word_embeddings": True, "intermediate_size": 300},
-    "mistral": {"sliding_window": 21},
+    # Only widths of whole blocks take 4 bits.
+    "mistral": {"sliding_window": 21, "hidden_size": 96, "intermediate_size": 288},
+    "qwen3_moe": {"hidden_size": 96, "moe_intermediate_size": 64},
+    "gpt2": {"n_embd": 96},
     "qwen2": {"rope_parameters": _YARN},
     "qwen3": {"head_dim": 70},
     "glm4_moe": {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5},

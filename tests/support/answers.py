@@ -16,6 +16,7 @@ FORMATS = {
     "bfloat16": {"dtype": "bfloat16"},
     "float32": {"dtype": "float32"},
     "int8": {"dtype": "bfloat16", "quantize": "int8"},
+    "int4": {"dtype": "bfloat16", "quantize": "int4"},
     "bfloat16 without fixed point": {"dtype": "bfloat16", "fixed_point": False},
     "int8 without fixed point": {"dtype": "bfloat16", "quantize": "int8", "fixed_point": False},
     "int8 cache": {"dtype": "bfloat16", "cache_dtype": "int8"},
