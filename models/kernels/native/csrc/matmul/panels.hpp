@@ -64,7 +64,7 @@ struct Destination {
 // Turns a panel's sums into outputs: it applies their scales, their biases and the activation.
 class PanelOutput {
  public:
-  PanelOutput(const Panels& matrix, const float* scales, int panel, Destination out)
+  [[gnu::noinline]] PanelOutput(const Panels& matrix, const float* scales, int panel, Destination out)
       : out_(out.data + panel * matrix.panel_outputs()),
         stride_(out.stride),
         columns_(std::min(matrix.panel_outputs(), matrix.width() - panel * matrix.panel_outputs())),
@@ -77,12 +77,12 @@ class PanelOutput {
   }
 
   // Stores that miss the cache would hold up the next tile's.
-  void prefetch(size_t first, int rows) const {
+  [[gnu::noinline]] void prefetch(size_t first, int rows) const {
     for (size_t row = first; row < first + rows; ++row)
       for (int i = 0; i < columns_; i += 16) __builtin_prefetch(out_ + row * stride_ + i, 1);
   }
 
-  [[gnu::flatten]] void write(const PanelSums* sums, size_t first, int rows) const {
+  [[gnu::noinline, gnu::flatten]] void write(const PanelSums* sums, size_t first, int rows) const {
     float* to = out_ + first * stride_;
     for (int row = 0; row < rows; ++row, to += stride_) {
       const auto product = [&](int v) { return fma(sums[row][v], scales_[v], biases_[v]); };
@@ -94,13 +94,13 @@ class PanelOutput {
   }
 
   // These two keep unfinished sums in the output's place.
-  void save(const PanelSums* sums, size_t first, int rows) const {
+  [[gnu::noinline]] void save(const PanelSums* sums, size_t first, int rows) const {
     for (int row = 0; row < rows; ++row)
       for (int i = 0; i < columns_; i += kLanes)
         store(out_ + (first + row) * stride_ + i, sums[row][i / kLanes], columns_ - i);
   }
 
-  void restore(PanelSums* sums, size_t first, int rows) const {
+  [[gnu::noinline]] void restore(PanelSums* sums, size_t first, int rows) const {
     for (int row = 0; row < rows; ++row)
       for (int i = 0; i < kPanelColumns; i += kLanes)
         sums[row][i / kLanes] = load(out_ + (first + row) * stride_ + i, columns_ - i);
