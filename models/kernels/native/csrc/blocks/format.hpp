@@ -42,9 +42,10 @@ struct RecordLayout {
   };
 
   std::array<Section, kFields> sections;
-  int block_bytes;
+  int spans_in_group, record_bytes;
+  ptrdiff_t strip_bytes;
 
-  RecordLayout(const BlockFormat& format, int depth) : block_bytes(format.bits * sizeof(Vec)) {
+  RecordLayout(const BlockFormat& format, int depth) {
     // A group that crosses into another stretch is stored again there.
     const int group = format.group >= depth ? kStretch : std::gcd(format.group, kStretch);
     const int scale_size = format.scale_type == ScaleType::float32 ? 4
@@ -61,9 +62,12 @@ struct RecordLayout {
       const Section& before = sections[field - 1];
       sections[field].start = before.start + kStretch / before.inputs * before.element_size * kLanes;
     }
+    spans_in_group = group / format.span();
+    const int block_bytes = format.bits * sizeof(Vec);
+    record_bytes = sections[kValues].start + kStretch / kBlock * block_bytes;
+    strip_bytes =
+        round_up(ceil_div(depth, kStretch) * sections[kValues].start + depth / kBlock * block_bytes, 64);
   }
-
-  int bytes(int inputs = kStretch) const { return sections[kValues].start + inputs / kBlock * block_bytes; }
 };
 
 }  // namespace LEVEL

@@ -9,20 +9,28 @@
 
 namespace LEVEL {
 
-// Fetches the records of a panel's strips at an even pace, so that memory is busy while the tiles compute.
-class RecordPrefetcher {
+// Fetches a panel's strips, and then the next panel's, a little ahead of their use. It takes small turns all
+// through the work on a panel, so that memory is busy while the tiles compute.
+class StripPrefetcher {
  public:
-  RecordPrefetcher(const char* first, ptrdiff_t strip_bytes, int bytes, int turns)
-      : next_(first), due_(first), strip_bytes_(strip_bytes), pace_(ceil_div(bytes, turns)) {}
+  StripPrefetcher(const BlockMatrix& matrix, int panel, int turns)
+      : strip_bytes_(matrix.layout.strip_bytes),
+        pace_(ceil_div(strip_bytes_, turns)),
+        first_(matrix.at(panel * kTileVectors, 0)),
+        next_(round_up(std::min<int>(2 * matrix.layout.record_bytes, strip_bytes_), 64)),
+        due_(next_) {}
 
   void take_turn() {
-    for (due_ += pace_; next_ < due_; next_ += 64)
-      unroll<kTileVectors>([&](int v) { prefetch_to_l2(next_ + v * strip_bytes_); });
+    for (due_ += pace_; next_ < due_; next_ += 64) {
+      const char* line = first_ + next_ + (next_ < strip_bytes_ ? 0 : (kTileVectors - 1) * strip_bytes_);
+      unroll<kTileVectors>([&](int v) { prefetch_to_l2(line + v * strip_bytes_); });
+    }
   }
 
  private:
-  const char *next_, *due_;
   ptrdiff_t strip_bytes_, pace_;
+  const char* first_;
+  ptrdiff_t next_, due_;
 };
 
 // A stretch of a panel as integers. A span's sum is exact. Times its unit, and then times its scale, it is
@@ -38,29 +46,31 @@ struct UnpackedCodes {
   int spans;
   bool has_offsets;
 
-  [[gnu::noinline, gnu::flatten]] void unpack(const BlockMatrix& matrix, int panel, int stretch) {
+  [[gnu::noinline, gnu::flatten]] void unpack(const BlockMatrix& matrix, int panel, int stretch,
+                                              StripPrefetcher& prefetcher) {
+    const auto records = matrix.records<kTileVectors>(panel * kTileVectors, stretch);
     const bool shifted = has_offsets = matrix.format.has_offsets();
     const float centre = matrix.format.centre();
-    spans = matrix.inputs(stretch) / Span;
-    for (int v = 0; v < kTileVectors; ++v) {
-      const Record record = matrix.record(panel * kTileVectors + v, stretch);
-      record.each_span([&](int span, const Factors& factors) {
-        scales[span][v] = factors.scale;
-        if (shifted) offsets[span][v] = fma(factors.scale, centre - factors.zero, factors.offset);
-      });
-      record.each_quad([&](ptrdiff_t quad, Words bytes) {
-        if constexpr (std::is_same_v<X, Int8>)
-          codes[quad][v] = (Vec)bytes;
-        else
-          unroll<2>([&](int odd) { codes[2 * quad + odd][v] = (Vec)(bytes >> 8 * odd & 0x00ff00ff); });
-      });
-    }
+    StripPrefetcher ahead = prefetcher;
+    spans = records.inputs / Span;
+    records.each_span([&](ptrdiff_t span, int v, const Factors& factors) {
+      scales[span][v] = factors.scale;
+      if (shifted) offsets[span][v] = fma(factors.scale, centre - factors.zero, factors.offset);
+    });
+    records.each_quad([&](ptrdiff_t quad, int v, Words bytes) {
+      if (v == 0 && quad % (Span / 4) == 0) ahead.take_turn();
+      if constexpr (std::is_same_v<X, Int8>)
+        codes[quad][v] = (Vec)bytes;
+      else
+        unroll<2>([&](int odd) { codes[2 * quad + odd][v] = (Vec)(bytes >> 8 * odd & 0x00ff00ff); });
+    });
+    prefetcher = ahead;
   }
 
   template <int Rows>
   [[gnu::noinline, gnu::flatten]] void multiply(const Inputs* x, PanelSums* totals,
-                                                RecordPrefetcher& prefetcher) const {
-    RecordPrefetcher ahead = prefetcher;
+                                                StripPrefetcher& prefetcher) const {
+    StripPrefetcher ahead = prefetcher;
     for (ptrdiff_t span = 0, count = spans; span < count; ++span) {
       ahead.take_turn();
       Tile<Rows, kTileVectors> tile;
@@ -95,15 +105,17 @@ struct UnpackedFloats {
   PanelSums weights[kStretch];
   int inputs;
 
-  void unpack(const BlockMatrix& matrix, int panel, int stretch) {
+  void unpack(const BlockMatrix& matrix, int panel, int stretch, StripPrefetcher& ahead) {
     inputs = matrix.inputs(stretch);
-    for (int v = 0; v < kTileVectors; ++v)
-      matrix.record(panel * kTileVectors + v, stretch).decode(&weights[0][v], kTileVectors);
+    for (int v = 0; v < kTileVectors; ++v) {
+      for (int turn = v; turn < inputs / kTurnInputs; turn += kTileVectors) ahead.take_turn();
+      decode(matrix.records<1>(panel * kTileVectors + v, stretch), &weights[0][v], kTileVectors);
+    }
   }
 
   template <int Rows>
   [[gnu::noinline, gnu::flatten]] void multiply(const Inputs* x, PanelSums* totals,
-                                                RecordPrefetcher& ahead) const {
+                                                StripPrefetcher& ahead) const {
     Tile<Rows, kTileVectors> tile;
     tile.each([&](Vec& sum, int row, int column) { sum = totals[row][column / kLanes]; });
     for (int first = 0; first < inputs; first += kBlock) {
@@ -119,7 +131,6 @@ struct UnpackedFloats {
 template <class Unpacked>
 void multiply_blocks(Pool& pool, const BlockMatrix& matrix, const float* x, Destination out, int rows) {
   using Inputs = typename Unpacked::Inputs;
-  constexpr int kAhead = 2;       // So many records lie between the one in use and the one being fetched.
   constexpr int kLeastBand = 48;  // Fewer rows would wait for the weights.
   const int stretches = matrix.stretches();
   thread_local Scratch input_memory;
@@ -143,13 +154,12 @@ void multiply_blocks(Pool& pool, const BlockMatrix& matrix, const float* x, Dest
     PanelSums* totals = total_memory.get<PanelSums>(count);
     std::memset(totals, 0, count * sizeof *totals);
     const PanelOutput output(matrix, nullptr, panel, out);
+    // The unpacking takes as many turns as each tile.
+    StripPrefetcher ahead(matrix, panel,
+                          (1 + ceil_div(count, kTileRows)) * matrix.depth / Unpacked::kTurnInputs);
     for (int stretch = 0; stretch < stretches; ++stretch) {
-      const int later = panel * stretches + stretch + kAhead;
-      RecordPrefetcher ahead(matrix.at(later / stretches % matrix.panels() * kTileVectors, later % stretches),
-                             matrix.strip_bytes(), matrix.layout.bytes(matrix.inputs(later % stretches)),
-                             ceil_div(count, kTileRows) * matrix.inputs(stretch) / Unpacked::kTurnInputs);
       const bool last = stretch == stretches - 1;
-      unpacked.unpack(matrix, panel, stretch);
+      unpacked.unpack(matrix, panel, stretch, ahead);
       for_row_tiles<kTileRows>(count, [&]<int Rows>(int row) {
         if (last) output.prefetch(first + row, Rows);
         unpacked.template multiply<Rows>(inputs + stretch * size_t(rows) + first + row, totals + row, ahead);

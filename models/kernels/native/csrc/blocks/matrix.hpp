@@ -15,17 +15,15 @@ struct BlockMatrix : Panels {
 
   int stretches() const { return ceil_div(depth, kStretch); }
   int inputs(int stretch) const { return std::min(kStretch, depth - stretch * kStretch); }
-  size_t strip_bytes() const {
-    const int last = stretches() - 1;
-    return round_up(last * layout.bytes() + layout.bytes(inputs(last)), 64);
-  }
-  size_t size() const { return panels() * kTileVectors * strip_bytes(); }
+  size_t size() const { return panels() * kTileVectors * layout.strip_bytes; }
 
-  char* at(size_t strip, int stretch) const {
-    return data + strip * strip_bytes() + stretch * layout.bytes();
+  char* at(ptrdiff_t strip, int stretch) const {
+    return data + strip * layout.strip_bytes + stretch * layout.record_bytes;
   }
-  Record record(size_t strip, int stretch) const {
-    return {format, layout, at(strip, stretch), inputs(stretch)};
+
+  template <int Strips>
+  Records<Strips> records(ptrdiff_t first_strip, int stretch) const {
+    return {format, layout, at(first_strip, stretch), layout.strip_bytes, inputs(stretch)};
   }
 
   // Takes the format's tensors, with null for those that it lacks.
@@ -43,7 +41,7 @@ struct BlockMatrix : Panels {
   void add_row(int column, float* out) const {
     Vec weights[kStretch];
     for (int stretch = 0; stretch < stretches(); ++stretch, out += kStretch) {
-      record(column / kLanes, stretch).decode(weights, 1);
+      decode(records<1>(column / kLanes, stretch), weights, 1);
       for (int k = 0; k < inputs(stretch); ++k) out[k] += weights[k][column % kLanes];
     }
   }
@@ -51,7 +49,7 @@ struct BlockMatrix : Panels {
  private:
   void pack_values(const char* from, char* strip, int lane) const {
     for (int stretch = 0; stretch < stretches(); ++stretch) {
-      char* to = strip + stretch * layout.bytes() + layout.sections[kValues].start + 4 * lane;
+      char* to = strip + stretch * layout.record_bytes + layout.sections[kValues].start + 4 * lane;
       for (int words = inputs(stretch) / kBlock * format.bits; words--; from += 4, to += sizeof(Vec))
         std::memcpy(to, from, 4);
     }
@@ -62,7 +60,7 @@ struct BlockMatrix : Panels {
     const int given_inputs = field < kSubscales ? format.group : format.subgroup;
     const char* row = tensor + column * ceil_div(depth, given_inputs) * size;
     for (int stretch = 0; stretch < stretches(); ++stretch) {
-      char* to = strip + stretch * layout.bytes() + start + lane * size;
+      char* to = strip + stretch * layout.record_bytes + start + lane * size;
       for (int k = 0; k < inputs(stretch); k += stored_inputs, to += size * kLanes) {
         const char* from = row + (stretch * kStretch + k) / given_inputs * size;
         size == 1   ? std::memcpy(to, from, 1)
