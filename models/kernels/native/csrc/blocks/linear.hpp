@@ -9,28 +9,27 @@
 
 namespace LEVEL {
 
-// Fetches a panel's strips, and then the next panel's, a little ahead of their use. It takes small turns all
-// through the work on a panel, so that memory is busy while the tiles compute.
-class StripPrefetcher {
+// Fetches the records that will be unpacked after the next ones. It takes small turns all through the work
+// on a stretch, so that memory is busy while the tiles compute.
+class RecordPrefetcher {
  public:
-  StripPrefetcher(const BlockMatrix& matrix, int panel, int turns)
-      : strip_bytes_(matrix.layout.strip_bytes),
-        pace_(ceil_div(strip_bytes_, turns)),
-        first_(matrix.at(panel * kTileVectors, 0)),
-        next_(round_up(std::min<int>(2 * matrix.layout.record_bytes, strip_bytes_), 64)),
-        due_(next_) {}
+  RecordPrefetcher(const BlockMatrix& matrix, int panel, int stretch, int turns)
+      : strip_bytes_(matrix.layout.strip_bytes), pace_(ceil_div(matrix.layout.record_bytes, turns)) {
+    const int later = stretch + 2, past = later - matrix.stretches();
+    next_ = due_ =
+        past < 0 ? matrix.at(panel * kTileVectors, later) : matrix.at((panel + 1) * kTileVectors, past);
+  }
 
   void take_turn() {
     for (due_ += pace_; next_ < due_; next_ += 64) {
-      const char* line = first_ + next_ + (next_ < strip_bytes_ ? 0 : (kTileVectors - 1) * strip_bytes_);
-      unroll<kTileVectors>([&](int v) { prefetch_to_l2(line + v * strip_bytes_); });
+      asm("" : "+r"(next_));  // A loop that GCC cannot count stays small.
+      unroll<kTileVectors>([&](int v) { prefetch_to_l2(next_ + v * strip_bytes_); });
     }
   }
 
  private:
+  const char *next_, *due_;
   ptrdiff_t strip_bytes_, pace_;
-  const char* first_;
-  ptrdiff_t next_, due_;
 };
 
 // A stretch of a panel as integers. A span's sum is exact. Times its unit, and then times its scale, it is
@@ -38,6 +37,7 @@ class StripPrefetcher {
 template <class X, int Span>
 struct UnpackedCodes {
   using Inputs = RoundedInputs<X, Span>;
+  static constexpr int kRows = kTileRows / 2;  // The registers hold a span's sums and the totals.
   static constexpr int kTurnInputs = Span;
   static constexpr int kStepInputs = sizeof(float) / sizeof(X), kSteps = Span / kStepInputs;
 
@@ -47,11 +47,11 @@ struct UnpackedCodes {
   bool has_offsets;
 
   [[gnu::noinline, gnu::flatten]] void unpack(const BlockMatrix& matrix, int panel, int stretch,
-                                              StripPrefetcher& prefetcher) {
+                                              RecordPrefetcher& prefetcher) {
     const auto records = matrix.records<kTileVectors>(panel * kTileVectors, stretch);
     const bool shifted = has_offsets = matrix.format.has_offsets();
     const float centre = matrix.format.centre();
-    StripPrefetcher ahead = prefetcher;
+    RecordPrefetcher ahead = prefetcher;
     spans = records.inputs / Span;
     records.each_span([&](ptrdiff_t span, int v, const Factors& factors) {
       scales[span][v] = factors.scale;
@@ -69,30 +69,35 @@ struct UnpackedCodes {
 
   template <int Rows>
   [[gnu::noinline, gnu::flatten]] void multiply(const Inputs* x, PanelSums* totals,
-                                                StripPrefetcher& prefetcher) const {
-    StripPrefetcher ahead = prefetcher;
+                                                RecordPrefetcher& prefetcher) const {
+    RecordPrefetcher ahead = prefetcher;
+    Tile<Rows, kTileVectors> running, tile;
+    running.each([&](Vec& total, int row, int column) { total = totals[row][column / kLanes]; });
+    const auto add_products = [&](const PanelSums& stored, const auto& factor) {
+      PanelSums columns;
+      unroll<kTileVectors>([&](int v) { columns[v] = in_register(stored[v]); });
+      running.each([&](Vec& total, int row, int column) {
+        total = in_register(fma(factor(row, column / kLanes), columns[column / kLanes], total));
+      });
+    };
     for (ptrdiff_t span = 0, count = spans; span < count; ++span) {
       ahead.take_turn();
-      Tile<Rows, kTileVectors> tile;
       tile.each([&](Vec& sum, int row, int) { sum = x[row].terms[span].start(); });
 #pragma GCC unroll 8
       for (int step = 0; step < kSteps; ++step) {
-        Vec columns[kTileVectors];
-        unroll<kTileVectors>([&](int v) { columns[v] = codes[span * kSteps + step][v]; });
+        PanelSums columns;
+        unroll<kTileVectors>([&](int v) { columns[v] = in_register(codes[span * kSteps + step][v]); });
         unroll<Rows>([&](int row) {
           multiply_add(x[row].values + span * Span + step * kStepInputs, columns, tile.sums[row]);
         });
       }
-      tile.each([&](Vec& sum, int row, int column) {
-        sum = fma(x[row].terms[span].times_unit(sum), scales[span][column / kLanes],
-                  totals[row][column / kLanes]);
-      });
+      // Each of these passes ends before the next begins, so that no instruction waits for its neighbour.
+      tile.each([&](Vec& sum, int row, int) { sum = in_register(x[row].terms[span].times_unit(sum)); });
+      add_products(scales[span], [&](int row, int v) { return tile.sums[row][v]; });
       if (has_offsets)
-        tile.each([&](Vec& sum, int row, int column) {
-          sum = fma(splat(x[row].terms[span].total), offsets[span][column / kLanes], sum);
-        });
-      tile.each([&](Vec& sum, int row, int column) { totals[row][column / kLanes] = sum; });
+        add_products(offsets[span], [&](int row, int) { return splat(x[row].terms[span].total); });
     }
+    running.each([&](Vec& total, int row, int column) { totals[row][column / kLanes] = total; });
     prefetcher = ahead;
   }
 };
@@ -100,12 +105,12 @@ struct UnpackedCodes {
 // A stretch of a panel in float32, which rounds neither side.
 struct UnpackedFloats {
   using Inputs = FloatInputs;
-  static constexpr int kTurnInputs = kBlock;
+  static constexpr int kRows = kTileRows, kTurnInputs = kBlock;
 
   PanelSums weights[kStretch];
   int inputs;
 
-  void unpack(const BlockMatrix& matrix, int panel, int stretch, StripPrefetcher& ahead) {
+  void unpack(const BlockMatrix& matrix, int panel, int stretch, RecordPrefetcher& ahead) {
     inputs = matrix.inputs(stretch);
     for (int v = 0; v < kTileVectors; ++v) {
       for (int turn = v; turn < inputs / kTurnInputs; turn += kTileVectors) ahead.take_turn();
@@ -115,7 +120,7 @@ struct UnpackedFloats {
 
   template <int Rows>
   [[gnu::noinline, gnu::flatten]] void multiply(const Inputs* x, PanelSums* totals,
-                                                StripPrefetcher& ahead) const {
+                                                RecordPrefetcher& ahead) const {
     Tile<Rows, kTileVectors> tile;
     tile.each([&](Vec& sum, int row, int column) { sum = totals[row][column / kLanes]; });
     for (int first = 0; first < inputs; first += kBlock) {
@@ -154,13 +159,12 @@ void multiply_blocks(Pool& pool, const BlockMatrix& matrix, const float* x, Dest
     PanelSums* totals = total_memory.get<PanelSums>(count);
     std::memset(totals, 0, count * sizeof *totals);
     const PanelOutput output(matrix, nullptr, panel, out);
-    // The unpacking takes as many turns as each tile.
-    StripPrefetcher ahead(matrix, panel,
-                          (1 + ceil_div(count, kTileRows)) * matrix.depth / Unpacked::kTurnInputs);
+    const int passes = 1 + ceil_div(count, Unpacked::kRows);  // One unpacks, and each tile makes another.
     for (int stretch = 0; stretch < stretches; ++stretch) {
+      RecordPrefetcher ahead(matrix, panel, stretch, passes * matrix.inputs(stretch) / Unpacked::kTurnInputs);
       const bool last = stretch == stretches - 1;
       unpacked.unpack(matrix, panel, stretch, ahead);
-      for_row_tiles<kTileRows>(count, [&]<int Rows>(int row) {
+      for_row_tiles<Unpacked::kRows>(count, [&]<int Rows>(int row) {
         if (last) output.prefetch(first + row, Rows);
         unpacked.template multiply<Rows>(inputs + stretch * size_t(rows) + first + row, totals + row, ahead);
         if (last) output.write(totals + row, first + row, Rows);

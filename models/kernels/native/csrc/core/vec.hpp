@@ -60,6 +60,16 @@ inline void unroll(const Visit& visit) {
 
 inline Vec splat(float x) { return x - Vec{}; }
 
+// Makes the compiler have the vector in a register at this point, and keep such points in their order.
+inline Vec in_register(Vec v) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(v));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(v));
+#endif
+  return v;
+}
+
 inline Ints lane_numbers() {
   Ints numbers{};
   for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
