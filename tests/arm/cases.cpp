@@ -158,6 +158,11 @@ void block_cases(Pool& pool) {
     report(name + ", split", product(pool, split, noise(7 * kDepth, 0.01f)));
 
     Floats x = noise(14 * kDepth);
+    for (int row = 0; row < 14; ++row)
+      for (int k = row; k < kDepth; k += 3 + 25 * row) x[row * kDepth + k] *= 1e3f;
+    report(name + ", outliers", product(pool, layer, x));
+
+    x = noise(14 * kDepth);
     const float sizes[] = {0, 1e-39f, 1e-29f, 1e25f, 1e32f};
     for (size_t i = 0; i < std::size(sizes) * kDepth; ++i) x[i] *= sizes[i / kDepth];
     x.back() = kInfinity;

@@ -12,6 +12,8 @@ from support.blocks import FORMATS, exact_inputs, random_encoded, random_matrix
 from support.kernels import INVARIANT_SETS, Bench, assert_rows_close, new_row, noise
 
 COLUMNS, DEPTH = 134, 800
+# Rounding errs evenly within half a unit, and the largest of 32 normal numbers is about 2.4.
+ROUNDING = 1.1 * 2.4 / 127 / 12**0.5
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 pytestmark = pytest.mark.skipif(not supported_levels(), reason="the native kernels are not built")
 
@@ -39,8 +41,18 @@ def test_only_the_inputs_are_rounded(invariant_set, format):
     matrix, weight = random_matrix(bench, format, COLUMNS, DEPTH)
     x = noise(9, DEPTH)
     error = bench.kernels.linear(x, matrix) - x @ weight.T
-    # Rounding errs evenly within half a unit, and the largest of 32 normal numbers is about 2.4.
-    assert error.std() < 1.1 * 2.4 / 127 / 12**0.5 * (x @ weight.T).std()
+    assert error.std() < ROUNDING * (x @ weight.T).std()
+
+
+@every_format
+def test_outliers_cost_their_neighbours_nothing(invariant_set, format):
+    bench = invariant_set.bench()
+    matrix, weight = random_matrix(bench, format, COLUMNS, DEPTH)
+    x, outliers = noise(9, DEPTH), torch.zeros(9, DEPTH)
+    outliers[:, [0, 5, 270, 515]] = torch.tensor([300.0, -200, 100, -500])
+    outliers = outliers[:, matrix.order.argsort()] if format.reordered else outliers
+    error = bench.kernels.linear(x + outliers, matrix) - (x + outliers) @ weight.T
+    assert error.std() < ROUNDING * (x @ weight.T).std()
 
 
 @every_format
@@ -82,14 +94,14 @@ def test_every_scale_is_read_exactly(invariant_set, scale):
     torch.testing.assert_close(found, format.decode(encoded), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("number", [float("nan"), float("inf"), 1e35])
-def test_an_input_out_of_range_spoils_its_row_alone(invariant_set, number):
+@pytest.mark.parametrize("number", [float("nan"), float("inf")])
+def test_an_input_that_is_not_finite_spoils_its_row_alone(invariant_set, number):
     bench = invariant_set.bench()
     multiply = partial(bench.kernels.linear, matrix=random_matrix(bench, FORMATS["Q4_K"], COLUMNS, DEPTH)[0])
     x = exact_inputs(3, DEPTH)
     clean = multiply(x)
     x[1, 300] = number
-    assert multiply(x)[1].isnan().all()
+    assert not multiply(x)[1].isfinite().any()
     assert torch.equal(multiply(x)[::2], clean[::2])
 
 

@@ -4,6 +4,8 @@
 // needs only its unpacking, and one row takes the same path as many.
 #pragma once
 
+#include <span>
+
 #include "blocks/matrix.hpp"
 #include "blocks/operand.hpp"
 
@@ -33,7 +35,8 @@ class RecordPrefetcher {
 };
 
 // A stretch of a panel as integers. A span's sum is exact. Times its unit, and then times its scale, it is
-// added to the column's total, and after it the span's offset times the sum of its inputs.
+// added to the column's total, and after it the span's offset times the sum of its inputs. The stretch's
+// outliers come last.
 template <class X, int Span>
 struct UnpackedCodes {
   using Inputs = RoundedInputs<X, Span>;
@@ -44,18 +47,19 @@ struct UnpackedCodes {
   PanelSums codes[kStretch / kStepInputs];
   PanelSums scales[kStretch / Span], offsets[kStretch / Span];
   int spans;
+  float centre;
   bool has_offsets;
 
   [[gnu::noinline, gnu::flatten]] void unpack(const BlockMatrix& matrix, int panel, int stretch,
                                               RecordPrefetcher& prefetcher) {
     const auto records = matrix.records<kTileVectors>(panel * kTileVectors, stretch);
     const bool shifted = has_offsets = matrix.format.has_offsets();
-    const float centre = matrix.format.centre();
+    const float middle = centre = matrix.format.centre();
     RecordPrefetcher ahead = prefetcher;
     spans = records.inputs / Span;
     records.each_span([&](ptrdiff_t span, int v, const Factors& factors) {
       scales[span][v] = factors.scale;
-      if (shifted) offsets[span][v] = fma(factors.scale, centre - factors.zero, factors.offset);
+      if (shifted) offsets[span][v] = fma(factors.scale, middle - factors.zero, factors.offset);
     });
     records.each_quad([&](ptrdiff_t quad, int v, Words bytes) {
       if (v == 0 && quad % (Span / 4) == 0) ahead.take_turn();
@@ -99,6 +103,21 @@ struct UnpackedCodes {
     }
     running.each([&](Vec& total, int row, int column) { totals[row][column / kLanes] = total; });
     prefetcher = ahead;
+    for (int row = 0; row < Rows; ++row)
+      for (const Outlier& outlier : std::span(x[row].outliers, x[row].outlier_count))
+        add(outlier, totals[row]);
+  }
+
+  void add(const Outlier outlier, PanelSums& totals) const {
+    const size_t k = outlier.index, span = k / Span;
+    const bool bytes = std::is_same_v<X, Int8>;
+    const PanelSums& words = codes[bytes ? k / 4 : k / 4 * 2 + k % 2];
+    const int shift = 8 * (bytes ? k % 4 : k & 2);
+    unroll<kTileVectors>([&](int v) {
+      const Vec level = to_floats((Vec)((Words)words[v] >> shift & 0xff)) - centre;
+      const Vec weight = fma(level, scales[span][v], has_offsets ? offsets[span][v] : Vec{});
+      totals[v] = fma(splat(outlier.value), weight, totals[v]);
+    });
   }
 };
 

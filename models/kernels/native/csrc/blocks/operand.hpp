@@ -8,6 +8,9 @@ namespace LEVEL {
 
 // Each Span inputs are rounded to 8 bits, with a unit of their own. They are held as X, which is Int8 for
 // dot products of bytes and Int16 for those of pairs. Either gives the same sums.
+//
+// Models have a few inputs that are far larger than the others, and these would cause most of the error.
+// So they are taken out, and multiplied in float32.
 template <class X, int Span>
 struct alignas(64) RoundedInputs {
   static constexpr bool kPairedSums = std::is_same_v<X, Int8> && kByteSums == ByteSums::int16;
@@ -26,23 +29,52 @@ struct alignas(64) RoundedInputs {
     float total;      // The sum of the rounded inputs, which offsets multiply.
   };
 
+  static constexpr int kMostOutliers = 7;
+
   X values[kStretch];
   Terms terms[kStretch / Span];
+  int outlier_count;
+  Outlier outliers[kMostOutliers];
 
   void read(const float* from, int count, int centre) {
-    // In a pass of their own, the units do not wait for one another.
-    for (int span = 0; span < count / Span; ++span) terms[span].unit = unit_of(from + span * Span);
-    for (int span = 0; span < count / Span; ++span)
-      round(from + span * Span, values + span * Span, terms[span], centre);
+    const int spans = count / Span;
+    // In a pass of their own, the spans do not wait for one another.
+    float largest[kStretch / Span];
+    for (int span = 0; span < spans; ++span) largest[span] = largest_of(from + span * Span);
+    const float limit = 4 * geometric_mean(largest, spans);
+    outlier_count = 0;
+    for (int span = 0; span < spans; ++span) {
+      const float* inputs = from + span * Span;
+      float rest[Span];
+      if (largest[span] > limit) {
+        std::copy_n(inputs, Span, rest);
+        for (int i = 0; i < Span && outlier_count < kMostOutliers; ++i)
+          if (std::abs(rest[i]) > limit)
+            outliers[outlier_count++] = {span * Span + i, std::exchange(rest[i], 0)};
+        largest[span] = largest_of(inputs = rest);
+      }
+      terms[span].unit = unit_for(largest[span]);
+      round(inputs, values + span * Span, terms[span], centre);
+    }
   }
 
  private:
-  // A number past 10^30 spoils its row, as an infinity would.
-  static float unit_of(const float* inputs) {
+  static float largest_of(const float* inputs) {
     const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
     Ints sizes{};  // As integers they are in order, NaN included.
     for (int i = 0; i < Span; i += kLanes) sizes = larger(sizes, (Ints)load(inputs + i) & 0x7fffffff);
-    const float largest = std::bit_cast<float>(fold_lanes(sizes, larger));
+    return std::bit_cast<float>(fold_lanes(sizes, larger));
+  }
+
+  // A float's bits are nearly its logarithm.
+  static float geometric_mean(const float* sizes, int count) {
+    uint32_t sum = 0;
+    for (int i = 0; i < count; ++i) sum += std::bit_cast<uint32_t>(sizes[i]) >> 8;
+    return std::bit_cast<float>(sum / count << 8);
+  }
+
+  // Numbers past 10^30 spoil their row, as an infinity would.
+  static float unit_for(float largest) {
     return largest <= 1e30f ? round_unit(std::max(largest * (1.0f / 127), 1e-30f), 20) : kNaN;
   }
 

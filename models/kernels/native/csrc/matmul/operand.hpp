@@ -17,6 +17,12 @@ inline float stretch_unit(const float* stretch, int count) {
   return round_unit(least_unit(stretch, count), 0);
 }
 
+// An input that is left out of the integer sums, and multiplied in float32.
+struct Outlier {
+  int index;
+  float value;
+};
+
 // It holds one slice of a row. Its size is a constant, so that a tile reaches all its rows from one
 // register, and an odd number of cache lines, so that they fall in different cache sets.
 template <class X>
@@ -35,11 +41,6 @@ template <>
 struct alignas(64) Operand<Int16> {
   static constexpr int kStretches = kSliceDepth / kStretch;
   static constexpr int kMostOutliers = 32;  // That is for each stretch.
-
-  struct Outlier {
-    int index;
-    float value;
-  };
 
   Int16 values[kSliceDepth];
   float units[kStretches];
