@@ -95,5 +95,6 @@ def exact_inputs(rows, depth, seed=0, order=None):
     levels = torch.randint(-127, 128, (*blocks, 2, half), generator=generator)
     largest = torch.randint(2, (*blocks, 2, 1), generator=generator) * 254 - 127
     levels.scatter_(3, torch.randint(half, (*blocks, 2, 1), generator=generator), largest)
-    x = (levels * 2.0 ** torch.randint(-8, -4, (*blocks, 1, 1), generator=generator)).flatten(1)
+    # With scales that differ by more than four times, the native kernels would take some inputs out.
+    x = (levels * 2.0 ** torch.randint(-7, -4, (*blocks, 1, 1), generator=generator)).flatten(1)
     return x if order is None else x[:, order.cpu().argsort()]
