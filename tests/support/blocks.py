@@ -14,6 +14,8 @@ FORMATS = {
     "Q5_0": Blocks(bits=5, group=32),
     "Q5_1": Blocks(bits=5, group=32, coding="offset"),
     "Q8_0": Blocks(bits=8, group=32),
+    "Q2_K": Blocks(bits=4, group=256, coding="offset", subgroup=16),
+    "Q3_K": Blocks(bits=4, group=256, subgroup=16),
     "Q4_K": Blocks(bits=4, group=256, coding="offset", subgroup=32),
     "Q5_K": Blocks(bits=5, group=256, coding="offset", subgroup=32),
     "Q6_K": Blocks(bits=6, group=256, subgroup=16),
