@@ -128,8 +128,8 @@ def _glm4_moe(metadata: Metadata) -> Options:
     groups = metadata.size("expert_group_count", 1, least=0, most=experts["num_local_experts"]) or 1
     own = {
         "num_hidden_layers": layers,
-        # Some files leave that layer's tensors out.
-        "num_mtp_layers": int(f"blk.{layers}.nextn.eh_proj.weight" in metadata.header.tensors),
+        # Some files leave out that layer, or its last norm.
+        "num_mtp_layers": int(f"blk.{layers}.nextn.shared_head_norm.weight" in metadata.header.tensors),
         "use_qk_norm": _has(metadata, "attn_q_norm.weight"),
         "first_k_dense_replace": metadata.size("leading_dense_block_count", 0, least=0),
         "n_shared_experts": metadata.size("expert_shared_count", least=0),

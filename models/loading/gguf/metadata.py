@@ -31,7 +31,13 @@ _NEUTRAL = {
     "rope.scaling.yarn_log_multiplier": 0,
 }
 # These repeat what the tensors say, or have no bearing on generating text.
-_IDLE = ("vocab_size", "pooling_type", "rope.scaling.finetuned", "rope.dimension_sections")
+_IDLE = (
+    "vocab_size",
+    "pooling_type",
+    "tensor_data_layout",
+    "rope.scaling.finetuned",
+    "rope.dimension_sections",
+)
 _MAX_SIZE = 1 << 31
 
 

@@ -41,7 +41,7 @@ def find_local_gguf(model: str) -> Path | None:
 
 
 def has_safetensors(folder: Path) -> bool:
-    return (folder / "config.json").exists() and any(folder.glob("model*.safetensors*"))
+    return any(folder.glob("model*.safetensors*"))
 
 
 def ask_for_choice(repo: str) -> None:

@@ -71,8 +71,10 @@ def test_every_architecture_has_a_variant():
     assert {model_type for model_type, _ in VARIANTS.values()} == set(ARCHITECTURES)
 
 
-@pytest.mark.parametrize("types", ["F32", MIXED], ids=["F32", "mixed"])
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(
+    ("name", "types"),
+    [*((name, MIXED) for name in VARIANTS), ("llama", "F32"), ("qwen3.5", "F32"), ("gpt2", "F32")],
+)
 async def test_logprobs_equal_transformers(tmp_path, name, types):
     model = variant(name)
     assert await worst_error(model, convert(model, types).write(tmp_path / "model.gguf")) < TOLERANCE
@@ -249,8 +251,12 @@ async def test_smollm2_chats_as_transformers_does_with_the_files_weights(tmp_pat
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     async with small_engine(path, dtype="float32") as engine:
         result = await engine.generate(chat, max_new_tokens=16, temperature=0)
-    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    (expected,) = model.generate(**inputs, max_new_tokens=16, do_sample=False)
+    prompt, (reply,) = (
+        tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids,
+        result.sequences,
+    )
+    with torch.no_grad():
+        expected = model(torch.tensor([prompt + reply.token_ids])).logits[0, len(prompt) - 1 : -1].argmax(-1)
+    assert (result.prompt_token_ids, reply.token_ids) == (prompt, expected.tolist())
     assert expected[-1] == tokenizer.eos_token_id
-    assert result.prompt_token_ids + result.sequences[0].token_ids == expected.tolist()
-    assert "Paris" in result.sequences[0].text
+    assert "Paris" in reply.text

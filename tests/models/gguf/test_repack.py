@@ -2,6 +2,7 @@
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -64,6 +65,16 @@ def test_the_other_types_are_within_half_a_step_of_8_bits(tmp_path, name):
     errors = (tensor.floats() - expected).view(-1, 32).abs().amax(1)
     # The step itself is rounded to float16.
     assert (errors <= expected.view(-1, 32).abs().amax(1) * (0.5 / 127 + 2**-11)).all()
+
+
+def test_the_pages_that_were_read_leave_the_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "_PIECE_WEIGHTS", 1 << 19)
+    array = np.zeros((4096, 34 * 256), np.uint8)
+    path = GgufModel("llama", {}, {"matrix": (array, Type.Q8_0)}).write(tmp_path / "matrix.gguf")
+    tensor = stored.StoredTensor.whole(read_header(path).tensors["matrix"], stored.MappedFile(path))
+    tensor.saved().read()
+    (resident,) = (each.rss for each in psutil.Process().memory_maps() if each.path == str(path))
+    assert resident < array.nbytes / 4
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "Q6_K", "IQ2_XS"])
