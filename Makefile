@@ -33,7 +33,8 @@ test-gpu: dev
 
 # The Arm levels have to print what x86 does. `make test` holds the x86 levels to one another.
 test-arm: install
-	$(MAKE) --jobs 2 --output-sync $(addprefix $(DIGESTS)/,aarch64/neon aarch64/portable x86_64/portable)
+	$(MAKE) --jobs 2 --output-sync $(addprefix $(DIGESTS)/,aarch64/neon_dotprod aarch64/neon aarch64/portable x86_64/portable)
+	diff $(DIGESTS)/x86_64/portable $(DIGESTS)/aarch64/neon_dotprod
 	diff $(DIGESTS)/x86_64/portable $(DIGESTS)/aarch64/neon
 	diff $(DIGESTS)/x86_64/portable $(DIGESTS)/aarch64/portable
 	@echo "Arm and x86 agree in $$(wc -l < $(DIGESTS)/aarch64/neon) cases."

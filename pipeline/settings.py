@@ -15,7 +15,9 @@ from ..stages.requests.validated import Integer, Validated
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 CacheDtypeName = Literal["auto", "int8"]
 KernelsName = Literal["auto", "native", "triton", "reference"]
-LevelName = Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon", "portable"]
+LevelName = Literal[
+    "auto", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_dotprod", "neon", "portable"
+]
 Defaults = Literal["checkpoint", "neutral"]
 Positive = Annotated[Integer, Field(ge=1)]
 if TYPE_CHECKING:

@@ -9,6 +9,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include <functional>
@@ -207,6 +209,11 @@ std::vector<std::string> supported_levels() {
   if (avx2 && features & bit_AVXVNNI) levels.push_back("avx_vnni");
   if (avx2) levels.push_back("avx2");
 #elif defined(__aarch64__)
+#if defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) levels.push_back("neon_dotprod");
+#elif defined(__APPLE__)
+  levels.push_back("neon_dotprod");
+#endif
   levels.push_back("neon");
 #endif
   levels.push_back("portable");

@@ -9,12 +9,19 @@ namespace LEVEL {
 // A dot product multiplies four unsigned bytes in each lane by four signed ones. Some levels add those to
 // the lane's int32. Others add the first two to one int16 and the last two to another, where they wrap.
 enum class ByteSums { none, int16, int32 };
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(USE_DOTPROD)
 constexpr ByteSums kByteSums = ByteSums::int32;
 #elif defined(__AVX2__)
 constexpr ByteSums kByteSums = ByteSums::int16;
 #else
 constexpr ByteSums kByteSums = ByteSums::none;
+#endif
+
+// Arm multiplies only bytes of one signedness, so there a stored byte counts as so much less.
+#if defined(USE_DOTPROD)
+constexpr int kByteShift = 128;
+#else
+constexpr int kByteShift = 0;
 #endif
 
 // Adds to each sum the dot product of its bytes in `stored` with the four at `x`. With sums of int16, the
@@ -44,6 +51,11 @@ inline void multiply_add(const Int8* x, const Vec (&stored)[Vectors], Vec (&sums
         : "v"(first), "v"(second));
     sums[2 * half] = first_sum;
     sums[2 * half + 1] = second_sum;
+  });
+#elif defined(USE_DOTPROD)
+  const int8x16_t quad = (int8x16_t)vld1q_dup_s32(reinterpret_cast<const int32_t*>(x));
+  unroll<Vectors>([&](int v) {
+    sums[v] = (Vec)vdotq_s32((int32x4_t)sums[v], (int8x16_t)((Words)stored[v] ^ 0x80808080), quad);
   });
 #endif
 }
