@@ -1,0 +1,114 @@
+"""A model's parameters: the saved tensors that each needs, and their checking and loading."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..errors import LoadError
+from ..quantization.formats import Quantizer, WeightFormat
+from ..quantization.saved import QuantizedTensor, Saved, as_floats
+from .checkpoint import BareTensors
+from .digest import tensor_digest, value_digest
+from .joiner import Joiner
+
+Shapes = Mapping[str, tuple[int, ...]]
+# It fills a parameter from a saved tensor, and returns what it stored, before any packing.
+Fill = Callable[[Saved], Sequence[Tensor]]
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Older checkpoints hold these masks and frequencies, which follow from the configuration.
+_DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
+
+
+class Parameters:
+    def __init__(self, hashes_updates: bool) -> None:
+        # This hashes the values that were stored, so neither their files nor their saved dtype count.
+        self.digest = ""
+        self._hashes_updates = hashes_updates
+        self._filled = False
+        self._formats: dict[str, WeightFormat | None] = {}
+        self._parameters: list[tuple[Shapes, Fill]] = []
+        self._ties: dict[str, str] = {}  # It maps a tensor that may be left out to the one that it repeats.
+        self._allowed: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """How many numbers the parameters have."""
+        return sum(math.prod(shape) for shapes, _ in self._parameters for shape in shapes.values())
+
+    def allow(self, prefix: str) -> None:
+        """Lets a checkpoint hold tensors with this prefix, of a part that the model does not run."""
+        self._allowed += (prefix,)
+
+    def load(self, tensors: Mapping[str, Saved], progress: Callable[[float], None]) -> None:
+        """Checks every name and shape, then fills the parameters in place."""
+        if unused := self.check(tensors):
+            message = f"the configuration leaves {len(unused)} saved tensors unused, such as {unused[0]!r}"
+            warnings.warn(message, RuntimeWarning, 1)
+        self.fill(tensors, progress)
+
+    def fill(self, tensors: Mapping[str, Saved], progress: Callable[[float], None]) -> None:
+        """Fills the parameters from tensors that have passed `check`."""
+        sources, joiner, digests = BareTensors(tensors), Joiner(), []
+        hashed = self._hashes_updates or not self._filled
+        for done, (shapes, fill) in enumerate(self._parameters, 1):
+            stored = fill(joiner.join([sources[name] for name in shapes]))
+            if hashed:
+                digests.append([*shapes, *map(tensor_digest, stored)])
+            del stored  # It would still be held while the next parameter is read.
+            progress(done / len(self._parameters))
+        self.digest, self._filled = value_digest(digests) if hashed else "", True
+
+    def check(self, tensors: Mapping[str, Saved]) -> list[str]:
+        """Raises unless the tensors fill every parameter. Returns the names of those that are left over."""
+        sources = BareTensors(tensors)
+        given = sources.given_name
+        shapes = {name: shape for parts, _ in self._parameters for name, shape in parts.items()}
+        for name, shape in shapes.items():
+            if name not in sources.places:
+                raise LoadError(f"the checkpoint has no tensor {name!r}, which its configuration needs")
+            tensor = sources[name]
+            found = tuple(tensor.shape)
+            if found != shape:
+                which = repr(given(name)) if given(name).endswith(name) else f"{name!r} in {given(name)!r}"
+                raise LoadError(f"tensor {which} is {found}; the configuration makes it {shape}")
+            _check_format(given(name), tensor, self._formats[name])
+        for name, source in self._ties.items():
+            if name in sources.places and not _are_equal(sources[name], sources[source]):
+                raise LoadError(
+                    f"tensor {given(name)!r} differs from {given(source)!r}, to which the configuration "
+                    "ties it. Set tie_word_embeddings to false in config.json."
+                )
+        spare = sources.places.keys() - shapes.keys() - self._ties.keys()
+        # AutoGPTQ gives every layer a bias, of zeros where it had none.
+        spare -= {name for name in spare if name.endswith(".bias") and not as_floats(sources[name]).any()}
+        unused = (name for name in spare if not name.endswith(_DERIVED))
+        return sorted({given(name) for name in unused if not name.startswith(self._allowed)})
+
+    def _add(self, shapes: Shapes, fill: Fill, format: WeightFormat | None = None) -> None:
+        """Declares a parameter. `fill` will get the tensors of these names, joined along their first axis.
+
+        With a `format`, they have to be saved in it, or be floats that it can round.
+        """
+        self._parameters.append((shapes, fill))
+        self._formats |= dict.fromkeys(shapes, format)
+
+
+def _check_format(name: str, tensor: Saved, format: WeightFormat | None) -> None:
+    if isinstance(tensor, QuantizedTensor):
+        fits = format in (None, tensor.format)
+    elif tensor.dtype not in _DTYPES:
+        raise LoadError(f"tensor {name!r} is {tensor.dtype}, but the configuration does not quantise it")
+    else:
+        fits = format is None or isinstance(format, Quantizer)
+    if not fits:
+        found = tensor.format if isinstance(tensor, QuantizedTensor) else tensor.dtype
+        remedy = "Give weights that are quantised in the same way, or open a new engine."
+        raise LoadError(f"tensor {name!r} is {found}, and the engine holds it as {format}. {remedy}")
+
+
+def _are_equal(first: Saved, second: Saved) -> bool:
+    return torch.equal(as_floats(first), as_floats(second))
