@@ -22,8 +22,6 @@ class Joiner:
         parts = list(map(as_floats, saved))
         first = parts[0]
         if len(parts) == 1:
-            if first.nbytes > self._buffer.nbytes:  # Beside such a tensor, it would raise the peak of memory.
-                self._buffer = self._buffer.new_empty(0)
             return first
         dtype = reduce(torch.promote_types, (part.dtype for part in parts))
         size = sum(part.numel() for part in parts)

@@ -37,7 +37,7 @@ class Parameters:
     @property
     def size(self) -> int:
         """How many numbers the parameters have."""
-        return sum(math.prod(shape) for shapes, _ in self._parameters for shape in shapes.values())
+        return sum(_size(shapes) for shapes, _ in self._parameters)
 
     def allow(self, prefix: str) -> None:
         """Lets a checkpoint hold tensors with this prefix, of a part that the model does not run."""
@@ -52,15 +52,18 @@ class Parameters:
 
     def fill(self, tensors: Mapping[str, Saved], progress: Callable[[float], None]) -> None:
         """Fills the parameters from tensors that have passed `check`."""
-        sources, joiner, digests = BareTensors(tensors), Joiner(), []
+        sources, joiner, digests = BareTensors(tensors), Joiner(), {}
         hashed = self._hashes_updates or not self._filled
-        for done, (shapes, fill) in enumerate(self._parameters, 1):
+        # The largest go first, so that their passing copies use memory that the others have yet to take.
+        by_size = sorted(enumerate(self._parameters), key=lambda each: -_size(each[1][0]))
+        for done, (index, (shapes, fill)) in enumerate(by_size, 1):
             stored = fill(joiner.join([sources[name] for name in shapes]))
             if hashed:
-                digests.append([*shapes, *map(tensor_digest, stored)])
+                digests[index] = [*shapes, *map(tensor_digest, stored)]
             del stored  # It would still be held while the next parameter is read.
-            progress(done / len(self._parameters))
-        self.digest, self._filled = value_digest(digests) if hashed else "", True
+            progress(done / len(by_size))
+        self.digest = value_digest([digests[index] for index in sorted(digests)]) if hashed else ""
+        self._filled = True
 
     def check(self, tensors: Mapping[str, Saved]) -> list[str]:
         """Raises unless the tensors fill every parameter. Returns the names of those that are left over."""
@@ -108,6 +111,10 @@ def _check_format(name: str, tensor: Saved, format: WeightFormat | None) -> None
         found = tensor.format if isinstance(tensor, QuantizedTensor) else tensor.dtype
         remedy = "Give weights that are quantised in the same way, or open a new engine."
         raise LoadError(f"tensor {name!r} is {found}, and the engine holds it as {format}. {remedy}")
+
+
+def _size(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
 
 
 def _are_equal(first: Saved, second: Saved) -> bool:
