@@ -15,8 +15,9 @@ from support.checkpoints import MIXED_WINDOWS, random_model, save
 LOAD = Load(requests=4, prompt_tokens=Lengths(50, 50), output_tokens=Lengths(3, 3))
 
 
-def costs_of(folder, quantize=None):
-    return Costs.of(SimpleNamespace(model=str(folder), dtype="float32", quantize=quantize))
+def costs_of(folder, quantize=None, cache_dtype="float32"):
+    info = SimpleNamespace(model=str(folder), dtype="float32", cache_dtype=cache_dtype, quantize=quantize)
+    return Costs.of(info)
 
 
 def steps_of(load, costs):
@@ -59,6 +60,7 @@ def test_what_is_shared_is_paid_for_once(tiny):
     token = costs.cache_bytes(0, 1, 1)
     weights = costs.body + costs.head
     assert (token, costs.weight_bytes) == (2 * 2 * 2 * 12 * 4, 4 * weights)
+    assert costs_of(tiny, cache_dtype="int8").cache_bytes(0, 1, 1) == token / 4
     assert weights < costs_of(tiny, "int8").weight_bytes < 1.1 * weights  # Each channel has a scale.
     alone, together = steps_of(LOAD, costs), steps_of(replace(LOAD, clients=4), costs)
     assert (len(alone), len(together)) == (12, 3)
