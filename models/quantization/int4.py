@@ -28,21 +28,23 @@ _THREADS = min(4, os.cpu_count() or 1)  # They share the GIL between calls, so o
 _TRIALS = ((0.2, 0.2), (0.4, -0.2), (-0.2, 0.4))
 _SAMPLED_ROWS = 256
 _MAX_IMPORTANCE = 64
+_TOP = 15  # This is the greatest code.
+# A block's range is cut into so many ticks, which keeps every sum within float32's exact integers.
+_TICKS = (1 << 24) // (BLOCK * _MAX_IMPORTANCE * _TOP)
 _TINY, _HUGE = 2.0**-100, 2.0**110  # Between these, nothing that matters overflows or underflows.
-_VOCABULARY_LAYERS = ("embed_tokens", "wte", "lm_head")
+_TABLES_AND_HEAD = ("embed_tokens", "wte", "wpe", "lm_head")
 
 
 def int4_format(layer: str, depth: int) -> Quantizer:
-    """The embeddings and the head lose most by rounding, so they get more bits."""
-    if depth % BLOCK or layer == "wpe":
-        return Int8()
-    return FittedBlocks(bits=6 if layer in _VOCABULARY_LAYERS else 4)
+    """The embeddings and the head lose most by rounding, so they take 8 bits."""
+    return Int8() if depth % BLOCK or layer in _TABLES_AND_HEAD else Int4()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class FittedBlocks(Blocks):
-    """It takes 0.625 bits a weight besides the codes. bfloat16 gives its scales the range of any weight."""
+class Int4(Blocks):
+    """It takes 4.625 bits a weight. bfloat16 gives its scales the range of any weight."""
 
+    bits: int = 4
     group: int = 256
     coding: Coding = "offset"
     scale_dtype: torch.dtype = torch.bfloat16
@@ -52,29 +54,27 @@ class FittedBlocks(Blocks):
         encoded, weight = self.empty(len(weight), weight.shape[1], weight.device), weight.detach().cpu()
         rows = max(1, min(len(weight), _CHUNK // weight.shape[1]))
         chunks = [slice(start, start + rows) for start in range(0, len(weight), rows)]
-        # Wider codes leave the exact sums no room for importance.
-        importance = _importance(weight) if self.bits == 4 else np.ones(weight.shape[1], np.float32)
-        by_block = np.tile(importance.reshape(-1, BLOCK).T.copy(), rows)
+        importance = np.tile(_importance(weight).reshape(-1, BLOCK).T.copy(), rows)
         with ThreadPoolExecutor(_THREADS, thread_name_prefix="headrace-quantize") as pool:
-            results = pool.map(lambda chunk: self._encode_rows(weight[chunk], by_block), chunks)
+            results = pool.map(lambda chunk: self._encode_rows(weight[chunk], importance), chunks)
             for chunk, parts in zip(chunks, results, strict=True):
                 for name, part in parts.items():
                     encoded[name][chunk] = torch.from_numpy(part)
         return encoded
 
     def _encode_rows(self, weight: Tensor, importance: Floats) -> dict[str, NDArray[Any]]:
-        rows, top = len(weight), (1 << self.bits) - 1
+        rows = len(weight)
         # A block is a column, so that every operation runs along whole vectors.
         blocks = weight.float().numpy().reshape(-1, BLOCK).T.copy()
         broken = ~(np.abs(blocks).max(0) < _HUGE)
         blocks[:, broken] = 0
-        steps, starts = _fit(blocks, importance[:, : blocks.shape[1]], top)
+        steps, starts = _fit(blocks, importance[:, : blocks.shape[1]])
         scales, subscales, steps = self._factorise(steps.reshape(rows, -1), least=1)
         offsets, suboffsets, starts = self._factorise(starts.reshape(rows, -1), least=-127)
         blocks -= starts.ravel()
         with np.errstate(over="ignore"):  # A block of equal weights has next to no step.
             blocks /= steps.ravel()
-        codes = np.rint(blocks, out=blocks).clip(0, top, out=blocks).astype(np.uint8)
+        codes = np.rint(blocks, out=blocks).clip(0, _TOP, out=blocks).astype(np.uint8)
         # A broken weight has to show in the output, as it would without rounding.
         scales[self._group_maxima(broken.reshape(rows, -1))] = np.inf
         return {
@@ -114,21 +114,20 @@ def _importance(weight: Tensor) -> Floats:
     return importance
 
 
-def _fit(blocks: Floats, importance: Floats, top: int) -> tuple[Floats, Floats]:
+def _fit(blocks: Floats, importance: Floats) -> tuple[Floats, Floats]:
     """Takes [32, blocks]. Returns each block's step between codes, and the weight that code 0 stands for.
 
     Each trial assigns codes, and a line is fitted through them by weighted least squares. The closest wins.
     """
     count, least = importance.sum(0), blocks.min(0)
-    span = (1 << 24) // (top * int(count.max()))  # With a range of so many ticks, all sums are exact.
-    tick = np.maximum(blocks.max(0) - least, _TINY) / span
+    tick = np.maximum(blocks.max(0) - least, _TINY) / _TICKS
     ticks = blocks - least
     ticks /= tick
     total = _dot(np.rint(ticks, out=ticks), importance)
     codes, weighted = np.empty_like(ticks), np.empty_like(ticks)
     best = step = start = np.zeros_like(least)
     for below, above in _TRIALS:
-        np.multiply(ticks, (below + top + above) / span, out=codes)
+        np.multiply(ticks, (below + _TOP + above) / _TICKS, out=codes)
         codes -= below
         code_total = np.multiply(np.rint(codes, out=codes), importance, out=weighted).sum(0)
         covariance = count * _dot(weighted, ticks) - code_total * total

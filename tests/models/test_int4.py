@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from headrace.models.quantization import int4
-from headrace.models.quantization.int4 import FittedBlocks, int4_format
+from headrace.models.quantization.int4 import Int4, int4_format
 from headrace.models.quantization.int8 import Int8
 from headrace.pipeline import Engine
 from support.checkpoints import random_model, random_tokens, save
@@ -17,7 +17,6 @@ from support.instructions import ENVIRONMENTS
 from support.kernels import noise
 from support.sameness import Call, assert_same_answers
 
-INT4, INT6 = FittedBlocks(bits=4), FittedBlocks(bits=6)
 SIZES = {
     "llama": {"hidden_size": 96, "intermediate_size": 288, "head_dim": 16},
     "gpt2": {"n_embd": 96},
@@ -27,15 +26,13 @@ SIZES = {
 ENCODE = """
 import sys
 from safetensors.torch import load_file, save_file
-from headrace.models.quantization.int4 import FittedBlocks
-weight = load_file(sys.argv[1])["weight"]
-for bits in (4, 6):
-    save_file(FittedBlocks(bits=bits).encode(weight), f"{sys.argv[1]}.{bits}")
+from headrace.models.quantization.int4 import Int4
+save_file(Int4().encode(load_file(sys.argv[1])["weight"]), sys.argv[2])
 """
 
 
-def rounded(weight, format=INT4):
-    return format.decode(format.encode(weight))
+def rounded(weight):
+    return Int4().decode(Int4().encode(weight))
 
 
 def as_q4_0(weight):
@@ -54,7 +51,6 @@ def test_the_squared_error_is_well_below_that_of_q4_0(depth, tails):
     weight = noise(500, depth).sign() * noise(500, depth).abs() ** tails
     error = (rounded(weight) - weight).square().sum()
     assert error < 0.75 * (as_q4_0(weight) - weight).square().sum()
-    assert (rounded(weight, INT6) - weight).square().sum() < error / 14
 
 
 def test_small_weights_on_loud_inputs_are_kept_closely():
@@ -68,15 +64,14 @@ def test_small_weights_on_loud_inputs_are_kept_closely():
     assert ours < theirs / 2
 
 
-@pytest.mark.parametrize("format", [INT4, INT6])
-def test_weights_of_any_size_are_rounded_alike(format):
+def test_weights_of_any_size_are_rounded_alike():
     weight = noise(51, 288) * torch.logspace(-25, 30, 51)[:, None]
     weight[7], weight[8, 32:64], weight[45] = 0, 0, 1.2345e30
-    error = (rounded(weight, format) - weight).abs()
-    assert (error <= weight.abs().amax(1, keepdim=True) * 2.5 / 2**format.bits).all()
+    error = (rounded(weight) - weight).abs()
+    assert (error <= weight.abs().amax(1, keepdim=True) * 2.5 / 16).all()
     assert not error[8, 32:64].any()
-    assert not rounded(torch.zeros(1, 32), format).any()
-    assert rounded(noise(3, 32) * 1e-40, format).abs().max() < 1e-38
+    assert not rounded(torch.zeros(1, 32)).any()
+    assert rounded(noise(3, 32) * 1e-40).abs().max() < 1e-38
 
 
 @pytest.mark.parametrize("broken", [torch.nan, torch.inf, -torch.inf, 3e38])
@@ -92,27 +87,27 @@ def test_a_broken_weight_spoils_its_own_group_only(broken):
 
 def test_only_the_values_decide_the_bits(monkeypatch):
     weight = (noise(70, 288) * noise(288).exp()).half()
-    expected = INT4.encode(weight)
+    expected = Int4().encode(weight)
     for same in (weight.double(), weight.T.contiguous().T, weight.float().requires_grad_()):
-        assert_equal(INT4.encode(same), expected)
+        assert_equal(Int4().encode(same), expected)
     monkeypatch.setattr(int4, "_CHUNK", 1000)
-    assert_equal(INT4.encode(weight), expected)
+    assert_equal(Int4().encode(weight), expected)
 
 
 def test_the_bits_do_not_depend_on_the_hosts_instructions(tmp_path):
     weight, path = noise(400, 800) * noise(800).exp(), tmp_path / "weight"
     weight[1, 1], weight[2], weight[3, ::2] = torch.nan, weight[2] * 1e-39, -0.0
     save_file({"weight": weight}, path)
-    subprocess.run([sys.executable, "-P", "-c", ENCODE, path], env=ENVIRONMENTS["lowest"], check=True)
-    for format in (INT4, INT6):
-        assert_equal(load_file(f"{path}.{format.bits}"), format.encode(weight))
+    command = [sys.executable, "-P", "-c", ENCODE, path, tmp_path / "encoded"]
+    subprocess.run(command, env=ENVIRONMENTS["lowest"], check=True)
+    assert_equal(load_file(tmp_path / "encoded"), Int4().encode(weight))
 
 
 def test_layers_get_their_own_formats():
-    assert int4_format("layers.0.mlp.up_proj", 96) == INT4
+    assert int4_format("layers.0.mlp.up_proj", 96) == Int4()
     assert int4_format("layers.0.mlp.up_proj", 100) == Int8()
-    assert int4_format("embed_tokens", 96) == int4_format("lm_head", 96) == INT6
-    assert sum(each.nbytes for each in INT4.encode(noise(1, 2048)).values()) * 8 / 2048 == 4.625
+    assert int4_format("embed_tokens", 96) == int4_format("lm_head", 96) == Int8()
+    assert sum(each.nbytes for each in Int4().encode(noise(1, 2048)).values()) * 8 / 2048 == 4.625
 
 
 @pytest.mark.parametrize("model_type", SIZES)
