@@ -44,7 +44,7 @@ class Settings(Validated):
     kernels: KernelsName = Field(default="auto", description="Auto is Triton on CUDA and native on the CPU.")
     instruction_level: LevelName = Field(default="auto", description="The native kernels' instruction set.")
     fixed_point: StrictBool = Field(
-        default=True, description="Let the native kernels round to 16 bits. Without, they compute in float32."
+        default=True, description="Let the native kernels round to integers. Without, they use float32."
     )
     threads: Annotated[Positive, Field(le=1024)] | None = Field(
         default=None, description="How many threads compute. Default: the cores that the process may use."

@@ -60,7 +60,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
     loop = asyncio.get_running_loop()
     progress("files", 0.0)
     checkpoint = await asyncio.to_thread(open_checkpoint, model, ARCHITECTURES, COMPOSITES)
-    placement = await asyncio.to_thread(place, settings, checkpoint.config.dtype)
+    placement = await asyncio.to_thread(place, settings, _saved_dtype(checkpoint))
     device, trace, images = placement.device, None, None
     opened = ExitStack()
     try:
@@ -132,6 +132,12 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
         opened.callback(device.close)  # It closes first, since its work uses the others.
         with anyio.CancelScope(shield=True):
             await asyncio.to_thread(opened.close)
+
+
+def _saved_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
+    """Quantised weights are far coarser than 16 bits, so float32 would only slow them down."""
+    dtype: torch.dtype | None = checkpoint.config.dtype
+    return torch.bfloat16 if checkpoint.quantization and dtype != torch.float16 else dtype
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:

@@ -15,8 +15,9 @@ from .rope import rope_parameters
 
 Options = dict[str, Any]
 
-# No published model of these architectures has more. The rotary table grows with it, in a file of any size.
+# No published model of these architectures has more. A file of any size could claim a huge rotary table.
 _MAX_CONTEXT = 1 << 22
+_MAX_ROTARY_NUMBERS = 1 << 28
 _GEMMA_27B_LAYERS = 62
 
 
@@ -71,6 +72,7 @@ def _decoder(metadata: Metadata, model_type: str, *, partial_rotary: bool = Fals
     if not partial_rotary:
         metadata.expect("rope.dimension_count", head_size)
     rotated = metadata.size("rope.dimension_count", head_size, most=head_size)
+    metadata.size("context_length", most=_MAX_ROTARY_NUMBERS // rotated)
     return {
         "model_type": model_type,
         "num_hidden_layers": _layers(metadata),
@@ -168,6 +170,10 @@ def _qwen3_5(metadata: Metadata) -> Options:
 
 
 def _gemma3(metadata: Metadata) -> Options:
+    if "rope.global.freq_base" in metadata or "mm.tokens_per_image" in metadata:
+        problem = f"{metadata.header.path} is Ollama's form of Gemma 3, which lacks part of the configuration"
+        raise LoadError(f"{problem}. Use a file that llama.cpp has converted.")
+    metadata.number("rope.freq_base")  # The usual default is not Gemma's.
     options, pattern = _decoder(metadata, "gemma3_text"), "attention.sliding_window_pattern"
     layers, window = options["num_hidden_layers"], metadata.size("attention.sliding_window", 0, least=0)
     if isinstance(metadata.get(pattern, 6), list):

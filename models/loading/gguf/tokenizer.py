@@ -76,14 +76,19 @@ def _set_up_byte_level(backend: Tokenizer, vocabulary: Vocabulary, method: PreTo
 
 
 def _set_up_sentencepiece(backend: Tokenizer, vocabulary: Vocabulary) -> None:
-    ids, merges, unknown = _used_ids(vocabulary), _scored_merges(vocabulary), vocabulary.token_for("unknown")
+    ids, unknown = _used_ids(vocabulary), vocabulary.token_for("unknown")
+    merges = _sentencepiece_merges(vocabulary, ids)
     backend.model = BPE(
         ids, merges, unk_token=unknown if unknown in ids else None, fuse_unk=True, byte_fallback=True
     )
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if prefixed := vocabulary.value("add_space_prefix", True):
-        encoding.insert(0, normalizers.Prepend(_SPACE))
+        # Mistral's templates write the space after a control token themselves.
+        if "[INST]" in vocabulary.of_type(TokenType.CONTROL):
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        else:
+            encoding.insert(0, normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", left=1))
     backend.normalizer, backend.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
     # SentencePiece looks for these in the normalised text. But with a prefix, each would get one too.
@@ -116,15 +121,21 @@ def _listed_merges(vocabulary: Vocabulary, ids: Mapping[str, int]) -> list[tuple
     return merges
 
 
-def _scored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the best piece. This lists them in that order."""
+def _sentencepiece_merges(vocabulary: Vocabulary, ids: Mapping[str, int]) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the best piece. This lists them in that order.
+
+    It numbers its pieces from the best, so that order stands where nothing else gives one.
+    """
     scores = vocabulary.per_token("scores", len(vocabulary.tokens), 0.0, float, int)
     pieces = vocabulary.of_type(TokenType.NORMAL)
     known = set(pieces)
     if max(map(len, pieces), default=0) > _LONGEST_PIECE:
         raise damaged("tokens", f"has a piece of more than {_LONGEST_PIECE} characters")
-    # Runs of spaces have equal scores, and then the leftmost pair wins. That is the one that has grown most.
-    pieces.sort(key=lambda piece: (scores[vocabulary.ids[piece]], len(piece)), reverse=True)
+    if len({scores[vocabulary.ids[piece]] for piece in pieces}) > 1:
+        # Runs of spaces have equal scores, and then the leftmost pair wins: the one that has grown most.
+        pieces.sort(key=lambda piece: (scores[vocabulary.ids[piece]], len(piece)), reverse=True)
+    elif "merges" in vocabulary:  # A file that was made from tokenizer.json has no real scores.
+        return _listed_merges(vocabulary, ids)
     return [
         (piece[:cut], piece[cut:])
         for piece in pieces

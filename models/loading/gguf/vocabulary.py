@@ -18,6 +18,7 @@ _ENDS = {
 }
 # These are plain text in some vocabularies: to Gemma, </s> is HTML.
 _ENDS_IF_CONTROL = {"</s>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]"}
+_STARTS = {"<start_of_turn>", "<|im_start|>", "<|start_header_id|>", "<|end_header_id|>"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
@@ -44,9 +45,12 @@ class Vocabulary:
         if len(self.ids) < len(self.tokens):
             raise damaged("tokens", f"has {Counter(self.tokens).most_common(1)[0][0]!r} more than once")
         # Converters have often marked these as text.
-        for token in {self.token_for("bos"), self.token_for("eos"), *_ENDS}:
+        for token in {self.token_for("bos"), self.token_for("eos"), *_STARTS, *_ENDS}:
             if token in self.ids:
                 self.types[self.ids[token]] = TokenType.CONTROL
+
+    def __contains__(self, key: str) -> bool:
+        return _PREFIX + key in self._metadata
 
     def value(self, key: str, default: T) -> T:
         value = self._metadata.get(_PREFIX + key, default)
@@ -63,7 +67,7 @@ class Vocabulary:
         return list(values)
 
     def per_token(self, key: str, count: int, default: T, *kinds: type[T]) -> list[T]:
-        values = self.array(key, *kinds) if _PREFIX + key in self._metadata else [default] * count
+        values = self.array(key, *kinds) if key in self else [default] * count
         if len(values) != count:
             raise damaged(key, f"has {len(values):,} entries for {count:,} tokens")
         return values

@@ -19,8 +19,12 @@ _METHODS: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
     "compressed-tensors": CompressedTensors.parse,
     "fp8": Fp8.parse,
 }
-# Older checkpoints describe their scheme in one of these files, and not in config.json.
-SCHEME_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
+# Some checkpoints describe their scheme in one of these files, and not in config.json.
+SCHEME_FILES = {
+    "quant_config.json": "awq",
+    "quantize_config.json": "gptq",
+    "hf_quant_config.json": "modelopt",
+}
 
 
 def find_scheme(config: Mapping[str, Any], files: Mapping[str, Mapping[str, Any]]) -> Scheme | None:

@@ -184,6 +184,16 @@ def test_tensors_that_cannot_run(converted, path, name, tensor, cause):
     assert cause in refusal(converted.edited(tensors={name: tensor}).write(path))
 
 
+def test_a_rotary_table_of_absurd_size(path):
+    wide = convert(block_model(head_dim=128), "Q4_0").edited({"llama.context_length": 1 << 22})
+    assert "4194304 for llama.context_length" in refusal(wide.write(path))
+
+
+def test_ollamas_form_of_gemma(path):
+    keys = {"gemma3.rope.freq_base": None, "gemma3.rope.global.freq_base": 1e6}
+    assert "Ollama" in refusal(convert(block_model("gemma3_text")).edited(keys).write(path))
+
+
 def test_more_experts_than_the_tensors_hold(path):
     converted = convert(block_model("qwen3_moe")).edited({"qwen3moe.expert_count": 2**30})
     assert "'blk.0.ffn_gate_inp.weight'" in refusal(converted.write(path))

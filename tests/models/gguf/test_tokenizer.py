@@ -11,7 +11,7 @@ import tokenizers
 from gguf import TokenType
 from huggingface_hub import hf_hub_download
 from llguidance import LLMatcher, LLTokenizer
-from transformers import Qwen2Tokenizer, Qwen3_5Tokenizer
+from transformers import LlamaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 
 from headrace.models.loading.gguf.pre_tokenizers import PRE_TOKENIZERS
 from headrace.models.loading.gguf.tokenizer import build_tokenizer, end_token_ids
@@ -186,8 +186,42 @@ def test_sentencepiece_vocabularies_give_the_original_ids(prefix, user_defined):
 def test_pieces_of_equal_score_merge_from_the_left():
     """Llama 2's runs of spaces are such pieces."""
     runs = ["▁" * length for length in range(1, 6)]
-    given = metadata(model="llama", tokens=["<unk>", "<s>", "</s>", *runs], add_space_prefix=False)
+    given = metadata(model="llama", tokens=["<unk>", "<s>", "</s>", *runs, "a"], add_space_prefix=False)
+    given |= metadata(scores=[0.0] * 8 + [1.0])
     assert build_tokenizer(given).tokenize(" " * 13) == [runs[4], runs[4], runs[2]]
+
+
+def merges_of(tokenizer):
+    return list(map(tuple, json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]))
+
+
+@pytest.mark.parametrize("has_merges", [True, False])
+def test_a_file_without_real_scores_gives_the_original_ids(has_merges):
+    original, given = train_sentencepiece(prefix=True)
+    merges = list(map(" ".join, merges_of(build_tokenizer(given)))) if has_merges else None
+    rebuilt = build_tokenizer(given | metadata(scores=[-1000.0] * len(original), merges=merges))
+    for text in texts():
+        assert rebuilt.encode(text) == original.encode(text, add_bos=True), text
+
+
+def with_tokens(given, tokens, kind):
+    added = metadata(tokens=tokens, scores=[0.0] * len(tokens), token_type=[kind] * len(tokens))
+    return build_tokenizer(given | {key: given[key] + more for key, more in added.items()})
+
+
+def test_the_marks_of_a_turn_stay_whole_although_they_are_typed_as_text():
+    marks = ["<start_of_turn>", "<end_of_turn>"]
+    rebuilt = with_tokens(train_sentencepiece(prefix=False)[1], marks, TokenType.NORMAL)
+    assert rebuilt.tokenize("".join(marks)) == marks
+
+
+def test_mistrals_control_tokens_get_no_second_space():
+    marks, chat = ["[INST]", "[/INST]"], "<s>[INST] the[/INST] the</s>"
+    rebuilt = with_tokens(train_sentencepiece(prefix=True)[1], marks, TokenType.CONTROL)
+    original = LlamaTokenizer(vocab=rebuilt.get_vocab(), merges=merges_of(rebuilt), legacy=False)
+    original.add_special_tokens({"additional_special_tokens": marks})
+    for text in (chat, PROSE):
+        assert rebuilt.tokenize(text) == original.tokenize(text)
 
 
 def test_bytes_and_streamed_text_spell_the_original(backend):

@@ -12,6 +12,7 @@ from headrace.models.architectures import ARCHITECTURES, COMPOSITES
 from headrace.models.errors import LoadError
 from headrace.models.loading.opening import open_checkpoint
 from headrace.pipeline import Engine
+from support.checkpoints import random_model, save
 from support.schemes import SMALL, Written, awq, block_sized, compressed, fp8, gptq, write
 
 UP = "model.layers.0.mlp.up_proj"  # It has 128 inputs and 192 outputs.
@@ -162,6 +163,12 @@ async def test_options_that_contradict_the_tensors(written, options, cause):
 @pytest.mark.parametrize("scheme", ["gptq"])
 async def test_a_quantised_checkpoint_is_not_quantised_again(written):
     assert "already gptq" in await refusal(written.folder, quantize="int8")
+
+
+async def test_a_scheme_in_modelopts_own_file_is_refused(tmp_path):
+    folder = save(random_model(), tmp_path)
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert "modelopt" in await refusal(folder)
 
 
 @pytest.mark.parametrize("scheme", ["fp8"])
