@@ -26,6 +26,7 @@ from .startup.loading import Progress
 from .stream import Stream
 from .telemetry.reports import EngineInfo, Stats
 from .text.markup import Markup
+from .text.tokenizer import Tokenizer
 
 Route = Callable[[Request, Mailbox], None]
 
@@ -99,7 +100,7 @@ class Engine(GenerationAPI[Stream]):
             chat_template_kwargs=chat_template_kwargs,
             tools=tools,
         )
-        ids = await self._core.admitter.run(lambda admission: admission.prompts.token_ids(prompt, config))
+        ids = await self._core.admitter.run(lambda admission: admission.prompts.tokenize(prompt, config))
         return list(ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
@@ -148,6 +149,11 @@ class Engine(GenerationAPI[Stream]):
         if self._core.closed:
             raise EngineClosed("the engine is closed")
         return self._core.loaded.admission
+
+
+def tokenizer_of(engine: Engine) -> Tokenizer | None:
+    """The engine's tokenizer, which only admission may encode with. It is no part of the public API."""
+    return engine._admission().tokenizer
 
 
 def markup_of(engine: Engine) -> Markup:

@@ -74,6 +74,9 @@ class Settings(Validated):
     generation_defaults: Defaults = Field(
         default="checkpoint", description="Where the sampling options that a request leaves out come from."
     )
+    cap_max_tokens: StrictBool = Field(
+        default=False, description="Lower a request's output limit to what fits, instead of refusing it."
+    )
     speculate: Annotated[NameOrFolder, Field(min_length=1)] | None = Field(
         default=None,
         description="Draft tokens by ngram, mtp, or a draft model's hub id, folder or GGUF file.",
@@ -139,6 +142,7 @@ class SettingsKeywords(TypedDict, total=False):
     max_step_rows: int
     steps_in_flight: int
     generation_defaults: Defaults
+    cap_max_tokens: bool
     speculate: str | os.PathLike[str] | None
     max_draft_tokens: int
     isolate_grammars: bool

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
+from ..server.tls import Authorities
 from ..server.wire import Json
 from .driver import Reply
 from .load import BenchError, Load, Request
@@ -24,13 +25,19 @@ class ServerTarget:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, url: str, model: str | None, api_key: str | None, vocabulary: int
+        cls,
+        url: str,
+        model: str | None,
+        api_key: str | None,
+        vocabulary: int,
+        authorities: Authorities | None = None,
     ) -> AsyncIterator["ServerTarget"]:
         """Connects to a server. Without a model, it takes the first that the server lists."""
         base = _base(url)
         async with aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            connector=aiohttp.TCPConnector(limit=0),  # The load alone decides how many run at once.
+            # The load alone decides how many run at once.
+            connector=aiohttp.TCPConnector(limit=0, ssl=authorities.context if authorities else True),
             timeout=aiohttp.ClientTimeout(),
         ) as session:
             yield cls(session, base, model or await _first_model(session, base), vocabulary)

@@ -24,17 +24,23 @@ def batch(
         list[str] | None, flag("served_model_name", "What the requests call the model. May be repeated.")
     ] = None,
     concurrency: Annotated[int, typer.Option(min=1, max=65536, help="Lines in progress at once.")] = 256,
+    ignore_unknown_fields: Annotated[
+        bool, flag("ignore_unknown_fields", "Answer requests that have unknown fields, and list those.")
+    ] = False,
     **settings: Any,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format."""
 
     async def command() -> None:
-        with Batch.open(source, output) as work:
+        with Batch.open(source, output, ignore_unknown_fields=ignore_unknown_fields) as work:
             async with open_engine(model, settings) as engine:
                 await _run_with_bar(work, ServedModel(engine, served_model_name or ()), concurrency)
         counts = work.counts
         earlier = f", {counts.earlier:,} answered by an earlier run" if counts.earlier else ""
         console.print(f"Requests: {counts.succeeded:,} succeeded, {counts.failed:,} failed{earlier}")
+        if counts.ignored_fields:
+            names = printable(", ".join(sorted(counts.ignored_fields)))
+            console.print(f"Unknown fields were ignored, among them: {names}", style="yellow")
         if counts.first_failure:
             console.print(f"The first to fail was {printable(counts.first_failure)}", style="yellow")
 

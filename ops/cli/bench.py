@@ -19,9 +19,10 @@ from ..bench.load import BenchError, Form, Lengths, Load
 from ..bench.machine import measure
 from ..bench.report import latencies, limit_reached, lines, summarise
 from ..server.process import resume_gc
+from ..server.tls import Authorities
 from ..server.wire import Json
 from .engine import DEFAULT_MODEL, open_engine, progress_bar, run
-from .flags import flag, with_engine_flags
+from .flags import blaming, flag, with_engine_flags
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
@@ -48,6 +49,9 @@ def bench(
     ] = None,
     url: Annotated[str | None, typer.Option(help="Measure this server, not an engine in process.")] = None,
     api_key: Annotated[str | None, flag("api_key", "For --url.")] = None,
+    cafile: Annotated[
+        Path | None, typer.Option(help="For an https --url: the PEM certificates to trust.")
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Send the load so many times, with new prompts.")] = 1,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds after which a request has failed.")] = 600,
     json_file: Annotated[Path | None, typer.Option("--json", help="Write every figure here.")] = None,
@@ -76,6 +80,9 @@ def bench(
 ) -> None:
     """Measure throughput and latency, in process or of any OpenAI-compatible server."""
 
+    with blaming("--cafile", ValueError):
+        authorities = Authorities.read(cafile) if cafile else None
+
     async def send(target: Target, load: Load) -> list[Round]:
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         with progress_bar(*columns, refresh_per_second=1) as bar:
@@ -97,7 +104,7 @@ def bench(
         from ..bench.remote import ServerTarget
 
         resume_gc()
-        async with ServerTarget.open(url, model, api_key, vocabulary) as server:
+        async with ServerTarget.open(url, model, api_key, vocabulary, authorities) as server:
             sent = await send(server, load)
         return summarise({"model": server.model, "url": url}, load, sent), sent
 
@@ -122,7 +129,7 @@ def bench(
 
 def _check_target(context: typer.Context, url: str | None) -> None:
     """Refuses the other kind of target's flags. A variable may be meant for a server in the same shell."""
-    for name in ["api_key"] if url is None else Settings.model_fields:
+    for name in ["api_key", "cafile"] if url is None else Settings.model_fields:
         source = context.get_parameter_source(name)
         if source and source.name == "COMMANDLINE":
             reason = "needs --url" if url is None else "sets up an engine in process. Give it to the server."

@@ -12,10 +12,11 @@ from ...pipeline import Engine, LoadError
 from ...pipeline.handover.decode import DecodeSide
 from ..logs.setup import Format, configure_logging
 from ..server.catalog_files import CatalogFile, catalogs_loaded, parse_catalog_files
-from ..server.headers import KEY_RULE, is_key
+from ..server.headers import KEY_RULE, ORIGIN_RULE, is_key, is_origin
 from ..server.lifecycle import EngineBackend, EngineLifecycle
 from ..server.options import ServerOptions
 from ..server.process import progress_logger, resume_gc, run_server, start_exit_timer
+from ..server.tls import Authorities, Certificate
 from .engine import report
 from .flags import blaming, check_address, flag, refuse_given, take_flags, with_engine_flags, with_flags
 
@@ -37,6 +38,12 @@ def serve(
     grpc_port: Annotated[
         int | None, flag("grpc_port", "Serve gRPC too, on this port. 0 picks a free one.", min=0, max=65535)
     ] = None,
+    ssl_certfile: Annotated[
+        Path | None, flag("ssl_certfile", "Serve HTTP and gRPC over TLS, with this PEM certificate chain.")
+    ] = None,
+    ssl_keyfile: Annotated[
+        Path | None, flag("ssl_keyfile", "The certificate's key, unless its own file has it.")
+    ] = None,
     role: Annotated[Role, flag("role", "Compute only prompts, or only what follows them.")] = "both",
     decode_peer: Annotated[
         list[str] | None,
@@ -45,6 +52,9 @@ def serve(
     peer_timeout: Annotated[
         int | None,
         flag("peer_timeout", "A peer that is silent for so many seconds is lost. Default: 10.", min=1),
+    ] = None,
+    peer_cafile: Annotated[
+        Path | None, flag("peer_cafile", "Call the peers over TLS, trusting these PEM certificates.")
     ] = None,
     ray_address: Annotated[
         str | None, flag("ray_address", "Put the replicas on this cluster.", metavar="HOST:PORT")
@@ -56,6 +66,7 @@ def serve(
     """Serve a model over OpenAI's HTTP API, and over gRPC."""
     # These imports are here so that --help does not wait for the web framework.
     from ..http.app import create_app
+    from ..http.cors import allowing_origins
     from ..http.listener import listening
     from ..http.middleware import AccessMiddleware
     from ..server.access import AccessControl
@@ -82,6 +93,11 @@ def serve(
             from ..grpc import server as grpc
     _check_key("api", options.api_key)
     _check_key("admin", options.admin_key)
+    for origin in options.allowed_origins:
+        if not is_origin(origin):
+            raise typer.BadParameter(f"{origin!r} {ORIGIN_RULE}", param_hint="--allowed-origins")
+    certificate = _certificate(ssl_certfile, ssl_keyfile)
+    authorities = _peer_authorities(peer_cafile, role)
     with blaming("--log-file", OSError):
         configure_logging(options.log_level, log_file, log_format)
 
@@ -93,13 +109,16 @@ def serve(
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
             # Sockets open first and close last: they answer probes during the load, and send the last errors.
-            await enter(listening(AccessMiddleware(access), host, port))
+            middleware = allowing_origins(AccessMiddleware(access), options.allowed_origins)
+            await enter(listening(middleware, host, port, certificate))
             if grpc_port is not None:
                 more = handover_service(access, timeout) if role == "decode" else None
-                await enter(grpc.listening(access, host, grpc_port, more))
+                await enter(grpc.listening(access, host, grpc_port, more, certificate))
             prefill = decode = None
             if role == "prefill":
-                prefill = await enter(open_prefill(model, peers, options.api_key, timeout, **settings))
+                prefill = await enter(
+                    open_prefill(model, peers, options.api_key, timeout, authorities, **settings)
+                )
                 engine = prefill.engine
             elif role == "decode":
                 decode = await enter(DecodeSide.open(model, **settings))
@@ -110,14 +129,13 @@ def serve(
             if prefill:
                 access.metrics.more.append(partial(handover_metrics, prefill))
                 await enter(watching_peers(prefill))
-            names, admin_key = options.served_model_name, options.admin_key
-            app = create_app(engine, served_model_names=names, admin_key=admin_key)
+            app = create_app(engine, **options.app_options())
             resume_gc()
             stack.callback(start_exit_timer)  # Closing the engine waits for a step, stuck or not.
             await lifecycle.serve(EngineBackend(engine, app, decode))
 
     if options.replicas:
-        fault = _serve_replicas({"model": model} | given | settings, ray_address, host, port)
+        fault = _serve_replicas({"model": model} | given | settings, ray_address, host, port, certificate)
     else:
         lifecycle = EngineLifecycle(grace_seconds=options.grace_seconds, stuck_seconds=options.stuck_seconds)
         fault = run_server(serve_engine(lifecycle), lifecycle)
@@ -127,7 +145,9 @@ def serve(
         raise typer.Exit(1)
 
 
-def _serve_replicas(given: dict[str, Any], address: str | None, host: str, port: int) -> Exception | None:
+def _serve_replicas(
+    given: dict[str, Any], address: str | None, host: str, port: int, certificate: Certificate | None
+) -> Exception | None:
     # Ray would take "local" for a new Ray with its own defaults, and cannot stream through "ray://".
     if address is not None:
         check_address("--ray-address", address, "the head node's HOST:PORT")
@@ -136,7 +156,7 @@ def _serve_replicas(given: dict[str, Any], address: str | None, host: str, port:
         from ..ray.command import serve_replicas
     with blaming(None, LoadError):
         arguments = RayArguments.read(given)
-    return serve_replicas(arguments, address, host, port)
+    return serve_replicas(arguments, address, host, port, certificate)
 
 
 def check_role(role: Role, peers: list[str], timeout: int | None, grpc_port: int | None) -> None:
@@ -158,6 +178,21 @@ def _check_key(kind: str, key: str | None) -> None:
     key = os.environ.get(f"HEADRACE_{kind.upper()}_KEY") if key is None else key
     if key is not None and not is_key(key):
         raise typer.BadParameter(f"it {KEY_RULE}", param_hint=f"--{kind}-key")
+
+
+def _certificate(certfile: Path | None, keyfile: Path | None) -> Certificate | None:
+    if certfile is None:
+        refuse_given("needs --ssl-certfile", ssl_keyfile=keyfile)
+        return None
+    with blaming("--ssl-certfile or --ssl-keyfile", ValueError):
+        return Certificate.read(certfile, keyfile)
+
+
+def _peer_authorities(cafile: Path | None, role: Role) -> Authorities | None:
+    if role != "prefill":
+        refuse_given("needs --role prefill", peer_cafile=cafile)
+    with blaming("--peer-cafile", ValueError):
+        return Authorities.read(cafile) if cafile else None
 
 
 def _catalog_files(options: ServerOptions) -> list[CatalogFile]:

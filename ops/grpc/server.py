@@ -8,6 +8,7 @@ import grpc
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from ...pipeline.telemetry.events import emit
+from ..server.tls import Certificate
 from ..server.wire import MAX_BODY_BYTES
 from .generation import generation_service
 from .health import HealthService
@@ -28,7 +29,9 @@ _OPTIONS = {
 
 
 @asynccontextmanager
-async def listening(access: Access, host: str, port: int, more: Services | None = None) -> AsyncIterator[str]:
+async def listening(
+    access: Access, host: str, port: int, more: Services | None = None, certificate: Certificate | None = None
+) -> AsyncIterator[str]:
     """Serves generation, health and `more`, and yields the address.
 
     Leaving the block gives replies that are being sent a moment, and then cancels their calls.
@@ -39,12 +42,21 @@ async def listening(access: Access, host: str, port: int, more: Services | None 
     add_HealthServicer_to_server(HealthService(access.lifecycle, services), server)
     host = f"[{host}]" if ":" in host else host
     try:
-        address = f"{host}:{server.add_insecure_port(f'{host}:{port}')}"
+        address = f"{host}:{_bind(server, f'{host}:{port}', certificate)}"
     except RuntimeError:
-        raise OSError(f"gRPC cannot listen on {host}:{port}. Is the port in use?") from None
+        other_cause = ", or the certificate's key neither RSA nor ECDSA" if certificate else ""
+        raise OSError(f"gRPC cannot listen on {host}:{port}. Is the port in use{other_cause}?") from None
     await server.start()
     emit(logging.INFO, "grpc.listening", address=address)
     try:
         yield address
     finally:
         await server.stop(_LAST_REPLIES_SECONDS)
+
+
+def _bind(server: grpc.aio.Server, address: str, certificate: Certificate | None) -> int:
+    if not certificate:
+        return server.add_insecure_port(address)
+    return server.add_secure_port(
+        address, grpc.ssl_server_credentials([(certificate.key, certificate.chain)])
+    )

@@ -1,5 +1,6 @@
 """Builds the application that has the API's routes."""
 
+import logging
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -7,9 +8,10 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from ...pipeline import Engine, HeadraceError
+from ...pipeline.telemetry.events import emit
 from ..openai import tokenizing
-from ..openai.chat import ChatHandler
 from ..openai.completions import CompletionHandler
+from ..openai.functions import chat_handler
 from ..openai.models import ServedModel
 from ..openai.protocol.replies import (
     ChatChunk,
@@ -19,9 +21,19 @@ from ..openai.protocol.replies import (
     Listing,
     Model,
     Text,
+    TokenizerInfo,
     Tokens,
+    Version,
 )
-from ..openai.protocol.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from ..openai.protocol.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    RequestBody,
+    TokenizeRequest,
+)
+from ..openai.protocol.unknown import without_unknown_fields
+from ..server.wire import Json
 from .body import read_json
 from .catalogs import add_catalog_routes
 from .errors import handle_error
@@ -33,7 +45,11 @@ _PROMPT = {"prompt": "Once upon a time"}
 
 
 def create_app(
-    engine: Engine, *, served_model_names: Sequence[str] = (), admin_key: str | None = None
+    engine: Engine,
+    *,
+    served_model_names: Sequence[str] = (),
+    admin_key: str | None = None,
+    ignore_unknown_fields: bool = False,
 ) -> DocumentedApp:
     """Returns an ASGI application that needs no lifespan. It has to run on the engine's event loop."""
     served = ServedModel(engine, served_model_names)
@@ -45,17 +61,26 @@ def create_app(
         exception_handlers=dict.fromkeys((HeadraceError, HTTPException, Exception), handle_error),
     )
 
+    async def read(request: Request, shape: type[RequestBody]) -> Json:
+        body = await read_json(request)
+        if ignore_unknown_fields:
+            body, ignored = without_unknown_fields(body, shape)
+            if ignored:
+                request_id = getattr(request.state, "request_id", None)
+                emit(logging.WARNING, "request.fields_ignored", request_id=request_id, fields=ignored)
+        return body
+
     @app.operation(
         "post", "/v1/chat/completions", ChatCompletion, chunk=ChatChunk, body=ChatRequest, example=_CHAT
     )
     async def chat(request: Request) -> Response:
-        return GenerationResponse(ChatHandler(served, await read_json(request)))
+        return GenerationResponse(chat_handler(served, await read(request, ChatRequest)))
 
     @app.operation(
         "post", "/v1/completions", Completion, chunk=Completion, body=CompletionRequest, example=_PROMPT
     )
     async def completions(request: Request) -> Response:
-        return GenerationResponse(CompletionHandler(served, await read_json(request)))
+        return GenerationResponse(CompletionHandler(served, await read(request, CompletionRequest)))
 
     @app.operation("get", "/v1/models", Listing[Model])
     async def models() -> Listing[Model]:
@@ -67,11 +92,19 @@ def create_app(
 
     @app.operation("post", "/tokenize", Tokens, body=TokenizeRequest, example=_PROMPT)
     async def tokenize(request: Request) -> Tokens:
-        return await tokenizing.tokenize(served, await read_json(request))
+        return await tokenizing.tokenize(served, await read(request, TokenizeRequest))
 
     @app.operation("post", "/detokenize", Text, body=DetokenizeRequest, example={"tokens": [72, 105]})
     async def detokenize(request: Request) -> Text:
-        return await tokenizing.detokenize(served, await read_json(request))
+        return await tokenizing.detokenize(served, await read(request, DetokenizeRequest))
+
+    @app.operation("get", "/tokenizer_info", TokenizerInfo)
+    async def tokenizer_info() -> TokenizerInfo:
+        return tokenizing.tokenizer_info(served)
+
+    @app.operation("get", "/version", Version)
+    async def release() -> Version:
+        return {"version": app.version}
 
     add_catalog_routes(app, engine, admin_key)
     return app

@@ -10,6 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from ...pipeline.telemetry.events import emit
+from ..server.tls import Certificate
 
 # This outlasts the idle time of clients and load balancers, or they would send on a closing connection.
 _KEEP_ALIVE_SECONDS = 75
@@ -23,7 +24,9 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def listening(app: ASGIApp, host: str, port: int) -> AsyncIterator[None]:
+async def listening(
+    app: ASGIApp, host: str, port: int, certificate: Certificate | None = None
+) -> AsyncIterator[None]:
     """Leaving the block gives replies that are being sent a moment, and then closes their connections."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, port), family=family) as listener:
@@ -40,10 +43,13 @@ async def listening(app: ASGIApp, host: str, port: int) -> AsyncIterator[None]:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_LAST_REPLIES_SECONDS,
         )
+        config.load()
+        config.ssl = certificate.context if certificate else None  # uvicorn would read the files again.
         server = _Server(config)
         task = asyncio.create_task(server.serve([listener]))
         address = f"[{host}]" if family == socket.AF_INET6 else host
-        emit(logging.INFO, "server.listening", url=f"http://{address}:{listener.getsockname()[1]}")
+        scheme = "https" if certificate else "http"
+        emit(logging.INFO, "server.listening", url=f"{scheme}://{address}:{listener.getsockname()[1]}")
         try:
             yield
         finally:

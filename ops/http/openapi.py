@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import FastAPI
 from pydantic import BaseModel, TypeAdapter, create_model
@@ -22,6 +22,7 @@ _WIRE_TYPES: dict[str, Any] = {
     "input_embeddings": list[WireSpan],
     "logit_bias": dict[str, float],
     "stop": str | list[str],
+    "suffix": Literal[""] | str,  # An empty one asks for a plain continuation, of any model.
 }
 _JSON, _EVENTS = "application/json", "text/event-stream"
 _STREAMED = "The reply or, with stream, events that each hold a chunk, and then [DONE] or an error"

@@ -8,7 +8,7 @@ import sqlite3
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -17,17 +17,18 @@ from pydantic import Field
 from ...pipeline import EngineClosed, HeadraceError, InvalidRequest
 from ..server.errors import ErrorInfo
 from ..server.wire import MAX_BODY_BYTES, Json, decode, encode
-from .chat import ChatHandler
 from .completions import CompletionHandler
-from .generation import run_together
+from .functions import chat_handler
+from .generation import GenerationHandler, run_together
 from .models import ServedModel
 from .protocol.errors import describe, error_body
 from .protocol.replies import Error, Generation
-from .protocol.requests import RequestBody
+from .protocol.requests import ChatRequest, CompletionRequest, RequestBody
+from .protocol.unknown import MAX_NAMES, without_unknown_fields
 
-_HANDLERS: dict[str, type[ChatHandler | CompletionHandler]] = {
-    "/v1/chat/completions": ChatHandler,
-    "/v1/completions": CompletionHandler,
+_ROUTES: dict[str, tuple[Callable[[ServedModel, Json], GenerationHandler], type[RequestBody]]] = {
+    "/v1/chat/completions": (chat_handler, ChatRequest),
+    "/v1/completions": (CompletionHandler, CompletionRequest),
 }
 _OPENING = b'{"id":"batch_req_'  # Every output line begins with this.
 
@@ -50,6 +51,7 @@ class BatchCounts:
     failed: int = 0
     earlier: int = 0  # An earlier run answered these.
     first_failure: str | None = None
+    ignored_fields: set[str] = field(default_factory=set)  # These are the first few that were met.
 
     @property
     def done(self) -> int:
@@ -74,16 +76,24 @@ class _DiskSet:
 class Batch:
     """Get one from `Batch.open`, which finds what is wrong with the files before a model is loaded."""
 
-    def __init__(self, source: BinaryIO, output: BinaryIO, answered: _DiskSet, seen: _DiskSet) -> None:
+    def __init__(
+        self,
+        source: BinaryIO,
+        output: BinaryIO,
+        answered: _DiskSet,
+        seen: _DiskSet,
+        ignore_unknown_fields: bool,
+    ) -> None:
         self._source = source
         self._output = output
         self._answered = answered
         self._seen = seen
+        self._ignore_unknown_fields = ignore_unknown_fields
         self.counts = BatchCounts(total=sum(1 for _ in _lines(source)))
 
     @classmethod
     @contextmanager
-    def open(cls, source: Path, output: Path) -> Iterator["Batch"]:
+    def open(cls, source: Path, output: Path, *, ignore_unknown_fields: bool = False) -> Iterator["Batch"]:
         if not source.is_file():
             raise BatchError(f"there is no file {str(source)!r}")
         if output.exists() and (not output.is_file() or output.samefile(source)):
@@ -96,7 +106,7 @@ class Batch:
                 raise BatchError(f"another batch is writing {str(output)!r}") from None
             answered, seen = (stack.enter_context(closing(_DiskSet())) for _ in range(2))
             _recover(writer, answered)
-            yield cls(reader, writer, answered, seen)
+            yield cls(reader, writer, answered, seen, ignore_unknown_fields)
             os.fsync(writer.fileno())
 
     async def run(
@@ -124,7 +134,7 @@ class Batch:
             self.counts.earlier += 1
             return
         request_id = f"batch_req_{uuid.uuid4().hex}"
-        outcome = refusal or await _reply(served, fields, request_id)
+        outcome = refusal or await self._reply(served, fields, request_id)
         body: Generation | Error
         if isinstance(outcome, ErrorInfo):
             status, body = outcome.status, error_body(outcome)
@@ -148,19 +158,26 @@ class Batch:
             raise InvalidRequest(f"an earlier line has the custom_id {custom_id[:200]!r}", "custom_id")
         return custom_id
 
+    async def _reply(self, served: ServedModel, fields: Json, request_id: str) -> Generation | ErrorInfo:
+        try:
+            line = RequestLine.read(fields)
+            new_handler, shape = _ROUTES[line.url]
+            handler = new_handler(served, self._usable(line.body, shape))
+            if handler.streamed:
+                raise InvalidRequest("a batch cannot stream. Leave stream out.", "stream")
+            async with handler.running(request_id, wait=True):
+                return await handler.reply()
+        except EngineClosed:
+            raise  # The line is not at fault, so the next run has to answer it.
+        except HeadraceError as error:
+            return describe(error)
 
-async def _reply(served: ServedModel, fields: Json, request_id: str) -> Generation | ErrorInfo:
-    try:
-        line = RequestLine.read(fields)
-        handler = _HANDLERS[line.url](served, line.body)
-        if handler.streamed:
-            raise InvalidRequest("a batch cannot stream. Leave stream out.", "stream")
-        async with handler.running(request_id, wait=True):
-            return await handler.reply()
-    except EngineClosed:
-        raise  # The line is not at fault, so the next run has to answer it.
-    except HeadraceError as error:
-        return describe(error)
+    def _usable(self, body: Json, shape: type[RequestBody]) -> Json:
+        if self._ignore_unknown_fields:
+            body, ignored = without_unknown_fields(body, shape)
+            if len(self.counts.ignored_fields) < MAX_NAMES:
+                self.counts.ignored_fields.update(ignored)
+        return body
 
 
 def _fields(line: bytes) -> Json:

@@ -9,7 +9,7 @@ from ...pipeline import Engine, GenerationConfig, InvalidRequest, Sequence, Stre
 from ...pipeline.admission.prompts.reader import Prompt
 from ..server.wire import Json
 from .generation import GenerationHandler
-from .logprobs import TextOffsets, completion_logprobs
+from .logprobs import TextOffsets, completion_logprobs, likeliest
 from .models import ServedModel
 from .protocol.options import engine_options
 from .protocol.replies import Choice, CompletionChoice
@@ -54,7 +54,7 @@ class CompletionHandler(GenerationHandler):
     def _writer(self, number: int) -> "_CompletionWriter":
         echo = (self._echoes[number], self._streams[number]) if self._echoes else None
         offsets = TextOffsets(self._engine, self._config.skip_special_tokens) if self._with_logprobs else None
-        return _CompletionWriter(self._engine, echo, offsets)
+        return _CompletionWriter(self._engine, echo, offsets, self._alternatives)
 
     def _check_echo(self) -> None:
         tokens = sum(len(stream.prompt_token_ids) for stream in self._streams)
@@ -65,7 +65,7 @@ class CompletionHandler(GenerationHandler):
 
     async def _echo(self, number: int) -> str:
         prompt = self._prompts[number]
-        if isinstance(prompt, str):
+        if isinstance(prompt, str) and not self._config.truncate_prompt_tokens:
             return prompt
         if not self._engine.info.has_tokenizer:  # Its scores are still of use.
             return ""
@@ -78,6 +78,7 @@ class _CompletionWriter:
     engine: Engine
     echo: tuple[str, Stream] | None  # The prompt's text and stream are held until the first chunk.
     offsets: TextOffsets | None  # Without them, no log-probabilities are written.
+    alternatives: int
 
     def opening(self, index: int) -> None:
         return None
@@ -93,7 +94,8 @@ class _CompletionWriter:
         if stream:
             tokens = stream.prompt_token_ids
             scores += stream.prompt_logprobs or ()
-            tops += stream.prompt_top_logprobs or [None] * len(tokens)
+            prompt_tops = stream.prompt_top_logprobs or [None] * len(tokens)
+            tops += [top and likeliest(top, self.alternatives) for top in prompt_tops]
             offsets = self.offsets.of_prompt(echoed, tokens)
         tokens += output.token_ids
         scores += output.logprobs
@@ -124,5 +126,7 @@ def _check(request: CompletionRequest, prompts: int, config: GenerationConfig) -
     if request.best_of not in (None, n):
         message = "best_of has to equal n. Rank n choices by cum_logprob, or use beams."
         raise InvalidRequest(message, "best_of")
+    if request.echo and config.suffix:
+        raise InvalidRequest("echo does not go with suffix. Leave one out.", "echo")
     if config.return_hidden_states and prompts > 1:
         raise InvalidRequest("return_hidden_states takes one prompt a request", "return_hidden_states")

@@ -4,18 +4,23 @@ import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, ClassVar, Protocol
+from dataclasses import replace
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from ...pipeline import GenerationConfig, Result, Sequence, Stream, Update
 from ...pipeline.admission.prompts.reader import Prompt
+from .logprobs import likeliest
 from .models import ServedModel
+from .prompt_logprobs import check_ranked_size, ranked_logprobs
 from .protocol.errors import renaming
 from .protocol.replies import Choice, Envelope, Generation, Usage
-from .protocol.requests import GenerationRequest
+from .protocol.requests import GenerationRequest, StreamOptions
 from .protocol.vectors import encode_hidden_states
 
+Output = TypeVar("Output", Sequence, Update)
 SendChunk = Callable[[Generation], Awaitable[None]]
 
 
@@ -45,9 +50,18 @@ class GenerationHandler(ABC):
         self._engine = served.engine
         self._model = served.name(request.model)
         self._prompts = prompts
+        self._alternatives = config.top_logprobs  # The choices list this many. The prompt may list more.
+        scored = request.prompt_logprobs
+        self._prompt_alternatives = None if isinstance(scored, bool) else scored
+        if scored is not False:
+            most = max(self._alternatives, self._prompt_alternatives or 0)
+            config = config.model_copy(update={"prompt_logprobs": True, "top_logprobs": most})
         self._config = config
+        self._format_field = request.guided_field or "structured_outputs"
         self._with_token_ids = request.return_token_ids
-        self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
+        stream_options = request.stream_options or StreamOptions()
+        self._with_usage = stream_options.include_usage
+        self._with_running_usage = stream_options.continuous_usage_stats
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._created = int(time.time())
         self._streams: list[Stream] = []
@@ -57,11 +71,14 @@ class GenerationHandler(ABC):
         """Admits every prompt, so a refusal comes before any reply. Leaving the block aborts them."""
         async with AsyncExitStack() as stack:
             stack.enter_context(renaming("prompt", self.prompt_field))
+            stack.enter_context(renaming("structured_outputs", self._format_field))
             for number, prompt in enumerate(self._prompts):
                 name = (request_id or self._id) + (f"-{number}" if len(self._prompts) > 1 else "")
                 # Once let in, a list waits for places. It could otherwise never be longer than max_requests.
                 entry = self._engine.stream(prompt, self._config, request_id=name, wait=wait or number > 0)
                 self._streams.append(await stack.enter_async_context(entry))
+            if self._prompt_alternatives is not None:
+                check_ranked_size(self._streams, self._prompt_alternatives)
             yield
 
     async def reply(self) -> Generation:
@@ -102,7 +119,7 @@ class GenerationHandler(ABC):
         choices = []
         for number, (stream, result) in enumerate(zip(self._streams, results, strict=True)):
             for sequence in result.sequences:
-                choice = self._writer(number).whole(self._choice(number, sequence), sequence)
+                choice = self._writer(number).whole(self._choice(number, sequence), self._as_asked(sequence))
                 if sequence.index == 0:
                     self._add_prompt_fields(choice, stream)
                 choice["cum_logprob"] = sequence.cum_logprob
@@ -118,6 +135,8 @@ class GenerationHandler(ABC):
         reply: Generation = {**envelope, "choices": choices, "usage": _usage(results)}
         if results[0].hidden_states is not None:
             reply["hidden_states"] = encode_hidden_states(results[0].hidden_states)
+        if self._prompt_alternatives is not None and self.prompt_field == "messages":
+            reply["prompt_logprobs"] = choices[0].pop("prompt_logprobs")  # vLLM's chat has them here.
         return reply
 
     async def _stream_prompt(self, number: int, send: SendChunk) -> None:
@@ -125,16 +144,31 @@ class GenerationHandler(ABC):
         envelope = self._envelope(self.chunk_object, stream)
         writers: list[ChoiceWriter] = []
         sent_prompt_fields = False
+        prompt_tokens, output_tokens = len(stream.prompt_token_ids), Counter[int]()
+
+        def chunk(choice: Choice, index: int) -> Generation:
+            if not self._with_running_usage:
+                return {**envelope, "choices": [choice]}
+            return {**envelope, "choices": [choice], "usage": _counts(prompt_tokens, output_tokens[index])}
+
         async for update in stream:
             while len(writers) <= update.index:  # Clients list the choices in the order of their openings.
                 writers.append(self._writer(number))
                 if opening := writers[-1].opening(self._index(number, len(writers) - 1)):
-                    await send({**envelope, "choices": [opening]})
-            choice = writers[update.index].chunk(self._choice(number, update), update)
+                    await send(chunk(opening, len(writers) - 1))
+            output_tokens[update.index] += len(update.token_ids)
+            choice = writers[update.index].chunk(self._choice(number, update), self._as_asked(update))
             if update.index == 0 and not sent_prompt_fields:
                 sent_prompt_fields = True
                 self._add_prompt_fields(choice, stream)
-            await send({**envelope, "choices": [choice]})
+            await send(chunk(choice, update.index))
+
+    def _as_asked(self, output: Output) -> Output:
+        """Leaves out the alternatives that were computed only for the prompt's sake."""
+        if self._config.top_logprobs == self._alternatives:
+            return output
+        tops = [likeliest(top, self._alternatives) for top in output.top_logprobs or ()]
+        return replace(output, top_logprobs=tops)
 
     def _envelope(self, kind: str, stream: Stream) -> Envelope:
         envelope: Envelope = {
@@ -169,19 +203,21 @@ class GenerationHandler(ABC):
         """These fields go with a prompt's first choice only, however many it has."""
         if self._with_token_ids:
             choice["prompt_token_ids"] = stream.prompt_token_ids
-        if self._config.prompt_logprobs:
+        if self._prompt_alternatives is not None:
+            choice["prompt_logprobs"] = ranked_logprobs(self._engine, stream, self._prompt_alternatives)
+        elif self._config.prompt_logprobs:
             choice["prompt_logprobs"] = stream.prompt_logprobs
 
 
 def _usage(results: list[Result]) -> Usage:
     prompt = sum(result.usage.prompt_tokens for result in results)
     output = sum(result.usage.output_tokens for result in results)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": output,
-        "total_tokens": prompt + output,
-        "prompt_tokens_details": {"cached_tokens": sum(result.usage.cached_tokens for result in results)},
-    }
+    cached = sum(result.usage.cached_tokens for result in results)
+    return {**_counts(prompt, output), "prompt_tokens_details": {"cached_tokens": cached}}
+
+
+def _counts(prompt: int, output: int) -> Usage:
+    return {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
 
 
 async def run_together(work: Iterable[Coroutine[Any, Any, None]]) -> None:

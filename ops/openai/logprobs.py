@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 from ...pipeline import Engine
 from .protocol.replies import Alternative, CompletionLogprobs, ScoredToken
@@ -16,7 +17,7 @@ def chat_logprobs(
 ) -> list[ScoredToken]:
     def entry(token: int, logprob: float) -> Alternative:
         data = engine.token_bytes(token)
-        return {"token": _label(token, data), "logprob": max(logprob, MIN_LOGPROB), "bytes": list(data)}
+        return {"token": token_label(token, data), "logprob": max(logprob, MIN_LOGPROB), "bytes": list(data)}
 
     return [
         {**entry(token, logprob), "top_logprobs": [entry(*pair) for pair in top.items()]}
@@ -32,9 +33,9 @@ def completion_logprobs(
     offsets: list[int],
 ) -> CompletionLogprobs:
     def label(token: int) -> str:
-        return _label(token, engine.token_bytes(token))
+        return token_label(token, engine.token_bytes(token))
 
-    def likeliest(token: int, logprob: float, top: Top) -> dict[str, float]:
+    def alternatives(token: int, logprob: float, top: Top) -> dict[str, float]:
         labelled: dict[str, float] = {}
         for each, value in (*top.items(), (token, logprob)):
             labelled.setdefault(label(each), max(value, MIN_LOGPROB))  # If two read alike, the first stays.
@@ -44,11 +45,15 @@ def completion_logprobs(
         "tokens": [label(token) for token in tokens],
         "token_logprobs": [None if logprob is None else max(logprob, MIN_LOGPROB) for logprob in logprobs],
         "top_logprobs": [
-            None if logprob is None else likeliest(token, logprob, top or {})
+            None if logprob is None else alternatives(token, logprob, top or {})
             for token, logprob, top in zip(tokens, logprobs, tops, strict=True)
         ],
         "text_offset": offsets,
     }
+
+
+def likeliest(top: Top, count: int) -> dict[int, float]:
+    return dict(islice(top.items(), count))
 
 
 class TextOffsets:
@@ -84,7 +89,7 @@ class TextOffsets:
             yield self._decoder.decode(data)
 
 
-def _label(token: int, data: bytes) -> str:
+def token_label(token: int, data: bytes) -> str:
     try:
         return data.decode() or f"token_id:{token}"
     except UnicodeDecodeError:

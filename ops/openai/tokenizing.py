@@ -1,10 +1,13 @@
-"""Answers `/tokenize` and `/detokenize`."""
+"""Answers `/tokenize`, `/detokenize` and `/tokenizer_info`."""
+
+from typing import cast
 
 from ...pipeline import InvalidRequest
+from ...pipeline.engine import tokenizer_of
 from ..server.wire import Json
 from .models import ServedModel
 from .protocol.errors import renaming
-from .protocol.replies import Text, Tokens
+from .protocol.replies import Text, TokenizerInfo, Tokens
 from .protocol.requests import DetokenizeRequest, TokenizeRequest
 
 _OPTIONS = ("add_special_tokens", "continue_final_message", "chat_template_kwargs", "tools")
@@ -28,3 +31,10 @@ async def detokenize(served: ServedModel, body: Json) -> Text:
     with renaming("token_ids", "tokens"):
         text = await served.engine.detokenize(request.tokens, skip_special_tokens=request.skip_special_tokens)
     return {"prompt": text}
+
+
+def tokenizer_info(served: ServedModel) -> TokenizerInfo:
+    tokenizer = tokenizer_of(served.engine)
+    if not tokenizer:
+        raise InvalidRequest("this checkpoint has no tokenizer")
+    return cast(TokenizerInfo, tokenizer.describe() | {"model_max_length": served.engine.info.max_model_len})

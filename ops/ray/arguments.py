@@ -11,7 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 from ...pipeline import LoadError
 from ...pipeline.settings import Positive, Settings
 from ..server.catalog_files import CatalogFile, parse_catalog_files
-from ..server.headers import KEY_RULE, is_key
+from ..server.headers import KEY_RULE, ORIGIN_RULE, is_key, is_origin
 from ..server.options import CommandSettings, ServerOptions
 
 _KEYS = ("api_key", "admin_key")
@@ -55,6 +55,9 @@ class RayArguments(ServerOptions, CommandSettings):
             key = getattr(self, name)
             if key is not None and not is_key(key):
                 raise LoadError(f"{name} {KEY_RULE}")
+        for origin in self.allowed_origins:
+            if not is_origin(origin):
+                raise LoadError(f"allowed_origins: {origin!r} {ORIGIN_RULE}")
         if not self.catalog_files() and self.watch_catalogs:
             raise LoadError("watch_catalogs needs a catalog to watch")
         return self

@@ -16,9 +16,11 @@ from ray.serve.exceptions import RayServeException
 
 from ...pipeline import LoadError
 from ...pipeline.telemetry.events import emit
+from ..http.cors import allowing_origins
 from ..http.listener import listening
 from ..server.catalog_files import catalogs_loaded
 from ..server.process import resume_gc, run_server, start_exit_timer
+from ..server.tls import Certificate
 from . import cluster
 from .app import bind_replicas
 from .arguments import RayArguments
@@ -28,7 +30,9 @@ from .gateway.relay import Relay
 from .replica.resources import reservation
 
 
-def serve_replicas(arguments: RayArguments, address: str | None, host: str, port: int) -> Exception | None:
+def serve_replicas(
+    arguments: RayArguments, address: str | None, host: str, port: int, certificate: Certificate | None = None
+) -> Exception | None:
     """Returns the error that ended the server, if any."""
     # A restart has the same name, and so replaces the replicas that a killed command left on a cluster.
     name = f"headrace-{socket.gethostname()}-{host}-{port or os.getpid()}"
@@ -36,10 +40,10 @@ def serve_replicas(arguments: RayArguments, address: str | None, host: str, port
 
     async def server() -> None:
         resume_gc()
-        async with (
-            listening(GatewayApp(arguments, lifecycle, behind_proxy=False), host, port),
-            _connected(arguments, address, name),
-        ):
+        app = allowing_origins(
+            GatewayApp(arguments, lifecycle, behind_proxy=False), arguments.allowed_origins
+        )
+        async with listening(app, host, port, certificate), _connected(arguments, address, name):
             # From here on there are replicas to take down, so a signal must not exit at once.
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, lifecycle.stop)

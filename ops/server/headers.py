@@ -1,10 +1,11 @@
-"""What keys and request ids may be, since both travel in headers, of HTTP or of gRPC."""
+"""What keys, origins and request ids may be, since they travel in headers, of HTTP or of gRPC."""
 
 import re
 import secrets
 import uuid
 
 KEY_RULE = "has to be ASCII, not empty and without spaces"
+ORIGIN_RULE = "is not * or an origin as a browser sends it, such as https://example.com:8443"
 
 
 def is_key(text: str) -> bool:
@@ -16,6 +17,11 @@ def bears_key(authorization: str, *keys: str) -> bool:
     scheme, _, given = authorization.partition(" ")
     matches = [secrets.compare_digest(given.strip().encode(), key.encode()) for key in keys]
     return scheme.lower() == "bearer" and any(matches)
+
+
+def is_origin(text: str) -> bool:
+    """A browser writes its origin in lower case and without a path, and only the same text matches it."""
+    return bool(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]+)?", text))
 
 
 def is_request_id(text: str) -> bool:

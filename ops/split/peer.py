@@ -15,6 +15,7 @@ from ...pipeline.telemetry.events import emit
 from ..grpc.codec.errors import with_remedy
 from ..grpc.keepalive import keepalive_options
 from ..server.headers import request_id_from
+from ..server.tls import Authorities
 from .codec import SERVICE, decode_answer, decode_fingerprint, encode_offer
 from .v1 import handover_pb2 as pb
 
@@ -39,7 +40,15 @@ class _Refused(PeerError):
 
 
 class RemotePeer:
-    def __init__(self, address: str, own: Fingerprint, api_key: str | None, timeout: float) -> None:
+    def __init__(
+        self,
+        address: str,
+        own: Fingerprint,
+        api_key: str | None,
+        timeout: float,
+        authorities: Authorities | None,
+    ) -> None:
+        """With `authorities`, the peer is called over TLS."""
         self.name = address
         self.tried = asyncio.Event()  # It is set once the peer has answered, or failed to.
         self.differs = False
@@ -48,7 +57,11 @@ class RemotePeer:
         self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
         # Without pings, each new watch would go down a lost peer's connection, and none to its successor.
         options = _OPTIONS | keepalive_options(interval=timeout, timeout=timeout)
-        self._channel = grpc.aio.insecure_channel(address, list(options.items()))
+        if authorities:
+            credentials = grpc.ssl_channel_credentials(authorities.pem)
+            self._channel = grpc.aio.secure_channel(address, credentials, list(options.items()))
+        else:
+            self._channel = grpc.aio.insecure_channel(address, list(options.items()))
         self._calls: set[asyncio.Timeout] = set()  # Expiring one of these ends the request that it is around.
         # These requests came from elsewhere. The count is None while the peer takes no more.
         self._other_requests: int | None = None

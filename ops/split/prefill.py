@@ -7,14 +7,20 @@ from typing import Any, cast
 
 from ...pipeline.handover.fingerprint import Fingerprint
 from ...pipeline.handover.prefill import PrefillSide
+from ..server.tls import Authorities
 from .peer import RemotePeer
 
 
 def open_prefill(
-    model: str, addresses: Sequence[str], api_key: str | None, timeout: float, **settings: Any
+    model: str,
+    addresses: Sequence[str],
+    api_key: str | None,
+    timeout: float,
+    authorities: Authorities | None = None,
+    **settings: Any,
 ) -> AbstractAsyncContextManager[PrefillSide]:
     def connect(own: Fingerprint) -> list[RemotePeer]:
-        return [RemotePeer(address, own, api_key, timeout) for address in addresses]
+        return [RemotePeer(address, own, api_key, timeout, authorities) for address in addresses]
 
     return PrefillSide.open(model, connect, **settings)
 

@@ -26,7 +26,7 @@ from .grammars.compiler import GrammarCompiler
 from .items import item_constraint, item_output_limit
 from .processors import processors_for
 from .prompts.image_inputs import ImageInput
-from .prompts.reader import Prompt, PromptReader
+from .prompts.reader import Prompt, PromptReader, is_chat
 from .prompts.replacement import ExpandedPrompt
 from .reasoning import after_reasoning, reasoning_for
 
@@ -38,9 +38,10 @@ class Admission:
         self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, capacity: CapacityCheck, settings: Settings
     ) -> None:
         self._capacity, info = capacity, capacity.info
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self.prompts = PromptReader(tokenizer, info)
         self._prefix_cache = settings.prefix_cache
+        self._cap_max_tokens = settings.cap_max_tokens
         self._eos_token_ids = {token for token in checkpoint.eos_token_ids if 0 <= token < info.vocab_size}
         self._defaults = _defaults_of(checkpoint) if settings.generation_defaults == "checkpoint" else {}
         eos = min(self._eos_token_ids, default=None)
@@ -63,9 +64,17 @@ class Admission:
 
         A request with images still needs `with_hashes`, once their features are written.
         """
+        if images and config.truncate_prompt_tokens:
+            message = "truncate_prompt_tokens does not go with images. Shorten the prompt itself."
+            raise InvalidRequest(message, "truncate_prompt_tokens")
         expanded = self.prompts.expand(self.prompts.token_ids(prompt, config), config, images)
+        if config.suffix and not config.ignore_eos:
+            stops = (*config.stop_token_ids, *self.prompts.infill.end_ids)
+            config = config.model_copy(update={"stop_token_ids": stops})
+        if self._cap_max_tokens:
+            config = self._capacity.capped(len(expanded.token_ids), config)
         catalog = None if config.catalog is None else self.catalogs.find(config.catalog)
-        request = self.build(expanded, isinstance(prompt[0], Mapping), catalog, config)
+        request = self.build(expanded, is_chat(prompt), catalog, config)
         return request if images else self.with_hashes(request)
 
     def build(
@@ -79,8 +88,9 @@ class Admission:
             max_new_tokens = self._capacity.output_limit(len(token_ids), config, config.max_new_tokens)
         self.prompts.check_ids("stop_token_ids", config.stop_token_ids)
         self.prompts.check_ids("logit_bias", config.logit_bias)
+        self.prompts.check_ids("allowed_token_ids", config.allowed_token_ids or ())
         self.prompts.check_ids("banned_combo_token_ids", list(chain(*config.banned_combo_token_ids)))
-        if config.stop and not self._tokenizer:
+        if config.stop and not self.tokenizer:
             raise InvalidRequest("stop strings need a tokenizer, and this checkpoint has none", "stop")
         # A catalog's items may contain end-of-sequence tokens.
         eos_token_ids = () if config.ignore_eos or catalog else self._eos_token_ids
@@ -111,7 +121,7 @@ class Admission:
             catalog=catalog,
             chat=chat,
             spans=expanded.spans,
-            tokenizer=self._tokenizer and self._tokenizer.backend,
+            tokenizer=self.tokenizer and self.tokenizer.backend,
         )
 
     def with_hashes(self, request: AdmittedRequest) -> AdmittedRequest:

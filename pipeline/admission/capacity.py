@@ -41,6 +41,15 @@ class CapacityCheck:
             raise InvalidRequest(message, "num_return_sequences")
         return most
 
+    def capped(self, prompt_tokens: int, config: GenerationConfig) -> GenerationConfig:
+        """Takes out a `max_new_tokens` that does not fit, so that the output gets all the room there is."""
+        most, (_, width) = config.max_new_tokens, _widest(config)
+        if not most:
+            return config
+        if prompt_tokens + most > self.info.max_model_len or self._too_small(prompt_tokens, most, width):
+            return config.model_copy(update={"max_new_tokens": None})
+        return config
+
     def _too_small(self, prompt_tokens: int, new_tokens: int, width: int) -> CacheGroup | None:
         """Returns a cache group that is too small for this, if there is one."""
         for group in self.groups:

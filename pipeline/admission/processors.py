@@ -20,6 +20,8 @@ def processors_for(
         yield builtin.CountPenalty(config.presence_penalty, config.frequency_penalty)
     if config.no_repeat_ngram_size:
         yield builtin.NoRepeatNgram(config.no_repeat_ngram_size)
+    if config.allowed_token_ids:
+        yield builtin.AllowedTokens(config.allowed_token_ids)
     if config.min_new_tokens and stop_token_ids:
         yield builtin.MinNewTokens(config.min_new_tokens, stop_token_ids)
     yield from config.logits_processors

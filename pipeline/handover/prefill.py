@@ -30,6 +30,9 @@ from .resume import OutputRelay, resume_state
 # Admission has done all that these ask for, or this side sees to them.
 _NOT_SENT = (
     "input_embeddings",
+    "suffix",
+    "truncate_prompt_tokens",
+    "truncation_side",
     "add_special_tokens",
     "continue_final_message",
     "chat_template_kwargs",

@@ -9,6 +9,21 @@ from ...stages.requests.errors import InvalidRequest
 
 Message = Mapping[str, Any]
 
+# Clients and other servers leave these on a part. They are never shown to a model.
+_IDLE_FIELDS = frozenset(
+    {
+        "annotations",
+        "cache_control",
+        "citations",
+        "id",
+        "index",
+        "logprobs",
+        "prompt_cache_breakpoint",
+        "uuid",
+    }
+)
+PART_FIELDS = _IDLE_FIELDS | {"type", "text", "refusal", "image_url", "image", "detail"}
+
 
 @dataclass(frozen=True, slots=True)
 class ImagePart:
@@ -84,5 +99,6 @@ def _parse_image(name: str, source: object, options: dict[Any, Any]) -> ImagePar
 
 
 def _refuse_unknown(name: str, fields: Mapping[Any, Any]) -> None:
-    if fields:
-        raise InvalidRequest(f"{name} has the unknown field {reprlib.repr(next(iter(fields)))}", "prompt")
+    for field, value in fields.items():
+        if value is not None and field not in _IDLE_FIELDS:
+            raise InvalidRequest(f"{name} has the unknown field {reprlib.repr(field)}", "prompt")

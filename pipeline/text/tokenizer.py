@@ -55,6 +55,15 @@ class Tokenizer:
         # The batch form lets go of the GIL.
         return list(self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)
 
+    def describe(self) -> dict[str, str | None]:
+        """Returns the main entries of its `tokenizer_config.json`. Any thread may call this."""
+        template = self._tokenizer.chat_template
+        return {
+            "tokenizer_class": type(self._tokenizer).__name__,
+            "chat_template": template.get("default") if isinstance(template, dict) else template,
+            **{name: getattr(self._tokenizer, name) for name in ("bos_token", "eos_token", "pad_token")},
+        }
+
     def _render(self, messages: Sequence[Message], config: GenerationConfig, context: int) -> str:
         if not self.has_chat_template:
             raise InvalidRequest("this model has no chat template. Send text or token ids.", "prompt")

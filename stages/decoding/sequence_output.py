@@ -11,6 +11,7 @@ _MASKS = (
     "response_format",
     "structured_outputs",
     "catalog",
+    "allowed_token_ids",
     "no_repeat_ngram_size",
     "min_new_tokens",
     "logits_processors",
@@ -44,12 +45,14 @@ class SequenceOutput:
             item = constraint.item(state)
             finish = Finish("stop") if constraint.ended(state) else None
             is_end_marker = is_end_marker or constraint.is_end_marker(state)
-        if is_end_marker:
-            return self.end(Finish("stop", token.id), Delta(token, item=item))
         detokenizer = self.detokenizer
+        if is_end_marker:
+            shown = request.config.include_stop_str_in_output
+            text = detokenizer.add(token.id, may_stop=False)[0] if detokenizer and shown else ""
+            return self.end(Finish("stop", token.id), Delta(token, text, item))
         text, stop = detokenizer.add(token.id, may_stop=self._may_stop) if detokenizer else ("", None)
         if stop is not None:
-            return Delta(token, text, item, Finish("stop", stop))
+            return self._stopped_by(stop, Delta(token, text, item))
         if finish or self.length == request.max_new_tokens:
             return self.end(finish or Finish("length"), Delta(token, text, item))
         return Delta(token, text, item)
@@ -57,7 +60,12 @@ class SequenceOutput:
     def end(self, finish: Finish, last: Delta) -> Delta:
         """Completes the last delta with the text that was held back."""
         rest, stop = self.detokenizer.flush(may_stop=self._may_stop) if self.detokenizer else ("", None)
-        return last._replace(text=last.text + rest, finish=finish if stop is None else Finish("stop", stop))
+        last = last._replace(text=last.text + rest, finish=finish)
+        return last if stop is None else self._stopped_by(stop, last)
+
+    def _stopped_by(self, stop: str, last: Delta) -> Delta:
+        shown = stop if self.request.config.include_stop_str_in_output else ""
+        return last._replace(text=last.text + shown, finish=Finish("stop", stop))
 
     @property
     def _may_stop(self) -> bool:

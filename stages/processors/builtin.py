@@ -28,6 +28,24 @@ class LogitBias:
         return None
 
 
+class AllowedTokens:
+    """Masks every token but the given ones."""
+
+    def __init__(self, tokens: Collection[int]) -> None:
+        self._tokens = np.unique(np.array(tokens, np.int64))
+
+    def start(self, prompt: Sequence[int]) -> None:
+        return None
+
+    def apply(self, states: Sequence[None], logits: Tensor) -> None:
+        tokens = to_device_of(logits, self._tokens)
+        kept = logits.index_select(1, tokens)
+        logits.fill_(-torch.inf).index_copy_(1, tokens, kept)
+
+    def advance(self, state: None, token: int) -> None:
+        return None
+
+
 class MinNewTokens:
     """Masks the tokens that would end a sequence. The state counts generated tokens."""
 

@@ -61,12 +61,14 @@ class GenerationConfig(Validated):
     frequency_penalty: Number = Field(default=0.0, ge=-2, le=2)
     no_repeat_ngram_size: Integer = Field(default=0, ge=0)
     logit_bias: Mapping[int, Annotated[Number, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    allowed_token_ids: Annotated[tuple[Integer, ...], Field(min_length=1, fail_fast=True)] | None = None
     logits_processors: tuple[InstanceOf[LogitsProcessor[Any]], ...] = ()
 
     stop: tuple[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)], ...] = Field(
         default=(), max_length=MAX_STOP_STRINGS
     )
     stop_token_ids: tuple[Integer, ...] = ()
+    include_stop_str_in_output: StrictBool = False
     ignore_eos: StrictBool = False
 
     top_logprobs: Integer = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -75,6 +77,9 @@ class GenerationConfig(Validated):
     return_hidden_states: StrictBool = False
 
     input_embeddings: tuple[InstanceOf[InputEmbedding], ...] = ()
+    suffix: str = ""
+    truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
     add_special_tokens: StrictBool | None = None
     skip_special_tokens: StrictBool = True
     continue_final_message: StrictBool = False
@@ -118,6 +123,16 @@ class GenerationConfig(Validated):
             least, most = self.min_new_tokens, self.max_new_tokens
             message = f"min_new_tokens is {least:,}, above max_new_tokens of {most:,}"
             raise InvalidRequest(message, "min_new_tokens")
+        return self
+
+    @model_validator(mode="after")
+    def _check_truncation(self) -> "GenerationConfig":
+        field = "truncate_prompt_tokens"
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequest(f"{field} is 0. Give at least 1, or -1 for all that fit.", field)
+        for name in ("suffix", "input_embeddings"):
+            if self.truncate_prompt_tokens and getattr(self, name):
+                raise InvalidRequest(f"{field} does not go with {name}. Shorten the prompt itself.", field)
         return self
 
     @model_validator(mode="after")
@@ -207,15 +222,20 @@ class GenerationOptions(TypedDict, total=False):
     frequency_penalty: float | None
     no_repeat_ngram_size: int | None
     logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
     logits_processors: Sequence[LogitsProcessor[Any]] | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
     ignore_eos: bool | None
     top_logprobs: int | None
     prompt_logprobs: bool | None
     logprobs_mode: Literal["raw", "processed"] | None
     return_hidden_states: bool | None
     input_embeddings: Sequence[InputEmbedding] | None
+    suffix: str | None
+    truncate_prompt_tokens: int | None
+    truncation_side: Literal["left", "right"] | None
     add_special_tokens: bool | None
     skip_special_tokens: bool | None
     continue_final_message: bool | None

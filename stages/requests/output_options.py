@@ -41,8 +41,9 @@ def has_format(response_format: object, structured_outputs: object) -> bool:
 def _response(given: dict[str, Any]) -> OutputFormat:
     field = "response_format"
     match given:
-        case {"type": "json_object", **rest} if not rest:
-            return _schema(field, {"type": "object"})
+        case {"type": "json_object", **rest} if rest.keys() <= {"schema"}:
+            schema = rest.get("schema", {})
+            return _schema(field, {"type": "object"} if schema == {} else schema)
         case {"type": "json_schema", "json_schema": Mapping() as inner, **rest} if not rest:
             if not _given(inner, field).keys() <= _SCHEMA_FIELDS:
                 message = f"{field}.json_schema takes only schema, name, description and strict"

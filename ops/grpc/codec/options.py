@@ -98,6 +98,7 @@ _JSON = _Codec(encode_json, decode_json)
 _CODECS = dict.fromkeys(pb.Options.DESCRIPTOR.fields_by_name, _Codec()) | {
     "seed": _Codec(encode=lambda seed: seed % 2**64),
     "logit_bias": _Codec(decode=dict),
+    "allowed_token_ids": _LIST,
     "stop": _LIST,
     "stop_token_ids": _LIST,
     "variable_num_beams": _LIST,

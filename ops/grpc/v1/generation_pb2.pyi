@@ -100,7 +100,7 @@ class Image(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., url: _Optional[str] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Options(_message.Message):
-    __slots__ = ("max_new_tokens", "min_new_tokens", "num_return_sequences", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "num_beams", "variable_num_beams", "length_penalty", "early_stopping", "catalog", "combo_token_size", "max_items", "banned_combo_token_ids", "exclude_items", "distinct_items", "response_format", "structured_outputs", "thinking_token_budget", "top_logprobs", "prompt_logprobs", "logprobs_mode", "return_hidden_states", "input_embeddings", "add_special_tokens", "skip_special_tokens", "continue_final_message", "chat_template_kwargs", "tools", "reuse_cache", "cache_salt", "timeout")
+    __slots__ = ("max_new_tokens", "min_new_tokens", "num_return_sequences", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "num_beams", "variable_num_beams", "length_penalty", "early_stopping", "catalog", "combo_token_size", "max_items", "banned_combo_token_ids", "exclude_items", "distinct_items", "response_format", "structured_outputs", "thinking_token_budget", "top_logprobs", "prompt_logprobs", "logprobs_mode", "return_hidden_states", "input_embeddings", "add_special_tokens", "skip_special_tokens", "continue_final_message", "chat_template_kwargs", "tools", "reuse_cache", "cache_salt", "timeout", "allowed_token_ids", "include_stop_str_in_output", "suffix", "truncate_prompt_tokens", "truncation_side")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -150,6 +150,11 @@ class Options(_message.Message):
     REUSE_CACHE_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    SUFFIX_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATION_SIDE_FIELD_NUMBER: _ClassVar[int]
     max_new_tokens: int
     min_new_tokens: int
     num_return_sequences: int
@@ -192,7 +197,12 @@ class Options(_message.Message):
     reuse_cache: bool
     cache_salt: str
     timeout: float
-    def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., num_return_sequences: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., num_beams: _Optional[int] = ..., variable_num_beams: _Optional[_Iterable[int]] = ..., length_penalty: _Optional[float] = ..., early_stopping: _Optional[_Union[EarlyStopping, str]] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ..., combo_token_size: _Optional[int] = ..., max_items: _Optional[int] = ..., banned_combo_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., exclude_items: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., distinct_items: _Optional[bool] = ..., response_format: _Optional[str] = ..., structured_outputs: _Optional[str] = ..., thinking_token_budget: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[bool] = ..., logprobs_mode: _Optional[str] = ..., return_hidden_states: _Optional[bool] = ..., input_embeddings: _Optional[_Iterable[_Union[InputEmbedding, _Mapping]]] = ..., add_special_tokens: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., chat_template_kwargs: _Optional[str] = ..., tools: _Optional[_Iterable[str]] = ..., reuse_cache: _Optional[bool] = ..., cache_salt: _Optional[str] = ..., timeout: _Optional[float] = ...) -> None: ...
+    allowed_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    include_stop_str_in_output: bool
+    suffix: str
+    truncate_prompt_tokens: int
+    truncation_side: str
+    def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., num_return_sequences: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., num_beams: _Optional[int] = ..., variable_num_beams: _Optional[_Iterable[int]] = ..., length_penalty: _Optional[float] = ..., early_stopping: _Optional[_Union[EarlyStopping, str]] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ..., combo_token_size: _Optional[int] = ..., max_items: _Optional[int] = ..., banned_combo_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., exclude_items: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., distinct_items: _Optional[bool] = ..., response_format: _Optional[str] = ..., structured_outputs: _Optional[str] = ..., thinking_token_budget: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[bool] = ..., logprobs_mode: _Optional[str] = ..., return_hidden_states: _Optional[bool] = ..., input_embeddings: _Optional[_Iterable[_Union[InputEmbedding, _Mapping]]] = ..., add_special_tokens: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., chat_template_kwargs: _Optional[str] = ..., tools: _Optional[_Iterable[str]] = ..., reuse_cache: _Optional[bool] = ..., cache_salt: _Optional[str] = ..., timeout: _Optional[float] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., include_stop_str_in_output: _Optional[bool] = ..., suffix: _Optional[str] = ..., truncate_prompt_tokens: _Optional[int] = ..., truncation_side: _Optional[str] = ...) -> None: ...
 
 class Catalog(_message.Message):
     __slots__ = ("name", "items")

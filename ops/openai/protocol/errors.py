@@ -24,7 +24,9 @@ def describe(error: Exception) -> ErrorInfo:
         field, code = "model", "model_not_found"
     elif isinstance(error, Unauthenticated):
         code = "invalid_api_key"
-    elif isinstance(error, ContextExceeded):  # LangChain looks for the code in the message.
+    elif isinstance(error, ContextExceeded):
+        # In the message, LiteLLM looks for OpenAI's own words, and LangChain for the code.
+        message = message.replace("; this model takes", ". This model's maximum context length is")
         message, code = f"{message} ({_TOO_LONG})", _TOO_LONG
     return ErrorInfo(info.status, message, field, code)
 
@@ -44,4 +46,6 @@ def renaming(field: str, name: str) -> Iterator[None]:
     except InvalidRequest as error:
         if error.field != field:
             raise
-        raise type(error)(str(error).replace(f"{field}[", f"{name}["), name) from None
+        # A field that is also a plain word is renamed only where it has an index.
+        old, new = (field, name) if "_" in field else (f"{field}[", f"{name}[")
+        raise type(error)(str(error).replace(old, new), name) from None

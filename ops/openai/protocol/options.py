@@ -8,8 +8,8 @@ from .vectors import read_embeddings
 
 HTTP_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "num_return_sequences": "n"}
 
-# Code cannot be sent, and each route has its own fields for the other two.
-_NOT_PASSED_ON = ("logits_processors", "top_logprobs", "tools")
+# Code cannot be sent, and the routes have their own fields for the others.
+_NOT_PASSED_ON = ("logits_processors", "prompt_logprobs", "top_logprobs", "tools")
 PYTHON_NAMES = {
     HTTP_NAMES.get(name, name): name for name in GenerationConfig.model_fields if name not in _NOT_PASSED_ON
 }

@@ -38,7 +38,9 @@ class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: PromptDetails
+    prompt_tokens_details: NotRequired[
+        Annotated[PromptDetails | None, Field(description="Except in a running count.")]
+    ]
 
 
 class Item(TypedDict):
@@ -46,16 +48,26 @@ class Item(TypedDict):
     token_ids: list[int]
 
 
+class RankedToken(TypedDict):
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+RankedTokens = dict[str, RankedToken]  # The keys are token ids.
+PromptLogprobs = list[float | None] | list[RankedTokens | None]
+
+
 class Choice(TypedDict):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"] | None
     stop_reason: NotRequired[str | int | None]
     score: NotRequired[float | None]
     items: NotRequired[list[Item]]
     cum_logprob: NotRequired[Annotated[float | None, Field(description="Unless streamed.")]]
     token_ids: NotRequired[Annotated[list[int] | None, _IF_ASKED_FOR]]
     prompt_token_ids: NotRequired[Annotated[list[int] | None, _IF_ASKED_FOR]]
-    prompt_logprobs: NotRequired[list[float | None] | None]
+    prompt_logprobs: NotRequired[PromptLogprobs | None]
     weights_version: NotRequired[Annotated[str | int | None, _IF_NEWER]]
     system_fingerprint: NotRequired[Annotated[str | None, _IF_NEWER]]
     catalog_version: NotRequired[Annotated[str | None, _IF_NEWER]]
@@ -70,6 +82,7 @@ class Envelope(TypedDict):
     catalog_version: str | None
     usage: NotRequired[Annotated[Usage | None, _IF_LAST]]
     hidden_states: NotRequired[_Span | None]
+    prompt_logprobs: NotRequired[Annotated[PromptLogprobs | None, Field(description="In chat, for a count.")]]
     object: ReadOnly[str]  # Each route narrows the read-only fields.
 
 
@@ -129,6 +142,7 @@ class Message(TypedDict, total=False):
     reasoning: str | None
     refusal: None
     tool_calls: list[ToolCall]
+    function_call: Function | None
 
 
 class ChatChoice(Choice):
@@ -172,3 +186,16 @@ class Tokens(TypedDict):
 
 class Text(TypedDict):
     prompt: str
+
+
+class TokenizerInfo(TypedDict):
+    tokenizer_class: str
+    chat_template: str | None
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    model_max_length: int
+
+
+class Version(TypedDict):
+    version: str

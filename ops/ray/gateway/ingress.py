@@ -8,6 +8,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ...http.cors import allowing_origins
 from ...logs.setup import configure_logging
 from ...server.catalog_files import catalogs_loaded
 from ..arguments import RayArguments
@@ -23,7 +24,8 @@ class Ingress:
         listen_on_node_address()
         configure_logging(arguments.log_level, form="json")
         lifecycle = GatewayLifecycle(serve.get_replica_context().app_name)
-        self._app = GatewayApp(arguments, lifecycle, behind_proxy=True)
+        gateway = GatewayApp(arguments, lifecycle, behind_proxy=True)
+        self._app = allowing_origins(gateway, arguments.allowed_origins)
         relay = Relay(replicas, by_prefix=arguments.prefix_cache)
         lifecycle.begin(relay)
         await self._stack.enter_async_context(

@@ -3,18 +3,20 @@
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, cast
+from typing import Any
 
 from ....stages.requests.config import GenerationConfig
 from ....stages.requests.errors import ContextExceeded, InvalidRequest
 from ...telemetry.reports import EngineInfo
 from ...text.content import Message
-from ...text.tokenizer import Tokenizer
+from ...text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 from .embeddings import place_embeddings
 from .image_inputs import ImageInput, place_images
+from .infill import Infill
 from .replacement import ExpandedPrompt, expand
 
 Prompt = str | Sequence[int] | Sequence[Message]
+_PROMPT_FORMS = "text, token ids or a list of messages"
 
 
 class PromptReader:
@@ -23,25 +25,26 @@ class PromptReader:
     def __init__(self, tokenizer: Tokenizer | None, info: EngineInfo) -> None:
         self._tokenizer = tokenizer
         self._info = info
+        self.infill = Infill.of(tokenizer)
 
     def token_ids(self, prompt: Prompt, config: GenerationConfig) -> tuple[int, ...]:
         """Returns the prompt's ids before `expand`. An embedding's position refers to these."""
-        prompt = _sequence(prompt, "prompt", "text, token ids or a list of messages")
+        if config.suffix:
+            prompt = self.infill.prompt(prompt, config.suffix)
+        prompt = _sequence(prompt, "prompt", _PROMPT_FORMS)
         if not prompt:
             raise InvalidRequest("prompt is empty; it needs at least 1 token", "prompt")
-        chat = isinstance(prompt[0], Mapping)
-        for name in ("continue_final_message", "chat_template_kwargs", "tools"):
-            if getattr(config, name) and not chat:
-                raise InvalidRequest(f"{name} needs a prompt of messages", name)
-        context = self._info.max_model_len
-        if isinstance(prompt, str) or chat:
-            if not self._tokenizer:
-                message = "this checkpoint has no tokenizer. Send the prompt as token ids."
-                raise InvalidRequest(message, "prompt")
-            prompt = self._tokenizer.encode(cast("str | Sequence[Message]", prompt), config, context)
-            if not prompt:
-                raise InvalidRequest("prompt gives no tokens; it needs at least 1", "prompt")
-        return self._within_context("prompt", prompt)
+        kept = self._kept_tokens(config)
+        if kept and isinstance(prompt, str):  # This spares tokenizing what cannot be kept.
+            prompt = _truncated(prompt, self._info.max_model_len * MAX_CHARACTERS_PER_TOKEN, config)
+        tokens = self._encode(prompt, config)
+        if not tokens:
+            raise InvalidRequest("prompt gives no tokens; it needs at least 1", "prompt")
+        return self._within_context("prompt", _truncated(tokens, kept, config) if kept else tokens)
+
+    def tokenize(self, prompt: Prompt, config: GenerationConfig) -> tuple[int, ...]:
+        """Returns what `token_ids` does, but also for a prompt that is empty or longer than the context."""
+        return self.check_ids("prompt", self._encode(_sequence(prompt, "prompt", _PROMPT_FORMS), config))
 
     def expand(
         self, token_ids: tuple[int, ...], config: GenerationConfig, images: Sequence[ImageInput]
@@ -76,12 +79,42 @@ class PromptReader:
                 raise InvalidRequest(message, field)
         return tuple(map(int, tokens))
 
+    def _encode(self, prompt: Sequence[Any], config: GenerationConfig) -> Sequence[Any]:
+        """Token ids come back as they are, unchecked."""
+        chat = is_chat(prompt)
+        for name in ("continue_final_message", "chat_template_kwargs", "tools"):
+            if getattr(config, name) and not chat:
+                raise InvalidRequest(f"{name} needs a prompt of messages", name)
+        if not (chat or isinstance(prompt, str)):
+            return prompt
+        if not self._tokenizer:
+            raise InvalidRequest("this checkpoint has no tokenizer. Send the prompt as token ids.", "prompt")
+        return self._tokenizer.encode(prompt, config, self._info.max_model_len)
+
+    def _kept_tokens(self, config: GenerationConfig) -> int | None:
+        """How many of the prompt's tokens truncation leaves, if it is asked for."""
+        if config.truncate_prompt_tokens != -1:
+            return config.truncate_prompt_tokens
+        context, output = self._info.max_model_len, config.max_new_tokens
+        # An output that would leave no prompt is refused or capped later.
+        if output is None or output >= context:
+            output = max(1, config.min_new_tokens)
+        return max(1, context - output)
+
     def _within_context(self, field: str, tokens: Sequence[Any]) -> tuple[int, ...]:
         context = self._info.max_model_len
         if len(tokens) > context:
             message = f"{field} has {len(tokens):,} tokens; this model takes {context:,}. Shorten it."
             raise ContextExceeded(message, field)
         return self.check_ids(field, tokens)
+
+
+def is_chat(prompt: Sequence[Any]) -> bool:
+    return len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _truncated(prompt: Sequence[Any], length: int, config: GenerationConfig) -> Sequence[Any]:
+    return prompt[-length:] if config.truncation_side == "left" else prompt[:length]
 
 
 def _sequence(value: object, field: str, expected: str) -> Sequence[Any]:

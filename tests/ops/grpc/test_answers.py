@@ -62,6 +62,8 @@ KINDS = {
     "schema": Call(
         "Hello", response_format={"type": "json_schema", "json_schema": {"schema": SCHEMA}}, max_new_tokens=30
     ),
+    "truncated": Call("Hello", truncate_prompt_tokens=3, truncation_side="right", suffix=""),
+    "allowed": Call("Hello", allowed_token_ids=[64, 65], stop="ab", include_stop_str_in_output=True),
     "regex": Call("Hello", structured_outputs={"regex": "[0-9]{3}-[a-c]+"}),
     "tools": Call(CALLED, tools=[TOOL], chat_template_kwargs={"mood": "calm"}),
     "continued": Call([*ask("Hi"), {"role": "assistant", "content": "Hel"}], continue_final_message=True),
@@ -129,6 +131,8 @@ def test_the_kinds_leave_out_only_what_is_tested_apart():
         Call(ask(url_part("data:image/png;base64,AAAA"))),
         Call("Hello", thinking_token_budget=3),
         Call("Hello", catalog="absent"),
+        Call("Hello", suffix="there"),
+        Call(ask(noise(0)), truncate_prompt_tokens=3),
         Call("Hello", temprature=0),
         Call("Hello", structured_outputs={"regex": "("}),
         Call("Hello", input_embeddings=[InputEmbedding(0, torch.ones(3))]),

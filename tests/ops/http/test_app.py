@@ -70,7 +70,9 @@ async def test_what_is_too_long_has_openais_code(client):
     ]:
         response = await client.post(route, json=fields)
         assert (response.status_code, response.json()["error"]["code"]) == (400, "context_length_exceeded")
-        assert "context_length_exceeded" in response.json()["error"]["message"]
+        # LangChain looks for the first of these, and LiteLLM for the second.
+        for words in ("context_length_exceeded", f"This model's maximum context length is {CONTEXT:,}"):
+            assert words in response.json()["error"]["message"]
     assert (await client.post(ROUTE, json={"prompt": ""})).json()["error"]["code"] is None
 
 

@@ -22,9 +22,23 @@ CALL = {
     "tool_choice": "required",
     "max_tokens": 40,
 }
+LEGACY = {
+    "functions": [{"name": "f"}],
+    "function_call": {"name": "f"},
+    "max_tokens": 40,
+    "prompt_logprobs": 1,
+}
+RUNNING = {"stream": True, "stream_options": {"continuous_usage_stats": True}, "prompt_logprobs": 1}
 COMPLETION = {"prompt": "Hi", "echo": True, "logprobs": 1} | EXTRAS
 BODIES = {
-    "/v1/chat/completions": [CHAT, CHAT | STREAM, CHAT | CALL, CHAT | CALL | STREAM],
+    "/v1/chat/completions": [
+        CHAT,
+        CHAT | STREAM,
+        CHAT | CALL,
+        CHAT | CALL | STREAM,
+        CHAT | LEGACY,
+        CHAT | RUNNING,
+    ],
     "/v1/completions": [
         COMPLETION,
         COMPLETION | STREAM,

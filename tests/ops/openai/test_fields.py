@@ -79,6 +79,8 @@ REFUSED = [
     (CHAT, schema({"type": "nothing"}), "response_format"),
     (CHAT, schema({"const": "x" * 2**18}), "response_format"),
     (COMPLETIONS, {"suffix": "end"}, "suffix"),
+    (COMPLETIONS, {"suffix": "end", "echo": True}, "echo"),
+    (COMPLETIONS, {"prompt": ["a" * 1000] * 50, "prompt_logprobs": 20}, "prompt_logprobs"),
     (COMPLETIONS, {"best_of": 2}, "best_of"),
     (COMPLETIONS, {"logprobs": True}, "logprobs"),
     (COMPLETIONS, {"prompt": []}, "prompt"),

@@ -44,6 +44,8 @@ def test_strings_mean_what_a_config_files_values_do():
         ({"replicas": "two"}, "replicas is 'two'"),
         ({"replicas": "0"}, "replicas is 0"),
         ({"port": 80}, "'port' is not an option"),
+        ({"ssl_certfile": "chain.pem"}, "'ssl_certfile' is not an option"),
+        ({"allowed_origins": "* example.com"}, "'example.com' is not"),
         ({"trace": "t.json"}, "trace does not work"),
         ({"device": "cuda:1"}, "Ray picks"),
         ({"api_key": ""}, "api_key has to be"),

@@ -75,6 +75,7 @@ def gateway(model, watched, env, proxy_port):
     program = sys.executable, "-c", ROOMY.format(port=proxy_port)
     flags = "--replicas 2 --replica-requests 2 --max-requests 2 --served-model-name tiny --watch-catalogs"
     flags += f" --port 0 --api-key sesame --admin-key admin --kv-cache-tokens {CONTEXT} --grace-seconds 3600"
+    flags += " --allowed-origins * --ignore-unknown-fields"
     with launched(model, *flags.split(), f"--catalog=watched={watched}", program=program, env=env) as server:
         server.wait_for("server.ready")
         yield server
@@ -185,6 +186,13 @@ def test_keys_refusals_and_probes_are_the_plain_servers(gateway, http):
         each.labels for each in families["headrace_requests_rejected"] if each.labels["status"] == "400"
     ]
     assert counted == [{"replica": replica, "status": "400"}]
+
+
+def test_the_flags_for_browsers_and_for_unknown_fields_reach_the_replicas(gateway, http):
+    body = {"prompt": "a", "guided_choice": ["b"], "colour": "red"}
+    reply = http.post("/v1/completions", json=body, headers={"origin": "null", "x-request-id": "odd"})
+    assert (reply.json()["choices"][0]["text"], reply.headers["access-control-allow-origin"]) == ("b", "*")
+    assert gateway.wait_for("request.fields_ignored", request_id="odd")["fields"] == ["colour"]
 
 
 def test_a_common_prefix_finds_the_replica_that_has_it(client):
