@@ -17,6 +17,11 @@ _KEEP_ALIVE_SECONDS = 75
 _LAST_REPLIES_SECONDS = 2
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """An idle TLS client ignores the close, and uvicorn then logs an error though it cancels nothing."""
+    return not record.getMessage().startswith("Cancel 0 running task")
+
+
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -53,5 +58,6 @@ async def listening(
         try:
             yield
         finally:
+            logging.getLogger("uvicorn.error").addFilter(_is_news)
             server.should_exit = True
             await task

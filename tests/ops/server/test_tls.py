@@ -50,6 +50,11 @@ def prefill(tiny, files):
             server.wait_for("server.ready")
             server.wait_for("peer.connected")
             yield server
+            trust = ssl.create_default_context(cafile=certificate)
+            with httpx.Client(verify=trust, trust_env=False) as idle:
+                idle.get(f"{server.url}/health")
+                server.process.terminate()
+                assert (server.wait(), server.events(level="error")) == (0, [])
 
 
 async def test_the_ports_take_only_tls_and_the_flags_reach_the_server(prefill, files, engine, monkeypatch):
