@@ -44,7 +44,7 @@ async def listening(
     try:
         address = f"{host}:{_bind(server, f'{host}:{port}', certificate)}"
     except RuntimeError:
-        other_cause = ", or the certificate's key neither RSA nor ECDSA" if certificate else ""
+        other_cause = ", or the certificate of a kind that gRPC lacks" if certificate else ""
         raise OSError(f"gRPC cannot listen on {host}:{port}. Is the port in use{other_cause}?") from None
     await server.start()
     emit(logging.INFO, "grpc.listening", address=address)
