@@ -21,7 +21,7 @@ NOTICE = "<!-- docs/generate.py writes this page from the code. Do not edit it. 
 SECTIONS = {
     "The engine": ["Engine", "Stream"],
     "Requests": ["GenerationConfig", "GenerationOptions", "InputEmbedding", "LogitsProcessor"],
-    "Results": ["Result", "Sequence", "Update", "Usage", "Item"],
+    "Results": ["Result", "Sequence", "Update", "ToolCall", "Usage", "Item"],
     "Reports": ["EngineInfo", "CatalogInfo", "Stats", "StageStats", "Histogram"],
     "Errors": ["HeadraceError", "LoadError", "InvalidRequest"],
 }

@@ -7,7 +7,7 @@ from ..stages.requests.errors import EngineClosed, InvalidRequest, Overloaded, R
 from ..stages.requests.input_embedding import InputEmbedding
 from .catalogs.registry import CatalogInfo
 from .engine import Engine
-from .results import Result, Sequence, Update, Usage
+from .results import Result, Sequence, ToolCall, Update, Usage
 from .stream import Stream
 from .telemetry.reports import EngineInfo, Histogram, StageStats, Stats
 
@@ -33,6 +33,7 @@ __all__ = [
     "StageStats",
     "Stats",
     "Stream",
+    "ToolCall",
     "Update",
     "Usage",
 ]

@@ -5,13 +5,13 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from numpy.typing import ArrayLike
 
 from ..models.errors import LoadError
 from ..models.loading.update import NewWeights
-from ..stages.requests.config import GenerationConfig
+from ..stages.requests.config import GenerationConfig, ReasoningEffort
 from ..stages.requests.errors import EngineClosed, InvalidRequest
 from ..stages.requests.request import Request
 from .admission.admission import Admission
@@ -19,13 +19,14 @@ from .admission.prompts.reader import Prompt
 from .calls import GenerationAPI, GenerationCall
 from .catalogs.registry import CatalogInfo
 from .catalogs.sources.read import Source
+from .replies.plan import ReplyPlan
 from .runtime.core import EngineCore
 from .runtime.mailbox import Mailbox
 from .settings import SettingsKeywords
 from .startup.loading import Progress
 from .stream import Stream
 from .telemetry.reports import EngineInfo, Stats
-from .text.markup import Markup
+from .text.content import is_chat
 from .text.tokenizer import Tokenizer
 
 Route = Callable[[Request, Mailbox], None]
@@ -75,14 +76,15 @@ class Engine(GenerationAPI[Stream]):
         if not isinstance(request_id, str | None) or request_id == "":
             raise InvalidRequest("request_id has to be a string of at least 1 character", "request_id")
         config = self._admission().configure(call.config, call.options)
-        admit = partial(self._core.admitter.admit, prompt, config)
+        reply = ReplyPlan(self._admission().markup, config) if is_chat(prompt) else None
+        admit = partial(self._core.admitter.admit, prompt, reply.config if reply else config)
         request_id = request_id or uuid.uuid4().hex
         async with self._core.request(request_id, prompt, config, admit, wait=call.wait) as (
             request,
             mailbox,
         ):
             self._route(request, mailbox)
-            yield Stream(mailbox)
+            yield Stream(mailbox, reply)
 
     async def tokenize(
         self,
@@ -92,6 +94,8 @@ class Engine(GenerationAPI[Stream]):
         continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: Literal["none", "auto", "required"] | Mapping[str, Any] | None = None,
+        reasoning_effort: ReasoningEffort | None = None,
     ) -> list[int]:
         """The prompt's token ids before anything is expanded, which an `InputEmbedding`'s position counts."""
         config = GenerationConfig(
@@ -99,6 +103,8 @@ class Engine(GenerationAPI[Stream]):
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
             tools=tools,
+            tool_choice=tool_choice,
+            reasoning_effort=reasoning_effort,
         )
         ids = await self._core.admitter.run(lambda admission: admission.prompts.tokenize(prompt, config))
         return list(ids)
@@ -154,8 +160,3 @@ class Engine(GenerationAPI[Stream]):
 def tokenizer_of(engine: Engine) -> Tokenizer | None:
     """The engine's tokenizer, which only admission may encode with. It is no part of the public API."""
     return engine._admission().tokenizer
-
-
-def markup_of(engine: Engine) -> Markup:
-    """How the engine's model marks thinking and tool calls. It is no part of the public API."""
-    return engine._admission().markup

@@ -10,6 +10,16 @@ from ..stages.requests.request import FinishReason
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCall:
+    """A call that the model makes. Updates may bring it in pieces, whose arguments join."""
+
+    index: int  # The call's place among those of its sequence.
+    id: str = field(compare=False)  # A random label for its result. Later pieces have "". `==` ignores it.
+    name: str  # The tool's name. Later pieces have "".
+    arguments: str  # A JSON object, which is incomplete only if a required call was cut short.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class _Tokens:
     index: int  # The sequence's place in `Result.sequences`.
     text: str  # The output without the prompt or the stop. It is empty if there is no tokenizer.
@@ -19,6 +29,9 @@ class _Tokens:
     stop_reason: str | int | None  # The stop string or token id that ended the sequence, if one did.
     items: list[Item]  # The whole items that were generated, with `catalog` or `combo_token_size`.
     score: float | None  # The number that a beam is ranked by. Other sequences have None.
+    content: str = ""  # With a prompt of messages, the text without its thinking and its tool calls.
+    reasoning: str = ""  # With a prompt of messages, the thinking without its tags.
+    tool_calls: list[ToolCall] = field(default_factory=list)  # The calls of the request's `tools`.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -19,6 +19,20 @@ LevelName = Literal[
     "auto", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_dotprod", "neon", "portable"
 ]
 Defaults = Literal["checkpoint", "neutral"]
+ToolFormName = Literal[
+    "auto",
+    "hermes",
+    "qwen_xml",
+    "glm",
+    "llama3",
+    "mistral",
+    "mistral_list",
+    "deepseek",
+    "deepseek_v31",
+    "granite",
+    "phi",
+    "generic",
+]
 Positive = Annotated[Integer, Field(ge=1)]
 if TYPE_CHECKING:
     File = str | os.PathLike[str]
@@ -77,6 +91,12 @@ class Settings(Validated):
     cap_max_tokens: StrictBool = Field(
         default=False, description="Lower a request's output limit to what fits, instead of refusing it."
     )
+    chat_template: Annotated[NameOrFolder, Field(min_length=1)] | None = Field(
+        default=None, description="A Jinja template, or its file, in the place of the checkpoint's."
+    )
+    tool_form: ToolFormName = Field(
+        default="auto", description="How the model writes tool calls. Auto tells from the chat template."
+    )
     speculate: Annotated[NameOrFolder, Field(min_length=1)] | None = Field(
         default=None,
         description="Draft tokens by ngram, mtp, or a draft model's hub id, folder or GGUF file.",
@@ -112,7 +132,7 @@ class Settings(Validated):
             raise PydanticCustomError("device", "Input should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
         return device
 
-    @field_validator("speculate", mode="before")
+    @field_validator("chat_template", "speculate", mode="before")
     @classmethod
     def _take_a_path(cls, name: object) -> object:
         return str(Path(name).absolute()) if isinstance(name, os.PathLike) else name
@@ -143,6 +163,8 @@ class SettingsKeywords(TypedDict, total=False):
     steps_in_flight: int
     generation_defaults: Defaults
     cap_max_tokens: bool
+    chat_template: str | os.PathLike[str] | None
+    tool_form: ToolFormName
     speculate: str | os.PathLike[str] | None
     max_draft_tokens: int
     isolate_grammars: bool

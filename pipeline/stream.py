@@ -1,7 +1,9 @@
 """A running request, as its caller reads it."""
 
 import asyncio
+from dataclasses import replace
 
+from .replies.plan import ReplyPlan
 from .results import Result, Update
 from .runtime.mailbox import Mailbox, check_loop
 
@@ -13,7 +15,8 @@ class Stream:
     and the others from the start.
     """
 
-    def __init__(self, mailbox: Mailbox) -> None:
+    def __init__(self, mailbox: Mailbox, reply: ReplyPlan | None) -> None:
+        self._reply = reply  # Only a prompt of messages has one.
         self._mailbox = mailbox
         self._loop = asyncio.get_running_loop()
 
@@ -51,10 +54,14 @@ class Stream:
     async def __anext__(self) -> Update:
         check_loop(self._loop)
         if update := await self._mailbox.next_update():
-            return update
+            return self._reply.read_update(update, self._mailbox.prompt) if self._reply else update
         raise StopAsyncIteration
 
     async def result(self) -> Result:
         """Waits for the end and gives the whole result, however many updates were read."""
         check_loop(self._loop)
-        return await self._mailbox.result()
+        result = await self._mailbox.result()
+        if not self._reply:
+            return result
+        sequences = [self._reply.read_sequence(each, self._mailbox.prompt) for each in result.sequences]
+        return replace(result, sequences=sequences)

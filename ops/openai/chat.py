@@ -1,18 +1,16 @@
 """Answers `/v1/chat/completions`."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
-from ...pipeline import Engine, GenerationConfig, InvalidRequest, Sequence, Update
+from ...pipeline import Engine, GenerationConfig, InvalidRequest, Sequence, ToolCall, Update
 from ..server.wire import Json
 from .generation import GenerationHandler
 from .logprobs import chat_logprobs
 from .models import ServedModel
+from .protocol import replies
 from .protocol.options import engine_options
-from .protocol.replies import ChatChoice, ChatChunkChoice, ChatLogprobs, Choice, Message, ToolCall
+from .protocol.replies import ChatChoice, ChatChunkChoice, ChatLogprobs, Choice, Message
 from .protocol.requests import ChatRequest
-from .tools.parser import CallDelta, Delta, ReplyParser
-from .tools.plan import ToolPlan
 
 
 class ChatHandler(GenerationHandler):
@@ -25,33 +23,31 @@ class ChatHandler(GenerationHandler):
         request, rest = ChatRequest.split(body)
         options = engine_options(rest, request.use_beam_search, served.engine.info)
         options |= {"top_logprobs": request.top_logprobs, "tools": request.tools}
-        self._tools = ToolPlan(served.engine, request, options)
-        config = GenerationConfig(**options | self._tools.overrides)
+        options |= {"tool_choice": request.tool_choice, "parallel_tool_calls": request.parallel_tool_calls}
+        if request.tools and request.tool_choice is None:
+            options["tool_choice"] = "auto"
+        config = GenerationConfig(**options)
         _check(request, config)
         super().__init__(served, request, [request.messages], config)
         self._with_logprobs = request.logprobs
 
-    @cached_property
-    def _prompt_token_ids(self) -> list[int]:
-        return self._streams[0].prompt_token_ids
-
     def _writer(self, number: int) -> "_ChatWriter":
-        return _ChatWriter(self._engine, self._tools.parser(self._prompt_token_ids), self._with_logprobs)
+        return _ChatWriter(self._engine, self._with_logprobs)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _ChatWriter:
     engine: Engine
-    parser: ReplyParser
     with_logprobs: bool
+    has_calls: bool = False
 
     def whole(self, choice: Choice, sequence: Sequence) -> ChatChoice:
-        parsed = self.parser.finish(sequence.text)
-        message: Message = {"role": "assistant", "content": None if parsed.calls else "", "refusal": None}
-        message |= _texts(parsed)
-        if parsed.calls:
-            message["tool_calls"] = [_tool_call(call) for call in parsed.calls]
-        self._report_calls(choice)
+        calls = sequence.tool_calls
+        message: Message = {"role": "assistant", "content": None if calls else "", "refusal": None}
+        message |= _texts(sequence)
+        if calls:
+            message["tool_calls"] = [_tool_call(call) for call in calls]
+        self._report_calls(choice, sequence)
         return {**choice, "message": message, "logprobs": self._logprobs(sequence)}
 
     def opening(self, index: int) -> ChatChunkChoice:
@@ -59,15 +55,15 @@ class _ChatWriter:
         return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def chunk(self, choice: Choice, update: Update) -> ChatChunkChoice:
-        parsed = self.parser.finish(update.text) if update.finish_reason else self.parser.add(update.text)
-        delta = _texts(parsed)
-        if parsed.calls:
-            delta["tool_calls"] = [{"index": call.index, **_tool_call(call)} for call in parsed.calls]
-        self._report_calls(choice)
+        delta = _texts(update)
+        if update.tool_calls:
+            delta["tool_calls"] = [{"index": call.index, **_tool_call(call)} for call in update.tool_calls]
+        self._report_calls(choice, update)
         return {**choice, "delta": delta, "logprobs": self._logprobs(update)}
 
-    def _report_calls(self, choice: Choice) -> None:
-        if choice["finish_reason"] == "stop" and self.parser.has_calls:
+    def _report_calls(self, choice: Choice, output: Sequence | Update) -> None:
+        self.has_calls |= bool(output.tool_calls)
+        if choice["finish_reason"] == "stop" and self.has_calls:
             choice["finish_reason"] = "tool_calls"
 
     def _logprobs(self, output: Sequence | Update) -> ChatLogprobs | None:
@@ -79,16 +75,16 @@ class _ChatWriter:
         return {"content": entries, "refusal": None}
 
 
-def _texts(parsed: Delta) -> Message:
-    texts: Message = {"content": parsed.content} if parsed.content else {}
-    if parsed.reasoning:
-        texts["reasoning"] = parsed.reasoning
+def _texts(output: Sequence | Update) -> Message:
+    texts: Message = {"content": output.content} if output.content else {}
+    if output.reasoning:  # Clients know it under one name or the other.
+        texts["reasoning"] = texts["reasoning_content"] = output.reasoning
     return texts
 
 
-def _tool_call(call: CallDelta) -> ToolCall:
+def _tool_call(call: ToolCall) -> replies.ToolCall:
     """Clients join what the deltas of a call repeat, so its id and its name are sent once."""
-    if call.id is None:
+    if not call.id:
         return {"function": {"arguments": call.arguments}}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 

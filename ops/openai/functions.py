@@ -24,12 +24,12 @@ def chat_handler(served: ServedModel, body: Json) -> ChatHandler:
 class _FunctionsHandler(ChatHandler):
     def __init__(self, served: ServedModel, body: Json) -> None:
         translated = _with_tools(body)
-        with renaming("tools", "functions"), renaming("tool_choice", "function_call"):
+        with renaming("tools", "functions"):
             super().__init__(served, translated)
 
     @asynccontextmanager
     async def running(self, request_id: str | None = None, *, wait: bool = False) -> AsyncIterator[None]:
-        with renaming("tools", "functions"):
+        with renaming("tools", "functions"), renaming("tool_choice", "function_call"):
             async with super().running(request_id, wait=wait):
                 yield
 

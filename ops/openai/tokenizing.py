@@ -10,7 +10,13 @@ from .protocol.errors import renaming
 from .protocol.replies import Text, TokenizerInfo, Tokens
 from .protocol.requests import DetokenizeRequest, TokenizeRequest
 
-_OPTIONS = ("add_special_tokens", "continue_final_message", "chat_template_kwargs", "tools")
+_OPTIONS = (
+    "add_special_tokens",
+    "continue_final_message",
+    "chat_template_kwargs",
+    "tools",
+    "reasoning_effort",
+)
 
 
 async def tokenize(served: ServedModel, body: Json) -> Tokens:
@@ -20,6 +26,7 @@ async def tokenize(served: ServedModel, body: Json) -> Tokens:
     if len(prompts) != 1:
         raise InvalidRequest("give either prompt or messages")
     options = {name: getattr(request, name) for name in _OPTIONS}
+    options["tool_choice"] = "auto" if request.tools else None  # As in a chat request.
     with renaming("prompt", "messages" if request.messages else "prompt"):
         tokens = await served.engine.tokenize(prompts[0], **options)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": served.engine.info.max_model_len}

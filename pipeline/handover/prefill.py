@@ -37,6 +37,9 @@ _NOT_SENT = (
     "continue_final_message",
     "chat_template_kwargs",
     "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "reasoning_effort",
     "timeout",
 )
 

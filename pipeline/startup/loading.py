@@ -29,6 +29,7 @@ from ..admission.admission import Admission
 from ..admission.capacity import CapacityCheck
 from ..settings import Settings
 from ..telemetry.reports import EngineInfo
+from ..text.template import read_chat_template
 from ..text.tokenizer import Tokenizer
 from .fingerprint import system_fingerprint
 from .placement import Placement, place
@@ -59,6 +60,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
     """All slow work happens on other threads. `progress` is called on the event loop."""
     loop = asyncio.get_running_loop()
     progress("files", 0.0)
+    template = await asyncio.to_thread(read_chat_template, settings.chat_template)
     checkpoint = await asyncio.to_thread(open_checkpoint, model, ARCHITECTURES, COMPOSITES)
     placement = await asyncio.to_thread(place, settings, _saved_dtype(checkpoint))
     device, trace, images = placement.device, None, None
@@ -86,7 +88,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
                 if speculation.runner:
                     await warm_up(speculation.runner, device)
             # Loading the tokenizer needs the GIL and warm-up does not, so they go side by side.
-            load_tokenizer = asyncio.to_thread(_load_tokenizer, checkpoint)
+            load_tokenizer = asyncio.to_thread(_load_tokenizer, checkpoint, template, settings.tool_form)
             tokenizer, _ = await asyncio.gather(load_tokenizer, warm_up(runner, device))
         except torch.OutOfMemoryError as error:
             remedy = "Lower kv_cache_tokens, max_step_tokens or max_step_rows, or use a smaller model."
@@ -140,9 +142,15 @@ def _saved_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
     return torch.bfloat16 if checkpoint.quantization and dtype != torch.float16 else dtype
 
 
-def _load_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
+def _load_tokenizer(checkpoint: Checkpoint, template: str | None, tool_form: str) -> Tokenizer | None:
     takes_images = checkpoint.whole_config.model_type in ENCODERS
-    return Tokenizer(checkpoint, takes_images) if checkpoint.has_tokenizer else None
+    tokenizer = None
+    if checkpoint.has_tokenizer:
+        tokenizer = Tokenizer(checkpoint, takes_images, chat_template=template, tool_form=tool_form)
+    if (template or tool_form != "auto") and not (tokenizer and tokenizer.has_chat_template):
+        needs = "chat_template needs a tokenizer" if template else "tool_form needs a chat template"
+        raise LoadError(f"{needs}, and this checkpoint has none")
+    return tokenizer
 
 
 def _load_encoder(checkpoint: Checkpoint, kernels: Kernels, settings: Settings) -> ImageEncoder | None:

@@ -39,9 +39,13 @@ def for_template(messages: Sequence[Message], takes_images: bool) -> list[dict[s
     return [{**message, "content": content} for message, content in zip(messages, contents, strict=True)]
 
 
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
 def image_parts(prompt: Any) -> list[ImagePart]:
     """Returns the prompt's images in order. Only a prompt of messages has any."""
-    if not (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)):
+    if not is_chat(prompt):
         return []
     parts = (part for index, message in enumerate(prompt) for part in parts_of(index, message))
     return [part for part in parts if isinstance(part, ImagePart)]

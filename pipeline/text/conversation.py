@@ -1,7 +1,6 @@
-"""Messages as OpenAI's clients send them, put in the form that chat templates are written for."""
+"""Checks messages as OpenAI's clients send them, and gives them the shape that templates are written for."""
 
 import json
-import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,16 +12,9 @@ from .content import Message
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def adapt_messages(
-    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], template: str
-) -> list[Message]:
-    """Writes what the template has no place for into the messages' text, so that the model sees it."""
-    template_words = set(re.findall(r"\w+", template))
-    conversation = [_adapt_message(index, message, template_words) for index, message in enumerate(messages)]
-    if tools and "tools" not in template_words:
-        listed = [_json(tool.get("function", tool)) for tool in tools]
-        conversation[0] = _append_lines(conversation[0], ["", "You can call these functions:", *listed])
-    return conversation
+def read_messages(messages: Sequence[Message], *, knows_developer: bool) -> list[Message]:
+    """Only a message that has calls keeps the key `tool_calls`, and their arguments are objects."""
+    return [_read_message(index, message, knows_developer) for index, message in enumerate(messages)]
 
 
 def check_roles(messages: Sequence[Message], template: str, rendered: str) -> None:
@@ -34,14 +26,14 @@ def check_roles(messages: Sequence[Message], template: str, rendered: str) -> No
             raise InvalidRequest(f"{problem}. Use one of {', '.join(_USUAL_ROLES)}.", "prompt")
 
 
-def _adapt_message(index: int, given: Message, template_words: set[str]) -> Message:
+def _read_message(index: int, given: Message, knows_developer: bool) -> Message:
     if not isinstance(given, Mapping):
         raise InvalidRequest(f"prompt[{index}] is not a message with a role", "prompt")
     # Templates ask whether a key is there, not whether it is null.
     message = {key: value for key, value in given.items() if value is not None}
     if "function_call" in message:
         raise InvalidRequest(f"prompt[{index}] has a function_call. Use tool_calls.", "prompt")
-    if message.get("role") == "developer" and "developer" not in template_words:
+    if message.get("role") == "developer" and not knows_developer:
         message["role"] = "system"
     if message.get("role") == "assistant":
         message.setdefault("content", message.get("refusal", ""))
@@ -50,38 +42,25 @@ def _adapt_message(index: int, given: Message, template_words: set[str]) -> Mess
     calls = message.pop("tool_calls", [])
     if not isinstance(calls, list | tuple):
         raise InvalidRequest(f"prompt[{index}].tool_calls has to be a list", "prompt")
-    calls = [_adapt_call(f"prompt[{index}].tool_calls[{at}]", call) for at, call in enumerate(calls)]
-    if not calls:
-        return message
-    if "tool_calls" in template_words:
-        return message | {"tool_calls": calls}
-    return _append_lines(message, [_json(call["function"]) for call in calls])
+    calls = [_read_call(f"prompt[{index}].tool_calls[{at}]", call) for at, call in enumerate(calls)]
+    return message | {"tool_calls": calls} if calls else message
 
 
-def _adapt_call(place: str, call: object) -> dict[str, Any]:
+def _read_call(place: str, call: object) -> dict[str, Any]:
     match call:
         case {"function": {"name": str() as name, **function}, **rest}:
-            arguments = function.get("arguments") or {}
-            # A call that was cut short comes back with arguments that are not JSON. They stay text.
-            if isinstance(arguments, str):
-                with suppress(ValueError, RecursionError):
-                    arguments = json.loads(arguments)
-            other_fields = {str(key): value for key, value in rest.items()}
+            other_fields = {"type": "function"} | {str(key): value for key, value in rest.items()}
+            arguments = _read_arguments(function.get("arguments"))
             return other_fields | {"function": {"name": name, "arguments": arguments}}
     raise InvalidRequest(f"{place} is {reprlib.repr(call)}; a call has a function with a name", "prompt")
 
 
-def _append_lines(message: Message, lines: list[str]) -> Message:
-    match message.get("content"):
-        case str() as text:
-            return {**message, "content": "\n".join([text, *lines] if text else lines)}
-        case [*parts]:
-            return {**message, "content": [*parts, {"type": "text", "text": "\n".join(["", *lines])}]}
-    return message  # Its content is refused later.
-
-
-def _json(value: object) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"a tool or a tool call is not JSON: {error}", "prompt") from None
+def _read_arguments(given: object) -> object:
+    """Templates take only objects, and a call that was cut short comes back with half of one."""
+    arguments = given
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(given)
+    if isinstance(arguments, Mapping):
+        return arguments
+    return {} if arguments in (None, "") else {"raw_arguments": given}

@@ -6,27 +6,26 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ...stages.processors.thinking import ThinkingTokens
+from ..tools.forms import GENERIC
+from ..tools.forms.interface import CallForm
 from .tokenizer import Tokenizer
 
-CallForm = Literal["hermes", "qwen_xml", "llama3"]
-
-CALL_OPENS, CALL_CLOSES, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
 _THINKING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Markup:
-    call_form: CallForm | None = None
+    form: CallForm = GENERIC
     thinking_tags: tuple[str, str] | None = None
     thinking: ThinkingTokens | None = None
     added: Mapping[str, int] = field(default_factory=dict)  # These tokens were added to the vocabulary.
-    special: frozenset[int] = frozenset()  # Decoding skips these added tokens.
+    special: Mapping[int, str] = field(default_factory=dict)  # Decoding skips these added tokens.
 
     @classmethod
     def of(cls, tokenizer: Tokenizer | None) -> "Markup":
-        if not (tokenizer and tokenizer.has_chat_template):
+        if not (tokenizer and tokenizer.template):
             return cls()
-        template = tokenizer.chat_template_source
+        template = tokenizer.template.source
         added_tokens = tokenizer.backend.get_added_tokens_decoder()
         added = {token.content: token_id for token_id, token in added_tokens.items()}
         in_vocabulary = (pair for pair in _THINKING_TAGS if all(tag in added for tag in pair))
@@ -37,11 +36,11 @@ class Markup:
             separator = tokenizer.backend.encode(max(breaks, default=""), add_special_tokens=False)
             thinking = ThinkingTokens(added[tags[0]], added[tags[1]], tuple(separator.ids))
         return cls(
-            call_form=_call_form(template, added),
+            form=tokenizer.template.form,
             thinking_tags=tags,
             thinking=thinking,
             added=added,
-            special=tokenizer.token_bytes.special,
+            special={token_id: token.content for token_id, token in added_tokens.items() if token.special},
         )
 
     def thinking_after(self, prompt: Sequence[int]) -> Literal["open", "closed"] | None:
@@ -56,13 +55,3 @@ class Markup:
             if token in self.special:
                 break
         return None
-
-
-def _call_form(template: str, added: Mapping[str, int]) -> CallForm | None:
-    if CALL_OPENS in template and "<parameter=" in template:
-        return "qwen_xml"
-    if CALL_OPENS in template and re.search(r'"arguments\\*":', template):
-        return "hermes"
-    if PYTHON_TAG in added and re.search(r'"parameters\\*":', template):
-        return "llama3"
-    return None

@@ -1,6 +1,5 @@
 """Text and chat messages as token ids."""
 
-import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,9 @@ from typing import Any
 from ...models.loading.checkpoint import Checkpoint, read_json, read_tokenizer, reading
 from ...stages.requests.config import GenerationConfig
 from ...stages.requests.errors import ContextExceeded, InvalidRequest
-from .content import Message, for_template
-from .conversation import adapt_messages, check_roles
+from .content import Message
+from .conversation import check_roles
+from .template import ChatTemplate
 from .token_bytes import TokenBytes
 
 # Text with more characters than this for each token of context is refused without being tokenized.
@@ -19,9 +19,15 @@ MAX_CHARACTERS_PER_TOKEN = 64
 class Tokenizer:
     """A checkpoint's tokenizer. Encoding has to stay on one thread."""
 
-    def __init__(self, source: Checkpoint | Path, takes_images: bool = False) -> None:
+    def __init__(
+        self,
+        source: Checkpoint | Path,
+        takes_images: bool = False,
+        *,
+        chat_template: str | None = None,
+        tool_form: str = "auto",
+    ) -> None:
         folder = source if isinstance(source, Path) else source.folder
-        self._takes_images = takes_images
         self._tokenizer: Any = read_tokenizer(source) if isinstance(source, Path) else source.read_tokenizer()
         with reading(f"the tokenizer in {folder}"):
             # A tokenizer can be saved with these on, and would then cut or pad prompts in silence.
@@ -32,19 +38,24 @@ class Tokenizer:
             # An image model's template may have been saved with its processor only.
             if takes_images and (path := folder / "chat_template.json").exists():
                 self._tokenizer.chat_template = read_json(path)["chat_template"]
-        self.has_chat_template = self._tokenizer.chat_template is not None
-        self.chat_template_source = str(self._tokenizer.chat_template)  # It holds all named templates.
-        # These keywords would steer the rendering itself, or replace the template with a caller's code.
-        parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        self._reserved = {*parameters, "self", "conversations", "messages"} - {"documents"}
+        if chat_template is not None:
+            self._tokenizer.chat_template = chat_template
+        self.template: ChatTemplate | None = None
+        if self._tokenizer.chat_template is not None:
+            added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+            self.template = ChatTemplate(self._tokenizer, added, tool_form, takes_images)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.template is not None
 
     def encode(self, prompt: str | Sequence[Message], config: GenerationConfig, context: int) -> list[int]:
         text = prompt if isinstance(prompt, str) else self._render(prompt, config, context)
         if len(text) > context * MAX_CHARACTERS_PER_TOKEN:
             message = f"prompt has {len(text):,} characters; this model takes {context:,} tokens. Shorten it."
             raise ContextExceeded(message, "prompt")
-        if not isinstance(prompt, str):
-            check_roles(prompt, self.chat_template_source, text)
+        if self.template and not isinstance(prompt, str):
+            check_roles(prompt, self.template.source, text)
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -65,27 +76,11 @@ class Tokenizer:
         }
 
     def _render(self, messages: Sequence[Message], config: GenerationConfig, context: int) -> str:
-        if not self.has_chat_template:
-            raise InvalidRequest("this model has no chat template. Send text or token ids.", "prompt")
+        if not self.template:
+            raise InvalidRequest(
+                "this model has no chat template. Send text or token ids, or set chat_template.", "prompt"
+            )
         if len(messages) > context:
             problem = f"prompt has {len(messages):,} messages; this model takes {context:,} tokens"
             raise ContextExceeded(f"{problem}. Shorten it.", "prompt")
-        if reserved := self._reserved.intersection(config.chat_template_kwargs):
-            message = f"chat_template_kwargs has {min(reserved)!r}, which is not a variable of the template"
-            raise InvalidRequest(message, "chat_template_kwargs")
-        tools = [dict(tool) for tool in config.tools] or None
-        try:
-            template = self._tokenizer.get_chat_template(tools=tools)
-            text: str = self._tokenizer.apply_chat_template(
-                for_template(adapt_messages(messages, config.tools, template), self._takes_images),
-                tools=tools,
-                tokenize=False,
-                add_generation_prompt=not config.continue_final_message,
-                continue_final_message=config.continue_final_message,
-                **config.chat_template_kwargs,
-            )
-        except InvalidRequest:
-            raise
-        except Exception as error:  # A template raises whatever it likes.
-            raise InvalidRequest(f"the chat template refused the messages: {error}", "prompt") from error
-        return text
+        return self.template.render(messages, config)

@@ -4,14 +4,14 @@ import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, Unpack
 
-from pydantic import Field, InstanceOf, StrictBool, field_validator, model_validator
+from pydantic import BaseModel, Field, InstanceOf, StrictBool, field_validator, model_validator
 
 from ...models.step.limits import MAX_SEQUENCES, MAX_TOP_LOGPROBS
 from ..processors.interface import LogitsProcessor
 from .errors import InvalidRequest
 from .input_embedding import InputEmbedding
 from .item_options import Bans, CatalogOption, ItemIds
-from .output_options import has_format
+from .output_options import format_of_model, has_format
 from .validated import Integer, Number, Validated
 
 MAX_STOP_STRINGS = 256
@@ -21,6 +21,7 @@ MAX_COMBO_TOKENS = 64
 MAX_TOOLS = 512
 
 Width = Annotated[Integer, Field(ge=1, le=MAX_SEQUENCES)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # The values that a beam search takes for the sampling options, and that others take for those of beams.
 _WITH_BEAMS = {"temperature": (0, 1), "top_k": (0, -1), "top_p": (1,), "min_p": (0,)}
@@ -49,6 +50,7 @@ class GenerationConfig(Validated):
     response_format: Mapping[str, Any] | None = None
     structured_outputs: Mapping[str, Any] | None = None
     thinking_token_budget: Annotated[Integer, Field(ge=0)] | None = None
+    reasoning_effort: ReasoningEffort | None = None
 
     temperature: Number = Field(default=1.0, ge=0, le=100)
     top_k: Integer = Field(default=0, ge=-1)
@@ -85,6 +87,8 @@ class GenerationConfig(Validated):
     continue_final_message: StrictBool = False
     chat_template_kwargs: Mapping[str, Any] = Field(default_factory=dict)
     tools: tuple[Mapping[str, Any], ...] = Field(default=(), max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: StrictBool = True
 
     reuse_cache: StrictBool = True
     cache_salt: str = Field(default="", max_length=1024)
@@ -103,6 +107,11 @@ class GenerationConfig(Validated):
         """Whether a sequence's draws depend on those of the others."""
         return self.distinct_items and self.num_return_sequences > 1
 
+    @property
+    def chooses_tools(self) -> bool:
+        """Whether the request says which calls it wants. Otherwise its tools are shown, and not enforced."""
+        return self.tool_choice is not None or not self.parallel_tool_calls
+
     def beam_width(self, position: int) -> int:
         """How many beams are kept after the output token at this position."""
         widths = self.variable_num_beams or (self.num_beams,)
@@ -116,6 +125,11 @@ class GenerationConfig(Validated):
     @classmethod
     def _one_or_many(cls, stop: object) -> object:
         return (stop,) if isinstance(stop, str) else stop
+
+    @field_validator("response_format", mode="before")
+    @classmethod
+    def _take_a_model(cls, given: object) -> object:
+        return format_of_model(given) if isinstance(given, type) and issubclass(given, BaseModel) else given
 
     @model_validator(mode="after")
     def _check_lengths(self) -> "GenerationConfig":
@@ -209,9 +223,10 @@ class GenerationOptions(TypedDict, total=False):
     banned_combo_token_ids: Sequence[Sequence[int]] | None
     exclude_items: Collection[str | int] | None
     distinct_items: bool | None
-    response_format: Mapping[str, Any] | None
+    response_format: Mapping[str, Any] | type[BaseModel] | None
     structured_outputs: Mapping[str, Any] | None
     thinking_token_budget: int | None
+    reasoning_effort: ReasoningEffort | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -241,6 +256,8 @@ class GenerationOptions(TypedDict, total=False):
     continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["none", "auto", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
     reuse_cache: bool | None
     cache_salt: str | None
     timeout: float | None

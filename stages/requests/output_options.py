@@ -4,6 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from pydantic import BaseModel, PydanticUserError
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
 from .errors import InvalidRequest
 
 MAX_GRAMMAR_CHARACTERS = 2**18
@@ -36,6 +39,30 @@ def has_format(response_format: object, structured_outputs: object) -> bool:
     if structured_outputs is not None:
         raise InvalidRequest("give response_format or structured_outputs, not both", "structured_outputs")
     return True
+
+
+def format_of_model(model: type[BaseModel]) -> dict[str, Any]:
+    """Returns the `response_format` whose outputs the model validates."""
+    try:
+        schema = model.model_json_schema(schema_generator=_OutputSchema)
+    except PydanticUserError as error:
+        raise InvalidRequest(
+            f"response_format has no JSON schema: {error.message}", "response_format"
+        ) from None
+    return {"type": "json_schema", "json_schema": {"name": model.__name__, "schema": schema}}
+
+
+class _OutputSchema(GenerateJsonSchema):
+    def model_schema(self, schema: Any) -> JsonSchemaValue:
+        """Keys that pydantic would ignore are not worth their tokens."""
+        described = super().model_schema(schema)
+        return {"additionalProperties": False} | described if "properties" in described else described
+
+    def set_schema(self, schema: Any) -> JsonSchemaValue:
+        """No grammar can keep items unique, and pydantic drops those that repeat."""
+        return self.list_schema(schema)
+
+    frozenset_schema = set_schema
 
 
 def _response(given: dict[str, Any]) -> OutputFormat:

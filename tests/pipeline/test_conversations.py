@@ -40,7 +40,8 @@ def test_a_template_gets_tools_variables_and_calls_in_the_form_that_it_expects(t
     called, plain, broken = seen["messages"]
     assert (called["content"], called["tool_calls"][0]["id"]) == ("", "call_1")
     assert called["tool_calls"][0]["function"]["arguments"] == {"city": "Köln"}
-    assert (plain, broken["tool_calls"]) == ({"role": "assistant", "content": "Hi"}, [cut])
+    assert plain == {"role": "assistant", "content": "Hi"}
+    assert broken["tool_calls"][0]["function"]["arguments"] == {"raw_arguments": '{"ci'}
 
 
 def test_a_template_without_tools_loses_neither_them_nor_the_calls(tmp_path):

@@ -117,7 +117,7 @@ REFUSED = [
     (schema_format("{"), "not JSON"),
     (schema_format({"const": float("nan")}), "not JSON"),
     (schema_format({"const": "\ud800"}), "does not compile"),
-    (schema_format({"type": "river"}), "Invalid type: river"),
+    (schema_format({"type": "river"}), "schema has the type 'river'"),
     (schema_format({"type": "string", "minLength": 3, "maxLength": 1}), "Unsatisfiable"),
     (schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
     (schema_format({"$ref": "#/$defs/missing"}), "missing"),

@@ -2,7 +2,7 @@
 
 from tokenizers import AddedToken
 
-from .checkpoints import byte_tokenizer, random_model
+from .checkpoints import EOS, byte_tokenizer, random_model
 
 THINK, UNTHINK = 258, 259
 
@@ -15,6 +15,24 @@ CALLS = {
 }
 
 
+class Wish:
+    """Makes the model say these tokens wherever a grammar lets it, and end where it can."""
+
+    def __init__(self, tokens=()):
+        self.tokens = tokens
+
+    def start(self, prompt):
+        return 0
+
+    def apply(self, states, logits):
+        logits[:, EOS] += 50 * bool(self.tokens)
+        for row, position in enumerate(states):
+            logits[row, list(self.tokens[position : position + 1])] += 100
+
+    def advance(self, position, token):
+        return position + 1
+
+
 def chat_tokenizer(form="hermes", *, special=False, call_tokens=True):
     """`thinking`, among the template's variables, has it open the tag (true) or close it too (false)."""
     tokenizer = byte_tokenizer()
@@ -25,10 +43,12 @@ def chat_tokenizer(form="hermes", *, special=False, call_tokens=True):
         *(["<tool_call>", "</tool_call>"] if call_tokens else []),
     ]
     tokenizer.add_tokens([AddedToken(tag, special=special, normalized=False) for tag in tags], special)
-    tokenizer.chat_template += (
+    listed = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+    thinking = (
         "{% if thinking is defined %}{{ '<think>\\n' }}{% if not thinking %}{{ '</think>\\n\\n' }}{% endif %}"
-        "{% endif %}{% if tools %}{# " + CALLS[form] + " #}{% endif %}"
+        "{% endif %}"
     )
+    tokenizer.chat_template = listed + tokenizer.chat_template + thinking + "{# " + CALLS[form] + " #}"
     return tokenizer
 
 

@@ -109,6 +109,10 @@ _CODECS = dict.fromkeys(pb.Options.DESCRIPTOR.fields_by_name, _Codec()) | {
     "response_format": _JSON,
     "structured_outputs": _JSON,
     "chat_template_kwargs": _JSON,
+    "tool_choice": _Codec(
+        lambda choice: choice if isinstance(choice, str) else encode_json(choice),
+        lambda text: decode_json(text) if text.lstrip().startswith("{") else text,
+    ),
     "tools": _Codec(each(encode_json), each(decode_json)),
     "input_embeddings": _Codec(each(_encode_embedding), each(_decode_embedding)),
 }

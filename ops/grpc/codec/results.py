@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ....pipeline import Item, Result, Sequence, Stream, Update, Usage
+from ....pipeline import Item, Result, Sequence, Stream, ToolCall, Update, Usage
 from ..v1 import generation_pb2 as pb
 from .values import decode_fields, decode_label, decode_tensor, encode_label, encode_tensor
 
@@ -41,6 +41,9 @@ def encode_update(update: Update | Sequence) -> pb.Sequence:
         stop_reason=None if update.stop_reason is None else encode_label(update.stop_reason),
         items=[pb.Item(ids=map(encode_label, item.ids), token_ids=item.token_ids) for item in update.items],
         score=update.score,
+        content=update.content,
+        reasoning=update.reasoning,
+        tool_calls=[pb.ToolCall(**asdict(call)) for call in update.tool_calls],
     )
 
 
@@ -99,6 +102,9 @@ def _decode_tokens(message: pb.Sequence) -> dict[str, Any]:
             Item(ids=list(map(decode_label, item.ids)), token_ids=item.token_ids[:]) for item in message.items
         ],
         "score": message.score if message.HasField("score") else None,
+        "content": message.content,
+        "reasoning": message.reasoning,
+        "tool_calls": [decode_fields(call, ToolCall) for call in message.tool_calls],
     }
 
 

@@ -100,7 +100,7 @@ class Image(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., url: _Optional[str] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Options(_message.Message):
-    __slots__ = ("max_new_tokens", "min_new_tokens", "num_return_sequences", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "num_beams", "variable_num_beams", "length_penalty", "early_stopping", "catalog", "combo_token_size", "max_items", "banned_combo_token_ids", "exclude_items", "distinct_items", "response_format", "structured_outputs", "thinking_token_budget", "top_logprobs", "prompt_logprobs", "logprobs_mode", "return_hidden_states", "input_embeddings", "add_special_tokens", "skip_special_tokens", "continue_final_message", "chat_template_kwargs", "tools", "reuse_cache", "cache_salt", "timeout", "allowed_token_ids", "include_stop_str_in_output", "suffix", "truncate_prompt_tokens", "truncation_side")
+    __slots__ = ("max_new_tokens", "min_new_tokens", "num_return_sequences", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "logit_bias", "stop", "stop_token_ids", "ignore_eos", "num_beams", "variable_num_beams", "length_penalty", "early_stopping", "catalog", "combo_token_size", "max_items", "banned_combo_token_ids", "exclude_items", "distinct_items", "response_format", "structured_outputs", "thinking_token_budget", "top_logprobs", "prompt_logprobs", "logprobs_mode", "return_hidden_states", "input_embeddings", "add_special_tokens", "skip_special_tokens", "continue_final_message", "chat_template_kwargs", "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "reuse_cache", "cache_salt", "timeout", "allowed_token_ids", "include_stop_str_in_output", "suffix", "truncate_prompt_tokens", "truncation_side")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -147,6 +147,9 @@ class Options(_message.Message):
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _ClassVar[int]
     TOOLS_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CHOICE_FIELD_NUMBER: _ClassVar[int]
+    PARALLEL_TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
+    REASONING_EFFORT_FIELD_NUMBER: _ClassVar[int]
     REUSE_CACHE_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
@@ -194,6 +197,9 @@ class Options(_message.Message):
     continue_final_message: bool
     chat_template_kwargs: str
     tools: _containers.RepeatedScalarFieldContainer[str]
+    tool_choice: str
+    parallel_tool_calls: bool
+    reasoning_effort: str
     reuse_cache: bool
     cache_salt: str
     timeout: float
@@ -202,7 +208,7 @@ class Options(_message.Message):
     suffix: str
     truncate_prompt_tokens: int
     truncation_side: str
-    def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., num_return_sequences: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., num_beams: _Optional[int] = ..., variable_num_beams: _Optional[_Iterable[int]] = ..., length_penalty: _Optional[float] = ..., early_stopping: _Optional[_Union[EarlyStopping, str]] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ..., combo_token_size: _Optional[int] = ..., max_items: _Optional[int] = ..., banned_combo_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., exclude_items: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., distinct_items: _Optional[bool] = ..., response_format: _Optional[str] = ..., structured_outputs: _Optional[str] = ..., thinking_token_budget: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[bool] = ..., logprobs_mode: _Optional[str] = ..., return_hidden_states: _Optional[bool] = ..., input_embeddings: _Optional[_Iterable[_Union[InputEmbedding, _Mapping]]] = ..., add_special_tokens: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., chat_template_kwargs: _Optional[str] = ..., tools: _Optional[_Iterable[str]] = ..., reuse_cache: _Optional[bool] = ..., cache_salt: _Optional[str] = ..., timeout: _Optional[float] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., include_stop_str_in_output: _Optional[bool] = ..., suffix: _Optional[str] = ..., truncate_prompt_tokens: _Optional[int] = ..., truncation_side: _Optional[str] = ...) -> None: ...
+    def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., num_return_sequences: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., num_beams: _Optional[int] = ..., variable_num_beams: _Optional[_Iterable[int]] = ..., length_penalty: _Optional[float] = ..., early_stopping: _Optional[_Union[EarlyStopping, str]] = ..., catalog: _Optional[_Union[Catalog, _Mapping]] = ..., combo_token_size: _Optional[int] = ..., max_items: _Optional[int] = ..., banned_combo_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., exclude_items: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., distinct_items: _Optional[bool] = ..., response_format: _Optional[str] = ..., structured_outputs: _Optional[str] = ..., thinking_token_budget: _Optional[int] = ..., top_logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[bool] = ..., logprobs_mode: _Optional[str] = ..., return_hidden_states: _Optional[bool] = ..., input_embeddings: _Optional[_Iterable[_Union[InputEmbedding, _Mapping]]] = ..., add_special_tokens: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., chat_template_kwargs: _Optional[str] = ..., tools: _Optional[_Iterable[str]] = ..., tool_choice: _Optional[str] = ..., parallel_tool_calls: _Optional[bool] = ..., reasoning_effort: _Optional[str] = ..., reuse_cache: _Optional[bool] = ..., cache_salt: _Optional[str] = ..., timeout: _Optional[float] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., include_stop_str_in_output: _Optional[bool] = ..., suffix: _Optional[str] = ..., truncate_prompt_tokens: _Optional[int] = ..., truncation_side: _Optional[str] = ...) -> None: ...
 
 class Catalog(_message.Message):
     __slots__ = ("name", "items")
@@ -273,7 +279,7 @@ class PromptScores(_message.Message):
     def __init__(self, logprobs: _Optional[_Iterable[float]] = ..., top_logprobs: _Optional[_Union[TopLogprobs, _Mapping]] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("index", "text", "token_ids", "logprobs", "top_logprobs", "finish_reason", "stop_reason", "items", "score")
+    __slots__ = ("index", "text", "token_ids", "logprobs", "top_logprobs", "finish_reason", "stop_reason", "items", "score", "content", "reasoning", "tool_calls")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -283,6 +289,9 @@ class Sequence(_message.Message):
     STOP_REASON_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    REASONING_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     index: int
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -292,7 +301,22 @@ class Sequence(_message.Message):
     stop_reason: Label
     items: _containers.RepeatedCompositeFieldContainer[Item]
     score: float
-    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_logprobs: _Optional[_Union[TopLogprobs, _Mapping]] = ..., finish_reason: _Optional[str] = ..., stop_reason: _Optional[_Union[Label, _Mapping]] = ..., items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., score: _Optional[float] = ...) -> None: ...
+    content: str
+    reasoning: str
+    tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
+    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_logprobs: _Optional[_Union[TopLogprobs, _Mapping]] = ..., finish_reason: _Optional[str] = ..., stop_reason: _Optional[_Union[Label, _Mapping]] = ..., items: _Optional[_Iterable[_Union[Item, _Mapping]]] = ..., score: _Optional[float] = ..., content: _Optional[str] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ...) -> None: ...
+
+class ToolCall(_message.Message):
+    __slots__ = ("index", "id", "name", "arguments")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    id: str
+    name: str
+    arguments: str
+    def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class TopLogprobs(_message.Message):
     __slots__ = ("positions",)

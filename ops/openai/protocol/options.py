@@ -9,7 +9,14 @@ from .vectors import read_embeddings
 HTTP_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "num_return_sequences": "n"}
 
 # Code cannot be sent, and the routes have their own fields for the others.
-_NOT_PASSED_ON = ("logits_processors", "prompt_logprobs", "top_logprobs", "tools")
+_NOT_PASSED_ON = (
+    "logits_processors",
+    "prompt_logprobs",
+    "top_logprobs",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+)
 PYTHON_NAMES = {
     HTTP_NAMES.get(name, name): name for name in GenerationConfig.model_fields if name not in _NOT_PASSED_ON
 }

@@ -140,6 +140,7 @@ class Message(TypedDict, total=False):
     role: Literal["assistant"] | None
     content: str | None
     reasoning: str | None
+    reasoning_content: Annotated[str | None, Field(description="The same as reasoning.")]
     refusal: None
     tool_calls: list[ToolCall]
     function_call: Function | None

@@ -10,6 +10,7 @@ from pydantic_core import PydanticCustomError
 
 from ....models.step.limits import MAX_TOP_LOGPROBS
 from ....pipeline import InvalidRequest
+from ....stages.requests.config import ReasoningEffort
 from ....stages.requests.output_options import output_format
 from ....stages.requests.validated import Integer, Validated
 from ...server.wire import Json
@@ -141,7 +142,6 @@ class ChatRequest(GenerationRequest):
     refused: ClassVar[dict[str, str]] = {
         "audio": "The model writes only text.",
         "moderation": "Moderate the text in the application.",
-        "reasoning_effort": "Use thinking_token_budget, or a switch in chat_template_kwargs.",
         "web_search_options": "Offer a search function in tools.",
     }
 
@@ -184,6 +184,7 @@ class TokenizeRequest(RequestBody):
     add_special_tokens: StrictBool | None = None
     continue_final_message: StrictBool | None = None
     chat_template_kwargs: Json | None = None
+    reasoning_effort: ReasoningEffort | None = None
     tools: list[Json] | None = Field(default=None, fail_fast=True)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ....stages.requests.output_options import OutputFormat
+from .schemas import enforceable
 
 # With free white space a model can fill its whole output with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -16,7 +17,7 @@ def grammar_of(output: OutputFormat) -> str:
 
     match output.kind:
         case "json":
-            return f"start: {json_rule(json.loads(output.text))}"
+            return f"start: {json_rule(enforceable(json.loads(output.text), 'schema', output.field))}"
         case "regex":  # Digits and words are ASCII, as in a schema.
             return f"start: /{regex_to_lark(output.text, 'dw')}/"
         case "choice":  # As one lexeme, or the parser would weigh every choice at every step.

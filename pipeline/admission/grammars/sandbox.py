@@ -7,6 +7,7 @@ That process runs this file, which therefore imports nothing of Headrace's.
 from __future__ import annotations
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -43,8 +44,16 @@ def compile_lark(vocabulary: LLTokenizer, source: str) -> LLMatcher:
     matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(source), log_level=0, limits=limits)
     matcher.compute_bitmask()  # Some faults show only now.
     if matcher.is_error():
-        raise ValueError(matcher.get_error().splitlines()[0][:_REASON_CHARACTERS])
+        raise ValueError(_reason(matcher.get_error()))
     return matcher
+
+
+def _reason(error: str) -> str:
+    """Leaves out the listing of the grammar, and the middle of a long quotation. The cause may come last."""
+    reason = " ".join(re.split(r"\n *[0-9]+ \| |\n<", error)[0].split())
+    if len(reason) <= 2 * _REASON_CHARACTERS:
+        return reason
+    return f"{reason[:_REASON_CHARACTERS]} … {reason[-_REASON_CHARACTERS:]}"
 
 
 class Sandbox:

@@ -16,6 +16,7 @@ from .infill import Infill
 from .replacement import ExpandedPrompt, expand
 
 Prompt = str | Sequence[int] | Sequence[Message]
+_CHAT_OPTIONS = ("continue_final_message", "chat_template_kwargs", "tools", "tool_choice", "reasoning_effort")
 _PROMPT_FORMS = "text, token ids or a list of messages"
 
 
@@ -82,7 +83,7 @@ class PromptReader:
     def _encode(self, prompt: Sequence[Any], config: GenerationConfig) -> Sequence[Any]:
         """Token ids come back as they are, unchecked."""
         chat = is_chat(prompt)
-        for name in ("continue_final_message", "chat_template_kwargs", "tools"):
+        for name in _CHAT_OPTIONS:
             if getattr(config, name) and not chat:
                 raise InvalidRequest(f"{name} needs a prompt of messages", name)
         if not (chat or isinstance(prompt, str)):

@@ -66,6 +66,15 @@ KINDS = {
     "allowed": Call("Hello", allowed_token_ids=[64, 65], stop="ab", include_stop_str_in_output=True),
     "regex": Call("Hello", structured_outputs={"regex": "[0-9]{3}-[a-c]+"}),
     "tools": Call(CALLED, tools=[TOOL], chat_template_kwargs={"mood": "calm"}),
+    "a call": Call(
+        ask("Time?"),
+        tools=[TOOL],
+        tool_choice=TOOL,
+        parallel_tool_calls=False,
+        reasoning_effort="low",
+        max_new_tokens=60,
+    ),
+    "required calls": Call(ask("Time?"), tools=[TOOL], tool_choice="required", max_new_tokens=60),
     "continued": Call([*ask("Hi"), {"role": "assistant", "content": "Hel"}], continue_final_message=True),
     "placeholder": Call("a<user>b", input_embeddings=[InputEmbedding(placeholder="<user>", vectors=VECTORS)]),
     **{

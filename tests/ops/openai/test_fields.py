@@ -34,7 +34,14 @@ async def test_each_field_of_openais_and_of_the_engines_is_described_and_may_be_
     described = schemas[body["schema"]["$ref"].rpartition("/")[2]]["properties"]
     options = {HTTP_NAMES.get(name, name) for name in GenerationConfig.model_fields}
     names = options | params.__annotations__.keys()
-    assert names - described.keys() <= {"logits_processors", "tools", "top_logprobs", *ChatRequest.refused}
+    assert names - described.keys() <= {
+        "logits_processors",
+        "tools",
+        "tool_choice",
+        "parallel_tool_calls",
+        "top_logprobs",
+        *ChatRequest.refused,
+    }
 
     nulls = dict.fromkeys([*described, *params.__annotations__])
     plain, padded = [await client.post(route, json=each | LEAST[route]) for each in ({}, nulls)]

@@ -1,35 +1,39 @@
 """Checks `tools`, `tool_choice` and `parallel_tool_calls`, and says which calls a reply may make."""
 
-import re
 import reprlib
-from collections.abc import Mapping
+import string
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ....pipeline import InvalidRequest
+from ...stages.requests.errors import InvalidRequest
 
-MAX_TOOLS = 512
+NAME_CHARACTERS = string.ascii_letters + string.digits + "_.:-"
 
-_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_TOOL = '{"type": "function", "function": {"name": …, "description": …, "parameters": …}}'
 
 
 @dataclass(frozen=True, slots=True)
 class Tool:
     parameters: Mapping[str, Any]  # This is a JSON schema.
     strict: bool
+    place: str  # Errors call the schema by this name.
+
+
+Tools = Mapping[str, Tool]  # The keys are their names.
 
 
 @dataclass(frozen=True, slots=True)
 class ToolChoice:
-    tools: Mapping[str, Tool]  # These may be called. The keys are their names.
+    tools: Tools  # These may be called.
     required: bool = False
     parallel: bool = True
     narrowed: bool = False  # If true, the prompt shows other tools too.
 
     @classmethod
-    def of(cls, tools: list[Any] | None, choice: object, parallel: bool) -> "ToolChoice":
-        known = _tools(tools or [])
+    def of(cls, tools: Sequence[Mapping[str, Any]], choice: object, parallel: bool) -> "ToolChoice":
+        known = read_tools(tools)
         match choice:
             case "none":
                 return cls({})
@@ -55,15 +59,14 @@ class ToolChoice:
         return bool(self.tools) and (self.required or self.narrowed or strict or not self.parallel)
 
 
-def _tools(tools: list[Any]) -> dict[str, Tool]:
-    if len(tools) > MAX_TOOLS:
-        raise InvalidRequest(f"tools has to be a list of at most {MAX_TOOLS} tools", "tools")
+def read_tools(tools: Sequence[Mapping[str, Any]]) -> Tools:
     known: dict[str, Tool] = {}
     for index, tool in enumerate(tools):
         place, name = f"tools[{index}].function", _name(tool)
-        if name is None or not _NAME.fullmatch(name):
-            message = f"tools[{index}] has to be a function whose name is 1 to 128 letters, digits or _.:-"
-            raise InvalidRequest(message, "tools")
+        if name is None:
+            raise InvalidRequest(f"tools[{index}] is {reprlib.repr(tool)}. Write it as {_TOOL}.", "tools")
+        if not 1 <= len(name) <= 128 or name.strip(NAME_CHARACTERS):
+            raise InvalidRequest(f"{place}.name has to be 1 to 128 letters, digits or _.:-", "tools")
         if name in known:
             raise InvalidRequest(f"{place}.name is {name!r}, like that of an earlier tool", "tools")
         parameters, strict = tool["function"].get("parameters"), tool["function"].get("strict")
@@ -71,14 +74,18 @@ def _tools(tools: list[Any]) -> dict[str, Tool]:
             raise InvalidRequest(f"{place}.parameters has to be the JSON schema of an object", "tools")
         if not isinstance(strict, bool | None):
             raise InvalidRequest(f"{place}.strict has to be true or false", "tools")
-        known[name] = Tool({"type": "object", **(parameters or _NO_PARAMETERS)}, bool(strict))
+        schema = {"type": "object", **(parameters or _NO_PARAMETERS)}
+        known[name] = Tool(schema, bool(strict), f"{place}.parameters")
     return known
 
 
-def _chosen(known: Mapping[str, Tool], references: Any) -> dict[str, Tool]:
+def _chosen(known: Tools, references: Any) -> Tools:
     chosen = {}
     for name in map(_name, references):
-        if name is None or name not in known:
+        if name is None:
+            message = 'tool_choice has to name a tool as {"type": "function", "function": {"name": …}}'
+            raise InvalidRequest(message, "tool_choice")
+        if name not in known:
             message = f"tool_choice names {reprlib.repr(name)}, which is not in tools"
             raise InvalidRequest(message, "tool_choice")
         chosen[name] = known[name]
@@ -87,6 +94,6 @@ def _chosen(known: Mapping[str, Tool], references: Any) -> dict[str, Tool]:
 
 def _name(tool: object) -> str | None:
     match tool:
-        case {"type": "function", "function": {"name": str(name)}}:
+        case {"function": {"name": str(name)}, **rest} if rest.get("type", "function") == "function":
             return name
     return None

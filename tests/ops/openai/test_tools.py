@@ -1,6 +1,7 @@
 """Tools, formats and reasoning through the official client, for each form of model."""
 
 import json
+import re
 from contextlib import asynccontextmanager
 from typing import Literal
 
@@ -11,8 +12,7 @@ from pydantic import BaseModel
 
 from headrace.ops.http.app import create_app
 from headrace.pipeline import Engine
-from support.chatting import chat_checkpoint, chat_tokenizer
-from support.checkpoints import EOS
+from support.chatting import Wish, chat_checkpoint, chat_tokenizer
 
 
 class Gauge(BaseModel):
@@ -30,24 +30,6 @@ XML = (
     "<tool_call>\n<function=Gauge>\n<parameter=river>\nRhine\n</parameter>\n"
     "<parameter=high>\ntrue\n</parameter>\n</function>\n</tool_call>"
 )
-
-
-class Wish:
-    """Makes the model say these tokens wherever a grammar lets it, and end where it can."""
-
-    def __init__(self):
-        self.tokens = []
-
-    def start(self, prompt):
-        return 0
-
-    def apply(self, states, logits):
-        logits[:, EOS] += 50 * bool(self.tokens)
-        for row, position in enumerate(states):
-            logits[row, self.tokens[position : position + 1]] += 100
-
-    def advance(self, position, token):
-        return position + 1
 
 
 class Model:
@@ -80,6 +62,7 @@ def summary(message, finish_reason):
     calls = [
         (call.function.name, json.loads(call.function.arguments)) for call in message["tool_calls"] or ()
     ]
+    assert message.get("reasoning") == message.get("reasoning_content")
     return message.get("reasoning", ""), message["content"] or "", calls, finish_reason
 
 
@@ -114,7 +97,8 @@ async def test_a_model_of_a_known_form(tmp_path, form, tokens, free, held):
         thought = f"<think>\nHm.\n</think>\n\n{free}\n{free}"
         assert await model.replies(thought, tools=LOOSE) == [("Hm.", "", [call, call], "tool_calls")]
         assert await model.replies("a < b", tools=TOOLS) == [("", "a < b", [], "stop")]
-        assert await model.replies(held, tools=TOOLS, tool_choice="none") == [("", held, [], "stop")]
+        shown = re.sub("</?tool_call>", "", held) if tokens.get("special") else held
+        assert await model.replies(held, tools=TOOLS, tool_choice="none") == [("", shown, [], "stop")]
 
         # What the model would rather do is against the rules.
         twice = await model.replies(f"{held}\n{held}", tools=LOOSE, parallel_tool_calls=False)
@@ -140,13 +124,16 @@ async def test_a_model_of_a_known_form(tmp_path, form, tokens, free, held):
 
 
 async def test_a_model_of_no_known_form(tiny):
-    async with served(tiny, chat_tokenizer()) as model:
+    async with served(tiny, chat_tokenizer(call_tokens=False)) as model:
         replies = await model.replies(tools=TOOLS, tool_choice="required", parallel_tool_calls=False, n=8)
         assert {(content, finish) for _, content, _, finish in replies} == {("", "tool_calls")}
         calls = [call for _, _, (call,), _ in replies]
         assert all(arguments == {} if name == "rest" else Gauge(**arguments) for name, arguments in calls)
 
-        twice = "\n".join(['{"name": "rest", "arguments": {}}'] * 2)
+        for wish in (HERMES, LLAMA):
+            replies = await model.replies(wish, tools=LOOSE, reasoning_effort="low")
+            assert replies == [("", "", [("Gauge", RHINE)], "tool_calls")]
+        twice = "\n".join(['<tool_call>\n{"name": "rest", "arguments": {}}\n</tool_call>'] * 2)
         replies = await model.replies(twice, tools=TOOLS, tool_choice="required")
         assert replies == [("", "", [("rest", {})] * 2, "tool_calls")]
 
@@ -168,7 +155,7 @@ async def test_a_model_of_no_known_form(tiny):
         unique = {"properties": {"a": {"type": "array", "uniqueItems": True, "maxItems": 0}}}
         assert await model.replies(**tool(parameters=unique), parallel_tool_calls=False)
         for fields, param in [
-            ({"tools": TOOLS}, "tool_choice"),
+            ({"reasoning_effort": "some"}, "reasoning_effort"),
             ({"tool_choice": "required"}, "tool_choice"),
             ({"tool_choice": NAMED}, "tool_choice"),
             ({"tools": TOOLS, "tool_choice": "always"}, "tool_choice"),

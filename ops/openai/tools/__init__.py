@@ -1,1 +1,0 @@
-"""Tool calls and reasoning in chat: what tools demand of the engine, and how replies are parsed."""

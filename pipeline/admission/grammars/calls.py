@@ -1,0 +1,73 @@
+"""The grammar that holds a reply to the calls that it may make, in the layouts of the model's form."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ...text.markup import Markup
+from ...tools.choice import Tool, ToolChoice
+from ...tools.layout import ARGUMENTS, NAME, Layout
+from .lark import json_rule, literal
+from .schemas import enforceable
+
+_ANYTHING = "(?s:.*)"
+# Text is cut where JSON is. The lexer never goes back, and would otherwise miss an answer in JSON.
+_LEXEMES = r'"\w+"|[\[\]{}]'
+
+
+def call_grammar(choice: ToolChoice, markup: Markup, answer: Mapping[str, Any] | None) -> str:
+    """`answer` is the schema of a reply that calls nothing. Without one, such a reply is free text."""
+    layouts = markup.form.layouts[:1] if choice.required else markup.form.layouts
+    free_text = not (choice.required or answer)
+    rules = {f"arguments_{at}": _arguments(tool, choice) for at, tool in enumerate(choice.tools.values())}
+    replies = []
+    for index, layout in enumerate(layouts):
+        opens, call = _lark(layout.opens, markup), f"call_{index}"
+        if free_text and layout.opens in markup.added:
+            opens = f"TEXT? {opens}"
+        elif free_text and layout.opens:  # Text would swallow the tag's start, unless the two are one lexeme.
+            rules[f"lead_{index}[lazy]"] = f"/{_ANYTHING}/ {literal(layout.opens)}"
+            opens = f"lead_{index}"
+        rules[call] = _call(layout, choice, markup)
+        more = f"({_lark(layout.separator, markup)} {call})*" if choice.parallel else ""
+        replies.append(f"{opens} {_lark(layout.lead, markup)} {call} {more} {_lark(layout.closes, markup)}")
+    if free_text:
+        rules["TEXT"] = _text([layout.opens for layout in layouts])
+        replies.append("TEXT")
+    elif answer and not choice.required:
+        rules["answer"] = json_rule(answer)
+        replies.append("answer")
+    return "\n".join(f"{name}: {body}" for name, body in {"start": " | ".join(replies), **rules}.items())
+
+
+def _call(layout: Layout, choice: ToolChoice, markup: Markup) -> str:
+    name = f'"{NAME}"' if f'"{NAME}"' in layout.call else NAME
+    before, middle, after = (_lark(part, markup) for part in re.split(f"{name}|{ARGUMENTS}", layout.call))
+    names = (literal(name.replace(NAME, tool)) for tool in choice.tools)
+    named = " | ".join(f"{name} {middle} arguments_{index}" for index, name in enumerate(names))
+    return f"{before} ({named}) {after}"
+
+
+def _arguments(tool: Tool, choice: ToolChoice) -> str:
+    if not (tool.strict or choice.required):
+        return json_rule({"type": "object"})
+    lenient = not tool.strict
+    # A schema that lists properties seldom says that there are no others, and a model would invent some.
+    schema = enforceable(tool.parameters, tool.place, "tools", lenient=lenient, closed=True)
+    return json_rule(schema, lenient=lenient)
+
+
+def _text(openers: list[str]) -> str:
+    """Returns the terminal for text that opens no call."""
+    if not all(openers):
+        return rf"/[^{{\s]{_ANYTHING}/"
+    # The brackets keep a tag out of the grammar's source, where it would turn off forced tokens.
+    tags = "|".join(f"[{re.escape(tag[0])}]{re.escape(tag[1:])}" for tag in openers)
+    return f"/{_ANYTHING}/ & ~/{_ANYTHING}({tags}){_ANYTHING}/"
+
+
+def _lark(text: str, markup: Markup) -> str:
+    """Writes text as lexemes. To llguidance, a tag that has a token of its own is not text."""
+    tokens = {tag: f"<[{markup.added[tag]}]>" for tag in markup.form.tags if tag in markup.added}
+    pieces = re.split(f"({'|'.join([*map(re.escape, tokens), _LEXEMES])})", text)
+    return " ".join(tokens.get(piece) or literal(piece) for piece in pieces if piece)

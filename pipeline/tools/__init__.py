@@ -1,0 +1,1 @@
+"""Tools: which of them a reply may call, and the forms in which models write calls."""
