@@ -1,7 +1,7 @@
 """The pre-norm decoder that the architectures fill in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -28,10 +28,14 @@ class Decoder(ABC):
     """A subclass declares its parameters in `declare`, and `Weights.load` fills them afterwards."""
 
     embedding: Matrix
-    embedding_scale = 1.0  # Supplied vectors are not scaled.
+    embedding_scale = 1.0
+    supplied_scale = 1.0  # Supplied vectors are multiplied by this instead.
     position_embedding: Matrix | None = None
     layers: list[Layer]
     final_norm: Norm
+    hidden_scale = 1.0  # The final norm's output times this is the hidden state, as transformers has it.
+    # The length of the context has made these choices of arithmetic, which the configuration leaves open.
+    context_choices: Mapping[str, str] = {}
 
     def __init__(self, config: Any, kernels: Kernels, context: int, choose_format: ChooseFormat) -> None:
         self.kernels = kernels
@@ -58,9 +62,13 @@ class Decoder(ABC):
             return self.weights.tied("lm_head", self.embedding)
         return self.weights.matrix({"lm_head": config.vocab_size}, config.hidden_size)
 
-    @staticmethod
-    def longest_context(config: Any) -> int:
+    @classmethod
+    def longest_context(cls, config: Any) -> int:
         return int(config.max_position_embeddings)
+
+    @classmethod
+    def default_context(cls, config: Any) -> int:
+        return cls.longest_context(config)
 
     @property
     def vocab_size(self) -> int:

@@ -19,6 +19,7 @@ class Rope:
     parameters: Mapping[str, Any]  # These are the configuration's `rope_parameters` for one type of layer.
     dimensions: int
     max_positions: int
+    is_long: bool  # Whether LongRoPE takes its long factors.
     truncate: bool  # Whether YaRN's ramp begins and ends at whole dimensions.
 
     @property
@@ -82,7 +83,8 @@ def _longrope(rope: Rope) -> Scaled:
     gain = rope.parameters.get("attention_factor")
     if gain is None:
         gain = math.sqrt(1 + log(rope.factor) / log(rope.original_positions)) if rope.factor > 1 else 1.0
-    return 1 / (np.array(rope.parameters["short_factor"], np.float32) * rope.periods), gain
+    factors = rope.parameters["long_factor" if rope.is_long else "short_factor"]
+    return 1 / (np.array(factors, np.float32) * rope.periods), gain
 
 
 def _llama3(rope: Rope) -> Scaled:
@@ -97,7 +99,7 @@ def _llama3(rope: Rope) -> Scaled:
     return np.select([slow, fast], [frequencies / rope.factor, frequencies], blended), 1.0
 
 
-# `dynamic` and `longrope` are given as they are within `fixed_rope_context`.
+# `dynamic` scales nothing within `max_position_embeddings`, and past it would change every cached key.
 SCALINGS: dict[str, Callable[[Rope], Scaled]] = {
     "default": _unscaled,
     "linear": _linear,

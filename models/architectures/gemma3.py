@@ -8,17 +8,12 @@ from ..layers import Activation
 from .decoder import activation_named
 from .llama import Qwen3
 from .parts import Layer
-from .rotary import fixed_rope_context
 
 _REFUSED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
 class Gemma3(Qwen3):
     norm_offset = 1.0
-
-    @staticmethod
-    def longest_context(config: Any) -> int:
-        return min(fixed_rope_context(config, layer_type) for layer_type in config.layer_types or [None])
 
     def activation(self, config: Any) -> Activation:
         return activation_named(config.hidden_activation)

@@ -5,10 +5,11 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ..layers import Activation, Attention, Norm
+from ..loading.weights import Parts
 from ..shapes import AttentionHeads
 from .decoder import Decoder, activation_named
 from .parts import MLP, FeedForward, Layer, Mixer, SelfAttention
-from .rotary import fixed_rope_context, rotary_table
+from .rotary import longest_rope_context, rotary_table, short_rope_context
 
 
 class Biases(NamedTuple):
@@ -42,9 +43,19 @@ class Llama(Decoder):
     def window(self, config: Any, layer: int) -> int | None:
         return None
 
-    @staticmethod
-    def longest_context(config: Any) -> int:
-        return fixed_rope_context(config)
+    def qkv_parts(self, attn: str, queries: int, keys: int) -> Parts:
+        return {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
+
+    def gate_up_parts(self, mlp: str, inner: int) -> Parts:
+        return {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+
+    @classmethod
+    def longest_context(cls, config: Any) -> int:
+        return longest_rope_context(config)
+
+    @classmethod
+    def default_context(cls, config: Any) -> int:
+        return short_rope_context(config) or cls.longest_context(config)
 
     def declare(self, config: Any, context: int) -> None:
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -52,6 +63,8 @@ class Llama(Decoder):
         self._heads = AttentionHeads(queries=queries, keys=keys, size=size)
         table = partial(rotary_table, config, size, context, self.kernels.device, self.partial_rotary)
         self._rotary_table = cache(table)
+        if context > (short_rope_context(config) or context):
+            self.context_choices = {"rope_factors": "long"}
         self.embedding = self.weights.table("embed_tokens", config.vocab_size, config.hidden_size)
         self.layers = [self.layer(config, index) for index in range(config.num_hidden_layers)]
         self.final_norm = self.norm(config, "norm")
@@ -67,9 +80,8 @@ class Llama(Decoder):
     def mixer(self, config: Any, index: int) -> Mixer:
         heads, biases, attn = self._heads, self.biases(config), f"layers.{index}.self_attn"
         queries, keys = heads.queries * heads.size, heads.keys * heads.size
-        qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
         return SelfAttention(
-            qkv=self.weights.matrix(qkv, config.hidden_size, bias=biases.qkv),
+            qkv=self.weights.matrix(self.qkv_parts(attn, queries, keys), config.hidden_size, bias=biases.qkv),
             core=self.attention(config, index),
             out=self.weights.matrix({f"{attn}.o_proj": config.hidden_size}, queries, bias=biases.out),
         )
@@ -90,23 +102,14 @@ class Llama(Decoder):
 
     def mlp(self, config: Any, name: str, inner: int) -> MLP:
         matrix, hidden, bias = self.weights.matrix, config.hidden_size, self.biases(config).mlp
-        gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         return MLP(
-            up=matrix(gate_up, hidden, bias=bias, gate=self.activation(config)),
+            up=matrix(self.gate_up_parts(name, inner), hidden, bias=bias, gate=self.activation(config)),
             down=matrix({f"{name}.down_proj": hidden}, inner, bias=bias),
         )
 
     def norm(self, config: Any, name: str, width: int | None = None) -> Norm:
         width = width or config.hidden_size
         return self.weights.norm(name, width, config.rms_norm_eps, offset=self.norm_offset)
-
-
-class Mistral(Llama):
-    def biases(self, config: Any) -> Biases:
-        return Biases()
-
-    def window(self, config: Any, layer: int) -> int | None:
-        return config.sliding_window or None
 
 
 class Qwen2(Llama):

@@ -1,12 +1,29 @@
-"""Llama's layers with a mixture of experts for a feed-forward: Qwen3-MoE and GLM-4.5."""
+"""The architectures with a mixture of experts for a feed-forward."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..layers import Experts, Router
-from ..loading.weights import Weights
-from .decoder import activation_named
-from .llama import Biases, Llama, Qwen3
+from .llama import Biases, Llama, Qwen2, Qwen3
+from .mistral import Mistral
 from .parts import FeedForward, MoE
+from .qwen3_5 import Qwen35
+
+
+class Mixtral(Mistral):
+    def feed_forward(self, config: Any, index: int) -> FeedForward:
+        return MoE(experts=_softmax_experts(self, config, index, config.intermediate_size, normalised=True))
+
+
+class Qwen2Moe(Qwen2):
+    def biases(self, config: Any) -> Biases:
+        return Biases(qkv=config.qkv_bias)
+
+    def feed_forward(self, config: Any, index: int) -> FeedForward:
+        if not _is_sparse(config, index):
+            return super().feed_forward(config, index)
+        experts = _softmax_experts(self, config, index, config.moe_intermediate_size, config.norm_topk_prob)
+        return MoE(experts=experts, shared=_gated_shared_expert(self, config, index))
 
 
 class Qwen3Moe(Qwen3):
@@ -14,16 +31,16 @@ class Qwen3Moe(Qwen3):
         return config.sliding_window or None
 
     def feed_forward(self, config: Any, index: int) -> FeedForward:
-        has_experts = config.num_experts and index not in config.mlp_only_layers
-        if not has_experts or (index + 1) % config.decoder_sparse_step:
+        if not _is_sparse(config, index):
             return super().feed_forward(config, index)
-        mlp = f"layers.{index}.mlp"
-        router = Router(
-            weight=self.weights.tensor(f"{mlp}.gate.weight", config.num_experts, config.hidden_size),
-            chosen=config.num_experts_per_tok,
-            normalised=config.norm_topk_prob,
-        )
-        return MoE(experts=_experts(self.weights, config, mlp, router))
+        experts = _softmax_experts(self, config, index, config.moe_intermediate_size, config.norm_topk_prob)
+        return MoE(experts=experts)
+
+
+class Qwen35Moe(Qwen35):
+    def feed_forward(self, config: Any, index: int) -> FeedForward:
+        experts = _softmax_experts(self, config, index, config.moe_intermediate_size, normalised=True)
+        return MoE(experts=experts, shared=_gated_shared_expert(self, config, index))
 
 
 class Glm4Moe(Llama):
@@ -57,15 +74,42 @@ class Glm4Moe(Llama):
         )
         inner = config.moe_intermediate_size * config.n_shared_experts
         shared = self.mlp(config, f"{mlp}.shared_experts", inner) if inner else None
-        return MoE(experts=_experts(self.weights, config, mlp, router), shared=shared)
+        names = _expert_names(mlp, count)
+        return MoE(experts=_experts(self, config, router, names, config.moe_intermediate_size), shared=shared)
 
 
-def _experts(weights: Weights, config: Any, mlp: str, router: Router) -> Experts:
-    hidden, inner = config.hidden_size, config.moe_intermediate_size
-    names = [f"{mlp}.experts.{expert}" for expert in range(len(router.weight))]
-    gate_up = [{f"{name}.gate_proj": inner, f"{name}.up_proj": inner} for name in names]
+def _is_sparse(config: Any, index: int) -> bool:
+    has_experts = config.num_experts and index not in config.mlp_only_layers
+    return bool(has_experts) and (index + 1) % config.decoder_sparse_step == 0
+
+
+def _softmax_experts(model: Llama, config: Any, index: int, inner: int, normalised: bool) -> Experts:
+    mlp, count = f"layers.{index}.mlp", config.num_experts
+    weight = model.weights.tensor(f"{mlp}.gate.weight", count, config.hidden_size)
+    router = Router(weight=weight, chosen=config.num_experts_per_tok, normalised=normalised)
+    return _experts(model, config, router, _expert_names(mlp, count), inner)
+
+
+def _gated_shared_expert(model: Llama, config: Any, index: int) -> MoE | None:
+    """A sigmoid weighs its output, which makes it a mixture of one expert."""
+    if not (inner := config.shared_expert_intermediate_size):
+        return None
+    name = f"layers.{index}.mlp.shared_expert"
+    weight = model.weights.tensor(f"{name}_gate.weight", 1, config.hidden_size)
+    router = Router(weight=weight, chosen=1, normalised=False, sigmoid=True)
+    return MoE(experts=_experts(model, config, router, [name], inner))
+
+
+def _expert_names(mlp: str, count: int) -> list[str]:
+    return [f"{mlp}.experts.{expert}" for expert in range(count)]
+
+
+def _experts(model: Llama, config: Any, router: Router, names: Sequence[str], inner: int) -> Experts:
+    matrices, hidden = model.weights.matrices, config.hidden_size
     return Experts(
         router=router,
-        up=weights.matrices(gate_up, hidden, gate=activation_named(config.hidden_act)),
-        down=weights.matrices([{f"{name}.down_proj": hidden} for name in names], inner),
+        up=matrices(
+            [model.gate_up_parts(name, inner) for name in names], hidden, gate=model.activation(config)
+        ),
+        down=matrices([{f"{name}.down_proj": hidden} for name in names], inner),
     )

@@ -45,7 +45,7 @@ class MLP:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MoE:
     experts: Experts
-    shared: MLP | None = None  # Every token goes through this expert.
+    shared: "MLP | MoE | None" = None  # Every token goes through this.
 
     def forward(self, k: Kernels, x: Tensor) -> Tensor:
         return k.experts(x, self.experts, self.shared.forward(k, x) if self.shared else None)

@@ -7,28 +7,44 @@ import torch
 from torch import Tensor
 
 from ..errors import LoadError
+from ..loading.checkpoint import reading
 from ..repeatable import Circle
 from .frequencies import SCALINGS, Rope, Scaled
 
 _ANGLES = 1 << 13  # So many are computed at a time, which keeps them in the processor's cache.
 
 
-def fixed_rope_context(config: Any, layer_type: str | None = None) -> int:
-    """Returns the longest context over which the frequencies stay the same.
+def longest_rope_context(config: Any) -> int:
+    """Returns the longest context that every layer's rotation is made for."""
+    stated = int(config.max_position_embeddings)
 
-    Past it, `dynamic` and `longrope` change them for the whole sequence, so cached keys would be wrong.
+    def longest(parameters: Any) -> int:
+        if parameters["rope_type"] not in ("yarn", "longrope"):
+            return stated
+        # Qwen's model cards add YaRN to a configuration, and leave its context as it was.
+        factor = parameters.get("factor") if parameters["rope_type"] == "yarn" else None
+        return max(stated, int(parameters["original_max_position_embeddings"] * (factor or 1)))
+
+    with reading("the model's rotary parameters"):
+        return min(map(longest, _all_parameters(config)), default=stated)
+
+
+def short_rope_context(config: Any) -> int | None:
+    """Returns the longest context that takes LongRoPE's short factors, or None without that scaling.
+
+    transformers changes the factors as a sequence grows past it. Cached keys cannot change, so a longer
+    context takes the long factors throughout, as in vLLM and llama.cpp.
     """
-    parameters = _parameters(config, layer_type)
-    if parameters["rope_type"] == "longrope":
-        return int(parameters["original_max_position_embeddings"])
-    return int(config.max_position_embeddings)
+    with reading("the model's rotary parameters"):
+        scaled = (each for each in _all_parameters(config) if each["rope_type"] == "longrope")
+        return min((int(each["original_max_position_embeddings"]) for each in scaled), default=None)
 
 
 def rotary_table(
     config: Any, head_size: int, context: int, device: torch.device, is_partial: bool, layer_type: str | None
 ) -> Tensor:
     """Returns [positions, rotary dimensions]: the cosines, then the sines."""
-    frequencies, gain = _frequencies(config, head_size, is_partial, layer_type)
+    frequencies, gain = _frequencies(config, head_size, is_partial, layer_type, context)
     if not np.isfinite(frequencies).all():
         message = f"the rotary parameters give frequencies that are not finite: {config.rope_parameters}"
         raise LoadError(message)
@@ -43,11 +59,19 @@ def rotary_table(
 
 
 def _parameters(config: Any, layer_type: str | None) -> Any:
+    config.standardize_rope_params()  # It takes in the keys that older configurations have at their top.
     return config.rope_parameters[layer_type] if layer_type else config.rope_parameters
 
 
-def _frequencies(config: Any, head_size: int, is_partial: bool, layer_type: str | None) -> Scaled:
-    config.standardize_rope_params()  # It takes in the keys that older configurations have at their top.
+def _all_parameters(config: Any) -> list[Any]:
+    """Lists one set for the model, or one for each type of layer."""
+    whole = _parameters(config, None)
+    return [whole] if "rope_type" in whole else [whole[each] for each in set(config.layer_types)]
+
+
+def _frequencies(
+    config: Any, head_size: int, is_partial: bool, layer_type: str | None, context: int = 1
+) -> Scaled:
     parameters = _parameters(config, layer_type)
     scaling = parameters["rope_type"]
     if scaling not in SCALINGS:
@@ -65,6 +89,7 @@ def _frequencies(config: Any, head_size: int, is_partial: bool, layer_type: str 
         parameters=parameters,
         dimensions=dimensions,
         max_positions=config.max_position_embeddings,
+        is_long=context > (short_rope_context(config) or context),
         truncate=config.rope_parameters.get("truncate", True),
     )
     with np.errstate(all="ignore"):  # The caller refuses what is not finite.

@@ -1,6 +1,7 @@
 """A model with its cache: what the forward stage and the sampler gatherer run on the compute stream."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from ..cache.groups import AttentionSpec, CacheGroup
 from ..cache.memory import new_cache
 from ..devices.cpu import CpuDevice
 from ..devices.interface import Device
-from ..kernels.interface import ForwardOutputs
+from ..kernels.interface import Forward, ForwardOutputs
 from ..step.batch import Batch, batch_words, write_batch
 from ..step.limits import BLOCK_TOKENS, StepLimits, blocks_for
 from ..step.records import DRAW, DRAW_WORDS, SAMPLE_WORDS, SCORING_ROWS, DrawOptions
@@ -36,6 +37,8 @@ class Runner:
             return ForwardOutputs(hidden, kernels.linear(kernels.pick(hidden, batch), model.head))
 
         self.forward = kernels.compile(forward, limits)
+        if model.supplied_scale != 1:
+            self.forward = _scaling_vectors(self.forward, model.supplied_scale)
 
     def score(self, hidden: Tensor, draws: Tensor, samples: Tensor) -> None:
         """Scores a given token for each row of `hidden`. The draws come from `scoring_draws`."""
@@ -43,6 +46,17 @@ class Runner:
             rows = slice(start, start + SCORING_ROWS)
             logits = self.kernels.linear(hidden[rows], self.model.head)
             self.kernels.sample(logits, logits, draws[rows], samples[rows])
+
+
+def _scaling_vectors(forward: Forward, scale: float) -> Forward:
+    """Scales a batch's supplied vectors on their way in, since `embed` takes them as they are."""
+
+    def scaling(batch: Batch) -> ForwardOutputs:
+        if len(batch.vectors):
+            batch = replace(batch, vectors=(batch.vectors.view(torch.float32) * scale).view(torch.int32))
+        return forward(batch)
+
+    return scaling
 
 
 async def warm_up(runner: Runner, device: Device) -> None:

@@ -22,6 +22,8 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _KEPT_BYTES = 16 << 20
 _USUAL_HEADER = 2048  # A file with more tensors, such as quantised experts, stays open that much longer.
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# Mixtral is saved under other names than those that transformers gives it in memory.
+_MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 @contextmanager
@@ -101,6 +103,8 @@ class BareTensors:
         self.places: dict[str, tuple[str, tuple[int | slice, ...]]] = {}
         for given in tensors:
             name = bare_name(given)
+            if ".block_sparse_moe." in name:
+                name = ".".join(_MIXTRAL.get(part, part) for part in name.split("."))
             stem, _, last = name.rpartition(".")
             if not (stem.endswith(".experts") and last in _FUSED and len(tensors[given].shape) == 3):
                 self.places[name] = given, ()

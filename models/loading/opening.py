@@ -10,6 +10,7 @@ from ..errors import LoadError
 from .checkpoint import Checkpoint, Composite, read_json, read_scheme, reading
 from .gguf.checkpoint import open_gguf
 from .gguf.sources import ask_for_choice, find_gguf, has_safetensors
+from .options import check_general_options
 from .schemes import find_scheme
 
 _HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
@@ -57,12 +58,15 @@ def _open_folder(
         config = whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if composite := composites.get(whole.model_type):
         config = copy(whole.text_config)
-        # The output head belongs to the whole.
-        config.tie_word_embeddings = whole.tie_word_embeddings
+        # The output head belongs to the whole. Mistral 3 ties by default, yet its files have their own.
+        by_default = whole.tie_word_embeddings and config.tie_word_embeddings
+        config.tie_word_embeddings = read_json(folder / "config.json").get("tie_word_embeddings", by_default)
         config.dtype = whole.dtype or config.dtype
     # transformers takes some configurations for another architecture than the one that they name.
     subject = f"the decoder of {model}" if composite else model
     _check_supported(subject, {"model_type": config.model_type}, decoders if composite else model_types)
+    check_general_options(whole)
+    check_general_options(config)
     if config.max_position_embeddings < 1:
         raise LoadError(f"{model} has max_position_embeddings of {config.max_position_embeddings}")
     path = folder / "generation_config.json"

@@ -14,38 +14,12 @@ from ..quantization.saved import Saved
 from .checkpoint import Checkpoint, TensorFiles, read_scheme, reading
 from .gguf.checkpoint import open_gguf
 from .gguf.sources import find_local_gguf
+from .options import arithmetic_options, check_general_options
 from .schemes.interface import Scheme
 from .schemes.tensors import SchemeTensors
 from .weights import Weights
 
 NewWeights = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
-
-# These change a model's answers, and do not show in the names and shapes of its tensors.
-ARITHMETIC_OPTIONS = (
-    "model_type",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "hidden_act",
-    "activation_function",
-    "rms_norm_eps",
-    "layer_norm_epsilon",
-    "rope_parameters",
-    "sliding_window",
-    "layer_types",
-    "scale_attn_weights",
-    "scale_attn_by_inverse_layer_idx",
-    "hidden_activation",
-    "query_pre_attn_scalar",
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "use_bidirectional_attention",
-    "num_experts_per_tok",
-    "norm_topk_prob",
-    "routed_scaling_factor",
-    "n_group",
-    "topk_group",
-    "linear_num_key_heads",
-)
 
 
 def checked_update(source: NewWeights, weights: Weights, checkpoint: Checkpoint) -> Mapping[str, Saved]:
@@ -85,9 +59,9 @@ def _decoder_tensors(
 
 
 def _check_config(path: Path, new: Any, config: Any) -> None:
-    for name in ARITHMETIC_OPTIONS:
-        theirs, ours = getattr(new, name, None), getattr(config, name, None)
-        if theirs != ours:
+    check_general_options(new)
+    for name, ours in arithmetic_options(config).items():
+        if (theirs := getattr(new, name, None)) != ours:
             raise LoadError(f"{path} has {name} of {theirs!r}, and the engine {ours!r}. Open a new engine.")
 
 

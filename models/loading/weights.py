@@ -107,10 +107,23 @@ class Weights(Parameters):
         self._add({f"{name}.weight": (columns, 2 * depth)}, fill)
         return matrices
 
-    def norm(self, name: str, width: int, epsilon: float, *, bias: bool = False, offset: float = 0) -> Norm:
-        """`offset` is added to the saved weight."""
+    def norm(
+        self,
+        name: str,
+        width: int,
+        epsilon: float,
+        *,
+        bias: bool = False,
+        offset: float = 0,
+        divisor: float = 1,
+    ) -> Norm:
+        """`offset` is added to the saved weight, and the sum is divided by `divisor`."""
         weight = self._floats(width)
-        self._add({f"{name}.weight": (width,)}, lambda saved: [weight.copy_(as_floats(saved)).add_(offset)])
+
+        def fill(saved: Saved) -> list[Tensor]:
+            return [weight.copy_(as_floats(saved)).add_(offset).div_(divisor)]
+
+        self._add({f"{name}.weight": (width,)}, fill)
         return Norm(weight=weight, bias=self.tensor(f"{name}.bias", width) if bias else None, epsilon=epsilon)
 
     def tensor(self, name: str, *shape: int) -> Tensor:

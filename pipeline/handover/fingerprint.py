@@ -59,6 +59,7 @@ async def fingerprint_of(core: EngineCore) -> Fingerprint:
     blocks = f"{sys.byteorder}-endian blocks of {BLOCK_TOKENS} in {model.kernels.cache_dtype}"
     config, tokenizer = loaded.checkpoint.config.to_dict(), loaded.tokenizer
     essential = {name: value for name, value in config.items() if name not in _INCIDENTAL}
+    essential |= model.context_choices
     return Fingerprint(
         protocol_version=str(PROTOCOL),
         weights=model.weights.digest,

@@ -3,7 +3,7 @@
 from ...models.architectures.decoder import Decoder
 from ...models.loading.checkpoint import Checkpoint
 from ...models.loading.digest import value_digest
-from ...models.loading.update import ARITHMETIC_OPTIONS
+from ...models.loading.options import arithmetic_options
 from ..admission.admission import Admission
 
 
@@ -15,14 +15,14 @@ def system_fingerprint(model: Decoder, checkpoint: Checkpoint, admission: Admiss
     kernels = model.kernels
     if kernels.arithmetic is None:
         return None
-    # Rotary scalings take their factor from the full context. The `max_model_len` setting plays no part.
-    options = (*ARITHMETIC_OPTIONS, "max_position_embeddings")
+    # Rotary scalings take their factor from the full context. `max_model_len` counts only by its choices.
+    context = {"max_position_embeddings": checkpoint.config.max_position_embeddings, **model.context_choices}
     deciding = {
         "arithmetic": kernels.arithmetic,
         "dtype": kernels.dtype,
         "cache_dtype": kernels.cache_dtype,
         "weights": model.weights.digest,
-        "configuration": {name: getattr(checkpoint.config, name, None) for name in options},
+        "configuration": arithmetic_options(checkpoint.config) | context,
         "eos_token_ids": sorted(checkpoint.eos_token_ids),
         "generation_defaults": admission.configure(None, {}).given(),
     }

@@ -175,7 +175,7 @@ def _load_model(
 ) -> tuple[Decoder, StepLimits]:
     architecture = ARCHITECTURES[checkpoint.config.model_type]
     longest = architecture.longest_context(checkpoint.config)
-    context = settings.max_model_len or longest
+    context = settings.max_model_len or architecture.default_context(checkpoint.config)
     if context > longest:
         raise LoadError(f"max_model_len is {context:,}; this model takes at most {longest:,}")
     kernels = placement.new_kernels()

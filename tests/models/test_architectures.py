@@ -1,5 +1,7 @@
 """Every architecture against transformers, on tiny checkpoints with every parameter randomised."""
 
+import json
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache
@@ -7,15 +9,17 @@ from functools import cache
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from headrace.models.architectures import ARCHITECTURES, rotary
 from headrace.models.architectures.decoder import Decoder
 from headrace.models.errors import LoadError
 from headrace.models.kernels.native import supported_levels
 from headrace.pipeline import Engine, InputEmbedding
+from headrace.pipeline.handover.fingerprint import fingerprint_of
 from support.checkpoints import random_model, random_tokens, randomise, save
 from support.distributions import FILTERS, chi_square_tail, exact_distribution
+from support.interpreter import HAS_TRITON, TRITON_DEVICE
 from support.kernels import REFERENCE
 
 TOLERANCE = 1e-4
@@ -35,6 +39,13 @@ _LOCAL_AND_GLOBAL = {
     "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
 }
 _PARTLY_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "partial_rotary_factor": 0.5, **_ORIGINAL}
+_ONE_OF_EACH = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_PARTLY_LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1, 1.2, 1.5],
+    "long_factor": [2, 5, 9],
+}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -46,7 +57,15 @@ VARIANTS = {
     "longrope": scaled("longrope", short_factor=[1, 1.2, 1.5, 2, 2.5, 3], long_factor=[4] * 6, **_ORIGINAL),
     "mistral": ("mistral", {"sliding_window": 21}),
     "mistral-unwindowed": ("mistral", {"sliding_window": None}),
+    "ministral": ("ministral", {}),
+    "ministral3": ("ministral3", {}),
+    "mixtral": ("mixtral", {"sliding_window": 21}),
+    "phi3": ("phi3", {"sliding_window": 21}),
+    "phi4-mini": ("phi3", {"rope_parameters": _PARTLY_LONGROPE, "tie_word_embeddings": True}),
+    "smollm3": ("smollm3", {"use_sliding_window": True, "sliding_window": 21, "attention_bias": True}),
+    "granite": ("granite", {"mlp_bias": True, "attention_bias": True, "tie_word_embeddings": True}),
     "qwen2": ("qwen2", {}),
+    "qwen2-moe": ("qwen2_moe", _SLIDING | {"mlp_only_layers": [0]}),
     "qwen2-sliding": ("qwen2", _SLIDING),
     "qwen3": ("qwen3", {"head_dim": 20}),
     "qwen3-biased-sliding": ("qwen3", _SLIDING | {"attention_bias": True}),
@@ -68,14 +87,14 @@ VARIANTS = {
     "qwen3.5": ("qwen3_5_text", {}),
     "qwen3.5-biased-yarn": (
         "qwen3_5_text",
-        {
-            "num_hidden_layers": 2,
-            "layer_types": ["linear_attention", "full_attention"],
+        _ONE_OF_EACH
+        | {
             "attention_bias": True,
             "rope_parameters": _PARTLY_YARN,
             "linear_conv_kernel_dim": 3,
         },
     ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _ONE_OF_EACH),
     "gpt2": ("gpt2", {}),
     "gpt2-odd": ("gpt2", {"n_embd": 35, "n_head": 5, "n_inner": 51, "tie_word_embeddings": False}),
     "gpt2-scaled": ("gpt2", {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}),
@@ -101,14 +120,14 @@ def small_engine(folder, **settings):
     )
 
 
-async def worst_error(model, folder, **settings):
+async def worst_error(model, folder, prompt=PROMPT, new_tokens=6, **settings):
     """Over the actual token and the 20 likeliest, at every position of chunked prefill and decode."""
     async with small_engine(folder, **settings) as engine:
         result = await engine.generate(
-            PROMPT, max_new_tokens=6, ignore_eos=True, seed=0, prompt_logprobs=True, top_logprobs=20
+            prompt, max_new_tokens=new_tokens, ignore_eos=True, seed=0, prompt_logprobs=True, top_logprobs=20
         )
     (sequence,) = result.sequences
-    tokens = PROMPT + sequence.token_ids
+    tokens = prompt + sequence.token_ids
     with torch.no_grad():
         expected = model(torch.tensor([tokens[:-1]])).logits[0].float().log_softmax(-1)
     own = zip(tokens[1:], result.prompt_logprobs[1:] + sequence.logprobs, strict=True)
@@ -125,6 +144,12 @@ def test_every_architecture_has_a_variant():
 @pytest.mark.parametrize("variant", VARIANTS)
 async def test_logprobs_equal_transformers(checkpoint, variant, kernels):
     assert await worst_error(*checkpoint(variant), kernels=kernels) < TOLERANCE
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs triton")
+async def test_a_mixture_of_one_expert_on_the_triton_kernels(checkpoint):
+    settings = {"kernels": "triton", "device": TRITON_DEVICE.type, "max_step_tokens": 8}
+    assert await worst_error(*checkpoint("qwen2-moe"), PROMPT[:7], 2, **settings) < TOLERANCE
 
 
 @pytest.mark.parametrize("level", supported_levels())
@@ -165,6 +190,11 @@ def changed(part, path, value):
         ("glm", "mlp.experts.router.bias", None),
         ("glm-grouped", "mlp.experts.router.kept_groups", 4),
         ("glm-grouped", "mlp.experts.router.scale", 1.0),
+        ("mixtral", "mlp.experts.router.normalised", False),
+        ("qwen2-moe", "mlp.shared.experts.router.sigmoid", False),
+        ("phi3", "mixer.core.window", None),
+        ("granite", "mixer.core.scale", 12**-0.5),
+        ("granite", "mlp_norm.epsilon", 0.01),
         ("gemma3", "mixer_output_norm", None),
         ("gemma3", "mlp_output_norm", None),
         ("gemma3", "mixer.core.scale", 12**-0.5),
@@ -183,9 +213,34 @@ async def test_the_comparison_notices_a_missing_part(checkpoint, monkeypatch, va
     assert await worst_error(*checkpoint(variant)) > 100 * TOLERANCE
 
 
-async def test_the_comparison_notices_gemmas_window(checkpoint, monkeypatch):
-    monkeypatch.setattr(ARCHITECTURES["gemma3_text"], "window", lambda *_: None)
-    assert await worst_error(*checkpoint("gemma3")) > 100 * TOLERANCE
+@pytest.mark.parametrize(
+    ("variant", "method", "replacement"),
+    [
+        ("gemma3", "window", lambda *_: None),
+        ("ministral", "window", lambda *_: None),
+        ("smollm3", "window", lambda *_: None),
+        ("smollm3", "attention", ARCHITECTURES["llama"].attention),
+    ],
+)
+async def test_the_comparison_notices_layers_that_are_all_alike(
+    checkpoint, monkeypatch, variant, method, replacement
+):
+    monkeypatch.setattr(ARCHITECTURES[VARIANTS[variant][0]], method, replacement)
+    assert await worst_error(*checkpoint(variant)) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("kernels", ["native", "reference"])
+async def test_granite_takes_vectors_and_gives_hidden_states_as_transformers_does(checkpoint, kernels):
+    model, folder = checkpoint("granite")
+    vectors = torch.randn(12, 72, generator=torch.Generator().manual_seed(0)) / 5
+    spans = [InputEmbedding(position=0, vectors=vectors)]
+    async with small_engine(folder, kernels=kernels) as engine:
+        result = await engine.generate(
+            PROMPT[:12], input_embeddings=spans, max_new_tokens=0, return_hidden_states=True
+        )
+    with torch.no_grad():
+        expected = model.model(inputs_embeds=vectors[None]).last_hidden_state[0, -1]
+    torch.testing.assert_close(torch.as_tensor(result.hidden_states), expected, rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("kernels", ["native", "reference"])
@@ -202,9 +257,13 @@ async def test_gemma_scales_its_own_embeddings_and_not_supplied_ones(checkpoint,
 
 
 _TOWER = {"hidden_size": 8, "intermediate_size": 8}
+_SIGLIP = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+_QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 72}
 _WITH_VISION = {
-    "gemma3": ("gemma3", _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}),
-    "qwen3.5": ("qwen3_5", _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 72}),
+    "gemma3": ("gemma3", _SIGLIP),
+    "ministral3": ("mistral3", _SIGLIP),
+    "qwen3.5": ("qwen3_5", _QWEN_TOWER),
+    "qwen3.5-moe": ("qwen3_5_moe", _QWEN_TOWER),
 }
 
 
@@ -212,7 +271,7 @@ _WITH_VISION = {
 async def test_the_text_model_of_a_checkpoint_with_a_vision_part(checkpoint, tmp_path, variant):
     model_type, vision = _WITH_VISION[variant]
     text = checkpoint(variant)[0].config.to_dict()
-    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(vision))
     model = AutoModelForImageTextToText.from_config(config).eval()
     randomise(model, 1)
     assert await worst_error(model, save(model, tmp_path, tokenizer=False)) < TOLERANCE
@@ -228,6 +287,52 @@ async def test_the_text_model_of_a_checkpoint_with_a_vision_part(checkpoint, tmp
         assert await scores(engine) != before
         await engine.update_weights(tmp_path)
         assert await scores(engine) == before
+
+
+def edit_config(folder, *, without=(), **changes):
+    saved = json.loads((folder / "config.json").read_text())
+    kept = {name: value for name, value in saved.items() if name not in without}
+    (folder / "config.json").write_text(json.dumps(kept | changes))
+    return folder
+
+
+async def test_mistral_with_layer_types_is_ministral(checkpoint, tmp_path):
+    model, _ = checkpoint("ministral")
+    folder = edit_config(save(model, tmp_path, tokenizer=False), model_type="mistral")
+    assert await worst_error(model, folder) < TOLERANCE
+
+
+async def test_mistral_small_has_a_head_of_its_own_without_saying_so(checkpoint, tmp_path):
+    parts = {"text_config": checkpoint("mistral")[0].config.to_dict(), "vision_config": dict(_SIGLIP)}
+    config = AutoConfig.for_model("mistral3", tie_word_embeddings=False, **parts)
+    randomise(model := AutoModelForImageTextToText.from_config(config), 1)
+    folder = edit_config(save(model, tmp_path, tokenizer=False), without=["tie_word_embeddings"])
+    assert await worst_error(AutoModelForImageTextToText.from_pretrained(folder), folder) < TOLERANCE
+    with pytest.raises(LoadError, match="is_causal"):
+        await worst_error(model, edit_config(folder, is_causal=False))
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes", "is_refused_at_load"),
+    [
+        ("llama", {"is_causal": False}, True),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, True),
+        ("granite", {"attention_multiplier": 0.5}, False),
+        ("smollm3", {"no_rope_layers": [1, 1]}, False),
+    ],
+    ids=str,
+)
+async def test_no_option_that_changes_answers_is_passed_over(
+    checkpoint, tmp_path, variant, changes, is_refused_at_load
+):
+    (model, folder), (name,) = checkpoint(variant), changes
+    edited = edit_config(save(model, tmp_path, tokenizer=False), **changes)
+    async with small_engine(folder) as engine:
+        with pytest.raises(LoadError, match=name):
+            await engine.update_weights(edited)
+    with pytest.raises(LoadError, match=name) if is_refused_at_load else nullcontext():
+        async with small_engine(edited) as other:
+            assert other.info.system_fingerprint != engine.info.system_fingerprint
 
 
 @pytest.mark.parametrize(
@@ -247,11 +352,18 @@ async def test_layers_for_multi_token_prediction_are_not_left_over(
             pass
 
 
-@pytest.mark.parametrize("variant", ["qwen3-moe", "glm"])
-async def test_experts_load_one_by_one_as_published_or_fused_as_in_memory(checkpoint, variant):
+@pytest.mark.parametrize(
+    ("variant", "published"),
+    [
+        ("qwen3-moe", "mlp.experts.6.up_proj"),
+        ("glm", "mlp.experts.6.up_proj"),
+        ("mixtral", "block_sparse_moe.experts.4.w3"),
+    ],
+)
+async def test_experts_load_one_by_one_as_published_or_fused_as_in_memory(checkpoint, variant, published):
     model, folder = checkpoint(variant)
     fused, name = model.state_dict(), "model.layers.1.mlp.experts.gate_up_proj"
-    assert "model.layers.1.mlp.experts.6.up_proj.weight" in load_file(folder / "model.safetensors")
+    assert f"model.layers.1.{published}.weight" in load_file(folder / "model.safetensors")
     async with small_engine(folder) as engine:
 
         async def answer():
@@ -278,6 +390,7 @@ async def test_experts_load_one_by_one_as_published_or_fused_as_in_memory(checkp
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("qwen3.5", {"layer_types": ["linear_attention"] * 3}, "no full_attention layer"),
         ("qwen3.5", {"linear_num_value_heads": 3}, "share key heads evenly"),
+        ("granite", {"residual_multiplier": 0.0}, "residual_multiplier is 0.0"),
     ],
 )
 def test_a_configuration_that_cannot_run_is_refused(checkpoint, variant, change, message):
@@ -295,10 +408,41 @@ async def test_the_comparison_notices_a_missing_rotary_scaling(checkpoint, monke
     assert await worst_error(*checkpoint(variant)) > 100 * TOLERANCE
 
 
-@pytest.mark.parametrize(("variant", "context"), [("longrope", 256), ("dynamic", 1024), ("yarn", 1024)])
-async def test_the_context_ends_where_frequencies_would_change(checkpoint, variant, context):
-    async with small_engine(checkpoint(variant)[1], kv_cache_tokens=2048) as engine:
-        assert engine.info.max_model_len == context
+@pytest.mark.parametrize(
+    ("variant", "default", "longest"),
+    [("longrope", 256, 1024), ("dynamic", 1024, 1024), ("yarn", 1024, 1024), ("ministral3", 256, 256)],
+)
+async def test_the_default_and_the_longest_context(checkpoint, variant, default, longest):
+    _, folder = checkpoint(variant)
+    async with small_engine(folder) as engine:
+        assert engine.info.max_model_len == default
+    with pytest.raises(LoadError, match=f"at most {longest:,}"):
+        async with small_engine(folder, max_model_len=longest + 1):
+            pass
+
+
+async def test_longrope_takes_its_long_factors_in_a_long_context(checkpoint):
+    model, folder = checkpoint("phi4-mini")
+    assert await worst_error(model, folder, random_tokens(300), max_model_len=1024) < TOLERANCE
+    assert await worst_error(model, folder, max_model_len=257) > 100 * TOLERANCE
+
+
+async def test_both_fingerprints_tell_longropes_factors_apart(checkpoint):
+    found = []
+    for context in (100, 256, 257, 1024):
+        async with small_engine(checkpoint("phi4-mini")[1], max_model_len=context) as engine:
+            for_peers = await fingerprint_of(engine._core)
+            found.append((engine.info.system_fingerprint, for_peers.configuration))
+    for each in zip(*found, strict=True):
+        assert each[0] == each[1] != each[2] == each[3]
+
+
+async def test_yarn_as_on_qwens_model_cards_lengthens_the_context(tmp_path):
+    folder = save(random_model("qwen3", max_position_embeddings=80), tmp_path, tokenizer=False)
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    edit_config(folder, without=["rope_parameters"], rope_theta=500.0, rope_scaling=scaling)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    assert await worst_error(model, folder, random_tokens(250)) < TOLERANCE
 
 
 @pytest.mark.parametrize("options", [FILTERS[0], FILTERS[-1]], ids=str)

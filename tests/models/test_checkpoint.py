@@ -125,7 +125,6 @@ def rope(rope_type, **parameters):
     [
         ({"model_type": None}, "architecture None"),
         ({"model_type": ["llama"]}, "architecture ['llama']"),
-        ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "architecture 'ministral'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         ({"hidden_act": "relu"}, "activation 'relu'"),
         (rope("spiral"), "spiral"),

@@ -25,6 +25,9 @@ OVERRIDES = {
     "qwen3": {"head_dim": 70},
     "glm4_moe": {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5},
 }
+# These run the kernels in every way that the architectures do, so one format is enough for the others.
+_IN_EVERY_FORMAT = {*OVERRIDES, "gemma3_text", "qwen3_5_text"}
+CASES = {name: list(FORMATS) if name in _IN_EVERY_FORMAT else ["bfloat16"] for name in ARCHITECTURES}
 
 
 @pytest.fixture(scope="module")
@@ -43,15 +46,15 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="module")
 def at_the_lowest(folders):
     """The answers with torch, numpy and libm at their lowest. This process has them at their highest."""
-    command = [sys.executable, "-P", support.answers.__file__, *folders.values()]
+    formats = {folders[name]: own for name, own in CASES.items()}
+    command = [sys.executable, "-P", support.answers.__file__, json.dumps(formats)]
     output = subprocess.check_output(command, env=ENVIRONMENTS["lowest"])
     report = json.loads(output.splitlines()[-1])
     assert report["torch"] in ("DEFAULT", "NO AVX")
     return report["answers"]
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("architecture", "format"), [(name, each) for name in CASES for each in CASES[name]])
 async def test_every_level_has_the_same_bits(folders, at_the_lowest, architecture, format):
     folder = folders[architecture]
     for level in supported_levels():

@@ -1,7 +1,7 @@
 """A model's exact answers to a few requests, as JSON, whose floats keep every bit.
 
-As a script, it prints the answers of the folders that it is given, in each format. It imports nothing from
-the tests, and so starts as quickly as an engine.
+As a script, it takes JSON that lists formats for each folder, and prints their answers. It imports nothing
+from the tests, and so starts as quickly as an engine.
 """
 
 import asyncio
@@ -50,12 +50,13 @@ async def answers(model, format, prompt=BYTES, **settings):
     return found
 
 
-async def main(folders):
+async def main(formats):
     found = {
-        folder: {format: await answers(folder, format, threads=1) for format in FORMATS} for folder in folders
+        folder: {format: await answers(folder, format, threads=1) for format in own}
+        for folder, own in formats.items()
     }
     print(json.dumps({"torch": torch.backends.cpu.get_cpu_capability(), "answers": found}))
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1:]))
+    asyncio.run(main(json.loads(sys.argv[1])))

@@ -27,26 +27,47 @@ _LLAMA_SIZES = {
 }
 _GPT2_SIZES = {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": CONTEXT}
 _EXPERTS = {"moe_intermediate_size": 36, "num_experts_per_tok": 3}
+_WITH_SHARED = _EXPERTS | {"num_experts": 5, "shared_expert_intermediate_size": 44}
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 21}
+_DELTA_RULE = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 18,
+}
+_MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 256,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.5,
+    "llama_4_scaling_beta": 0.1,
+}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 0.7,
+    "rms_norm_eps": 0.01,  # A smaller one would hide how the residual is scaled.
+}
 _SIZES = {
     "gpt2": _GPT2_SIZES,
     "qwen3_moe": _LLAMA_SIZES | _EXPERTS | {"num_experts": 7},
     "glm4_moe": _LLAMA_SIZES | _EXPERTS | {"n_routed_experts": 12},
-    "gemma3_text": _LLAMA_SIZES
-    | {
-        "layer_types": ["sliding_attention", "full_attention"],
-        "sliding_window": 21,
-        "query_pre_attn_scalar": 30,
-    },
-    "qwen3_5_text": _LLAMA_SIZES
-    | {
-        "num_hidden_layers": 3,
-        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-        "head_dim": 16,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 10,
-        "linear_value_head_dim": 18,
-    },
+    "gemma3_text": _LLAMA_SIZES | _ALTERNATING | {"query_pre_attn_scalar": 30},
+    "qwen3_5_text": _LLAMA_SIZES | _DELTA_RULE,
+    "qwen3_5_moe_text": _LLAMA_SIZES | _DELTA_RULE | _WITH_SHARED,
+    "qwen2_moe": _LLAMA_SIZES | _WITH_SHARED,
+    "mixtral": _LLAMA_SIZES | {"num_local_experts": 5},
+    "ministral": _LLAMA_SIZES | _ALTERNATING,
+    "ministral3": _LLAMA_SIZES | {"rope_parameters": _MINISTRAL3_ROPE},
+    "phi3": _LLAMA_SIZES | {"pad_token_id": None, "original_max_position_embeddings": 256},
+    "smollm3": _LLAMA_SIZES | {"pad_token_id": None, "no_rope_layers": [0, 1]},
+    "granite": _LLAMA_SIZES | _MULTIPLIERS,
 }
 
 # A model with two cache groups.

@@ -15,11 +15,17 @@ from support.checkpoints import EOS, byte_tokenizer, random_model, random_tokens
 
 _ARCHITECTURES = {
     "mistral": "llama",
+    "mixtral": "llama",
+    "ministral3": "mistral3",
+    "qwen2_moe": "qwen2moe",
+    "qwen3_5_moe_text": "qwen35moe",
     "qwen3_moe": "qwen3moe",
     "qwen3_5_text": "qwen35",
     "glm4_moe": "glm4moe",
     "gemma3_text": "gemma3",
 }
+# The converter treats these as Llama, and so reorders their queries and keys.
+_LIKE_LLAMA = ("llama", "mistral", "ministral3", "mixtral", "smollm3", "granite")
 _KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -41,6 +47,11 @@ _KEYS = {
     "expert_weights_scale": "routed_scaling_factor",
     "expert_weights_norm": "norm_topk_prob",
     "leading_dense_block_count": "first_k_dense_replace",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
     "ssm.conv_kernel": "linear_conv_kernel_dim",
     "ssm.state_size": "linear_key_head_dim",
     "ssm.group_count": "linear_num_key_heads",
@@ -51,17 +62,23 @@ _ROPE_KEYS = {
     "rope.scaling.type": "rope_type",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+    "attention.temperature_scale": "llama_4_scaling_beta",
 }
 # Every matrix has whole blocks of 32 inputs.
 _LLAMA_SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 16}
 _EXPERTS = {"moe_intermediate_size": 32, "norm_topk_prob": True}
+_WITH_SHARED = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 96}
+_DELTA_RULE = {"linear_num_value_heads": 6, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _SIZES = {
     "gpt2": {"n_embd": 64, "n_head": 4},
     "qwen3_moe": _LLAMA_SIZES | _EXPERTS,
     "glm4_moe": _LLAMA_SIZES | _EXPERTS,
     "gemma3_text": _LLAMA_SIZES | {"query_pre_attn_scalar": 16, "num_hidden_layers": 7, "layer_types": None},
-    "qwen3_5_text": _LLAMA_SIZES
-    | {"linear_num_value_heads": 6, "linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    "qwen3_5_text": _LLAMA_SIZES | _DELTA_RULE,
+    "qwen3_5_moe_text": _LLAMA_SIZES | _DELTA_RULE | _WITH_SHARED,
+    "qwen2_moe": _LLAMA_SIZES | _WITH_SHARED,
+    "smollm3": _LLAMA_SIZES | {"num_hidden_layers": 4, "no_rope_layers": None},
 }
 
 
@@ -133,6 +150,10 @@ def convert(model, types="F32", *, tokenizer=None, state=None):
     keys = _described(config, predicts=any("eh_proj" in name for name in state))
     if getattr(config, "rope_parameters", {}).get("rope_type") == "llama3":
         tensors["rope_freqs.weight"] = _llama3_factors(model), Type.F32
+    for kind in ("short", "long"):
+        if factors := getattr(config, "rope_parameters", {}).get(f"{kind}_factor"):
+            tensors[f"rope_factors_{kind}.weight"] = np.array(factors, np.float32), Type.F32
+            keys["rope.scaling.attn_factor"] = model.model.rotary_emb.attention_scaling
     metadata = {f"{architecture}.{key}": value for key, value in keys.items() if value is not None}
     return GgufModel(architecture, metadata | _vocabulary(tokenizer, config.vocab_size), tensors)
 
@@ -162,7 +183,7 @@ def _with_experts_apart(state):
     """Returns views, with a stack of experts for each of the three matrices."""
     apart = {}
     for name, tensor in state.items():
-        if name.endswith("gate_up_proj"):
+        if name.endswith("experts.gate_up_proj"):
             stem = name.removesuffix("gate_up_proj")
             apart[f"{stem}gate_proj.weight"], apart[f"{stem}up_proj.weight"] = tensor.chunk(2, 1)
         else:
@@ -174,7 +195,7 @@ def _moved(config, name, tensor):
     """Makes the changes that only move values."""
     if config.model_type == "gpt2":
         return tensor.T if ".c_" in name and tensor.ndim == 2 else tensor
-    if config.model_type in ("llama", "mistral") and (".q_proj" in name or ".k_proj" in name):
+    if config.model_type in _LIKE_LLAMA and (".q_proj" in name or ".k_proj" in name):
         return tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
     if "linear_attn" not in name or ".norm" in name:
         return tensor
@@ -202,7 +223,7 @@ def _set_moved(config, name, tensor, moved):
 def _changed(config, name, tensor):
     if name.endswith("A_log"):
         return -tensor.exp()
-    is_centred = config.model_type in ("gemma3_text", "qwen3_5_text") and "linear_attn" not in name
+    is_centred = config.model_type.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
     return tensor + 1 if is_centred and name.endswith("norm.weight") else tensor
 
 
@@ -214,12 +235,16 @@ def _described(config, predicts):
     keys |= {key: rope.get(option) for key, option in _ROPE_KEYS.items()}
     if rope["rope_type"] not in ("linear", "yarn"):
         keys = {key: value for key, value in keys.items() if not key.startswith("rope.scaling")}
+    if config.model_type == "phi3":
+        keys["rope.scaling.original_context_length"] = config.original_max_position_embeddings
+        keys["attention.sliding_window"] = config.sliding_window or 0
+    keys["expert_count"] = keys["expert_count"] or getattr(config, "num_experts", None)
     keys["rope.dimension_count"] = int(config.head_dim * rope.get("partial_rotary_factor", 1))
     if predicts:
         keys |= {"block_count": config.num_hidden_layers + 1, "nextn_predict_layers": 1}
     if config.model_type == "gemma3_text":
         keys["rope.freq_base_swa"] = config.rope_parameters["sliding_attention"]["rope_theta"]
-    if config.model_type == "qwen3_5_text":
+    if config.model_type.startswith("qwen3_5"):
         keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         keys["full_attention_interval"] = config.layer_types.index("full_attention") + 1
         keys["rope.dimension_sections"] = [1, 1, 0, 0]  # They share the pairs of dimensions among three axes.

@@ -29,6 +29,8 @@ _HEADS = {"num_attention_heads": 4, "head_dim": 32, "vocab_size": 320}
 _SIZES = {
     "gpt2": {"n_embd": 128, "n_head": 4},
     "qwen3_moe": _HEADS | {"moe_intermediate_size": 64, "num_experts": 4},
+    "phi3": _HEADS | {"num_hidden_layers": 1},
+    "mixtral": _HEADS | {"num_hidden_layers": 1, "num_local_experts": 3},
     "glm4_moe": _HEADS | {"moe_intermediate_size": 64, "n_routed_experts": 4},
     "qwen3_5_text": _HEADS
     | {"linear_num_value_heads": 8, "linear_value_head_dim": 16, "linear_key_head_dim": 16},

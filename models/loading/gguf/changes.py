@@ -41,6 +41,10 @@ def less_one(stored: StoredTensor) -> Tensor:
     return stored.floats().float() - 1
 
 
+def one_row(stored: StoredTensor) -> Tensor:
+    return stored.floats()[None]
+
+
 def depthwise(stored: StoredTensor) -> Tensor:
     return stored.floats()[:, None]  # [channels, 1, taps]
 

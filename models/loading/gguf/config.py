@@ -1,5 +1,6 @@
 """transformers' configuration of a GGUF model, from its metadata and from which tensors it has."""
 
+import math
 import reprlib
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +12,10 @@ from ...errors import LoadError
 from ..checkpoint import reading
 from .header import Header
 from .metadata import Metadata
-from .rope import rope_parameters
+from .rope import MAX_CONTEXT, most_positions, original_context, rope_parameters
 
 Options = dict[str, Any]
 
-# No published model of these architectures has more. A file of any size could claim a huge rotary table.
-_MAX_CONTEXT = 1 << 22
-_MAX_ROTARY_NUMBERS = 1 << 28
 _GEMMA_27B_LAYERS = 62
 
 
@@ -57,7 +55,7 @@ def _layers(metadata: Metadata) -> int:
 
 
 def _context(metadata: Metadata) -> int:
-    return metadata.size("context_length", most=_MAX_CONTEXT)
+    return metadata.size("context_length", most=MAX_CONTEXT)
 
 
 def _has(metadata: Metadata, *endings: str) -> bool:
@@ -72,7 +70,7 @@ def _decoder(metadata: Metadata, model_type: str, *, partial_rotary: bool = Fals
     if not partial_rotary:
         metadata.expect("rope.dimension_count", head_size)
     rotated = metadata.size("rope.dimension_count", head_size, most=head_size)
-    metadata.size("context_length", most=_MAX_ROTARY_NUMBERS // rotated)
+    metadata.size("context_length", most=most_positions(rotated))
     return {
         "model_type": model_type,
         "num_hidden_layers": _layers(metadata),
@@ -94,21 +92,80 @@ def _share(part: int, whole: int) -> float:
     return part / whole if int(part / whole * whole) == part else (part + 0.5) / whole
 
 
+def _biased(metadata: Metadata, model_type: str) -> Options:
+    return _decoder(metadata, model_type) | {"mlp_bias": _has(metadata, "ffn_up.bias")}
+
+
+def _windowed(metadata: Metadata, model_type: str, *, partial_rotary: bool = False) -> Options:
+    """Reads what Mistral and its relatives have."""
+    window = metadata.size("attention.sliding_window", 0, least=0)
+    options = _decoder(metadata, model_type, partial_rotary=partial_rotary)
+    return options | {"sliding_window": window or None, "attention_bias": False}
+
+
 def _llama(metadata: Metadata) -> Options:
     if metadata.size("expert_count", 0, least=0):
-        raise metadata.refusal("expert_count", "Headrace does not run Mixtral's experts")
-    if window := metadata.size("attention.sliding_window", 0, least=0):
-        return _decoder(metadata, "mistral") | {"sliding_window": window, "attention_bias": False}
-    return _decoder(metadata, "llama") | {"mlp_bias": _has(metadata, "ffn_up.bias")}
+        metadata.expect("expert_gating_func", ExpertGatingFuncType.SOFTMAX.value)
+        return _windowed(metadata, "mixtral") | _experts(metadata, "feed_forward_length")
+    if metadata.size("attention.sliding_window", 0, least=0):
+        return _windowed(metadata, "mistral")
+    return _biased(metadata, "llama")
 
 
-def _experts(metadata: Metadata) -> Options:
+def _mistral3(metadata: Metadata) -> Options:
+    beta = metadata.number("attention.temperature_scale", 0)
+    options = _windowed(metadata, "ministral3" if beta else "mistral")
+    if beta:
+        original = original_context(metadata, options["max_position_embeddings"], options["head_dim"])
+        options["rope_parameters"] |= {
+            "llama_4_scaling_beta": beta,
+            "original_max_position_embeddings": original,
+        }
+    if weight := metadata.number("rope.scaling.yarn_log_multiplier", 0):
+        options["rope_parameters"] |= {"mscale": 1.0, "mscale_all_dim": weight}
+    return options
+
+
+def _phi3(metadata: Metadata) -> Options:
+    options = _windowed(metadata, "phi3", partial_rotary=True)
+    # This option overrides the one in `rope_parameters`.
+    name = "original_max_position_embeddings"
+    return options | {name: options["rope_parameters"].get(name, options["max_position_embeddings"])}
+
+
+def _granite(metadata: Metadata) -> Options:
+    metadata.expect("rope.scaling.finetuned", True)  # Without it, Granite does not rotate.
+    options = _biased(metadata, "granite")
+    return options | {
+        "attention_multiplier": metadata.number("attention.scale", 0) or 1 / math.sqrt(options["head_dim"]),
+        "embedding_multiplier": metadata.number("embedding_scale", 0) or 1.0,
+        "residual_multiplier": metadata.number("residual_scale", 0) or 1.0,
+        "logits_scaling": metadata.number("logit_scale"),
+    }
+
+
+def _experts(metadata: Metadata, width_key: str = "expert_feed_forward_length") -> Options:
     count = metadata.size("expert_count")
     return {
         "num_local_experts": count,
         "num_experts_per_tok": metadata.size("expert_used_count", most=count),
-        "moe_intermediate_size": metadata.size("expert_feed_forward_length"),
+        "moe_intermediate_size": metadata.size(width_key),
     }
+
+
+def _experts_with_gated_one(metadata: Metadata) -> Options:
+    metadata.expect("expert_gating_func", ExpertGatingFuncType.SOFTMAX.value)
+    experts = _experts(metadata)
+    return experts | {
+        "num_experts": experts["num_local_experts"],
+        "shared_expert_intermediate_size": metadata.size("expert_shared_feed_forward_length"),
+    }
+
+
+def _qwen2_moe(metadata: Metadata) -> Options:
+    options = _decoder(metadata, "qwen2_moe") | _experts_with_gated_one(metadata)
+    normalised = bool(metadata.get("expert_weights_norm", False))
+    return options | {"qkv_bias": options["attention_bias"], "norm_topk_prob": normalised}
 
 
 def _qwen3_moe(metadata: Metadata) -> Options:
@@ -169,6 +226,11 @@ def _qwen3_5(metadata: Metadata) -> Options:
     }
 
 
+def _qwen3_5_moe(metadata: Metadata) -> Options:
+    metadata.expect("expert_weights_norm", True)
+    return _qwen3_5(metadata) | _experts_with_gated_one(metadata) | {"model_type": "qwen3_5_moe_text"}
+
+
 def _gemma3(metadata: Metadata) -> Options:
     if "rope.global.freq_base" in metadata or "mm.tokens_per_image" in metadata:
         problem = f"{metadata.header.path} is Ollama's form of Gemma 3, which lacks part of the configuration"
@@ -210,10 +272,16 @@ def _gpt2(metadata: Metadata) -> Options:
 _OPTIONS: dict[str, Callable[[Metadata], Options]] = {
     "llama": _llama,
     "qwen2": lambda metadata: _decoder(metadata, "qwen2"),
+    "qwen2moe": _qwen2_moe,
     "qwen3": lambda metadata: _decoder(metadata, "qwen3"),
     "qwen3moe": _qwen3_moe,
     "qwen35": _qwen3_5,
+    "qwen35moe": _qwen3_5_moe,
     "glm4moe": _glm4_moe,
     "gemma3": _gemma3,
+    "mistral3": _mistral3,
+    "phi3": _phi3,
+    "smollm3": lambda metadata: _biased(metadata, "smollm3"),
+    "granite": _granite,
     "gpt2": _gpt2,
 }

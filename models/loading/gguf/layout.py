@@ -10,6 +10,9 @@ from . import changes
 from .changes import Interleaving
 from .stored import StoredTensor
 
+# In these, llama.cpp rotates neighbouring dimensions, and transformers the halves of a head.
+_PAIRED = ("llama", "mistral", "ministral3", "mixtral", "smollm3", "granite")
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:
@@ -18,6 +21,7 @@ class Entry:
     shape: tuple[int, ...]  # This is its shape in the file.
     undo: Callable[[StoredTensor], Saved] = StoredTensor.saved
     rows: Interleaving | None = field(default=None, kw_only=True)  # Of a vector, these are its entries.
+    share: slice | None = field(default=None, kw_only=True)  # It has only these rows of each expert.
 
 
 def entries(config: Any) -> Iterator[Entry]:
@@ -72,7 +76,9 @@ class _Llama:
 
     def __init__(self, config: Any) -> None:
         self._config, self._hidden = config, config.hidden_size
-        self._family = config.model_type.removesuffix("_text")
+        # Qwen's mixtures differ from their dense relatives only in the feed-forward.
+        name = config.model_type.removesuffix("_text")
+        self._family = name.removesuffix("_moe") if name.startswith("qwen") else name
 
     def entries(self) -> Iterator[Entry]:
         config, layers = self._config, self._config.num_hidden_layers
@@ -95,8 +101,11 @@ class _Llama:
         if family == "gemma3":
             yield self._norm("ffn_norm", "pre_feedforward_layernorm")
             yield self._norm("post_ffw_norm", "post_feedforward_layernorm")
-        if family == "qwen3_moe" or (family == "glm4_moe" and index >= config.first_k_dense_replace):
+        if hasattr(config, "num_local_experts") and index >= getattr(config, "first_k_dense_replace", 0):
             yield from _within("", "mlp.", self._experts())
+        elif family == "phi3":
+            yield from _linear("ffn_up", "mlp.gate_up_proj", 2 * config.intermediate_size, self._hidden)
+            yield from _linear("ffn_down", "mlp.down_proj", self._hidden, config.intermediate_size)
         else:
             yield from self._mlp("", "mlp", config.intermediate_size)
 
@@ -113,15 +122,16 @@ class _Llama:
 
     def _attention(self) -> Iterator[Entry]:
         config, family, hidden = self._config, self._family, self._hidden
-        size, bias = config.head_dim, config.attention_bias or family == "qwen2"
+        size, bias = config.head_dim, config.attention_bias or config.model_type == "qwen2"
         queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
-        # For Llama, llama.cpp rotates neighbouring dimensions, and transformers the halves of a head.
-        pairs = Interleaving(groups=2, members=size // 2) if family in ("llama", "mistral") else None
-        yield from _linear(
-            "q", "q_proj", 2 * queries if family == "qwen3_5" else queries, hidden, bias, pairs
-        )
-        yield from _linear("k", "k_proj", keys, hidden, bias, pairs)
-        yield from _linear("v", "v_proj", keys, hidden, bias)
+        pairs = Interleaving(groups=2, members=size // 2) if family in _PAIRED else None
+        if family == "phi3":
+            yield from _linear("qkv", "qkv_proj", queries + 2 * keys, hidden)
+        else:
+            gates = queries if family == "qwen3_5" else 0
+            yield from _linear("q", "q_proj", queries + gates, hidden, bias, pairs)
+            yield from _linear("k", "k_proj", keys, hidden, bias, pairs)
+            yield from _linear("v", "v_proj", keys, hidden, bias)
         yield from _linear("output", "o_proj", hidden, queries, bias and family not in ("qwen2", "glm4_moe"))
         if family.startswith(("qwen3", "gemma3")) or (family == "glm4_moe" and config.use_qk_norm):
             yield self._norm("q_norm", "q_norm", size)
@@ -147,7 +157,7 @@ class _Llama:
         yield Entry("ssm_out.weight", "out_proj.weight", (hidden, values * size), undo)
 
     def _mlp(self, suffix: str, name: str, inner: int) -> Iterator[Entry]:
-        bias = self._family == "llama" and self._config.mlp_bias
+        bias = getattr(self._config, "mlp_bias", False)
         yield from _linear(f"ffn_gate{suffix}", f"{name}.gate_proj", inner, self._hidden, bias)
         yield from _linear(f"ffn_up{suffix}", f"{name}.up_proj", inner, self._hidden, bias)
         yield from _linear(f"ffn_down{suffix}", f"{name}.down_proj", self._hidden, inner, bias)
@@ -162,3 +172,8 @@ class _Llama:
             yield Entry("exp_probs_b.bias", "gate.e_score_correction_bias", (count,))
             if config.n_shared_experts:
                 yield from self._mlp("_shexp", "shared_experts", inner * config.n_shared_experts)
+        if shared := getattr(config, "shared_expert_intermediate_size", 0):
+            yield Entry(
+                "ffn_gate_inp_shexp.weight", "shared_expert_gate.weight", (self._hidden,), changes.one_row
+            )
+            yield from self._mlp("_shexp", "shared_expert", shared)

@@ -10,19 +10,22 @@ from ...quantization.saved import Saved, as_floats
 from .header import Header, TensorInfo
 from .layout import Entry, entries
 from .repack import REPACKINGS
-from .rope import FACTORS
+from .rope import factor_tensors
 from .stored import FLOAT_TYPES, MappedFile, StoredTensor
 
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+_GATE_UP = re.compile(r"(blk\.\d+\.ffn_)(gate|up)_exps\.weight")
 _QKV = re.compile(r"(blk\.\d+\.attn_)([qkv])(\.weight|\.bias)")
 
 
 def checked_entries(header: Header, config: Any) -> list[tuple[Entry, TensorInfo]]:
     """Raises unless the file has just the tensors that its metadata implies, so it cannot claim more."""
     found = []
-    for entry in entries(config):
+    for entry in (_in_fused_experts(header, each) or each for each in entries(config)):
         if not (info := header.tensors.get(entry.stored) or _from_fused(header, config, entry)):
             raise LoadError(f"{header.path} has no tensor {entry.stored!r}, which its metadata calls for")
+        if info.shape == (1, *entry.shape):  # llama.cpp takes a matrix of one row for a vector.
+            info = replace(info, shape=entry.shape)
         if info.shape != entry.shape:
             problem = f"tensor {info.name!r} in {info.path} is {info.shape}"
             raise LoadError(f"{problem}; the metadata makes it {entry.shape}")
@@ -30,7 +33,7 @@ def checked_entries(header: Header, config: Any) -> list[tuple[Entry, TensorInfo
             problem = f"tensor {info.name!r} in {info.path} is {info.type.name}, which Headrace does not read"
             raise LoadError(f"{problem}. Use another quantisation of the model, such as Q4_K_M.")
         found.append((entry, info))
-    for name in sorted(header.tensors.keys() - {info.name for _, info in found} - {FACTORS}):
+    for name in sorted(header.tensors.keys() - {info.name for _, info in found} - factor_tensors(header)):
         if not _is_for_prediction(name, header, config):
             raise LoadError(f"{header.path} has tensor {name!r}, for which {config.model_type} has no place")
     return found
@@ -45,6 +48,16 @@ def _from_fused(header: Header, config: Any, entry: Entry) -> TensorInfo | None:
     edges, part = (0, rows - 2 * keys, rows - keys, rows), "qkv".index(match[2])
     shape = edges[part + 1] - edges[part], *fused.shape[1:]
     return replace(fused, shape=shape, start=fused.start + fused.nbytes * edges[part] // rows)
+
+
+def _in_fused_experts(header: Header, entry: Entry) -> Entry | None:
+    """The converter can also join each expert's gate and up matrices."""
+    match = _GATE_UP.fullmatch(entry.stored)
+    if not match or (fused := f"{match[1]}gate_up_exps.weight") not in header.tensors:
+        return None
+    experts, rows, depth = entry.shape
+    share = slice(rows) if match[2] == "gate" else slice(rows, None)
+    return replace(entry, stored=fused, shape=(experts, 2 * rows, depth), share=share)
 
 
 def _is_for_prediction(name: str, header: Header, config: Any) -> bool:
@@ -67,7 +80,8 @@ class GgufTensors(Mapping[str, Saved]):
                 continue
             experts, rows, _ = entry.shape
             for expert in range(experts):
-                self._places[entry.name.format(expert)] = entry, stored[expert * rows : (expert + 1) * rows]
+                own = stored[expert * rows : (expert + 1) * rows]
+                self._places[entry.name.format(expert)] = entry, own[entry.share] if entry.share else own
 
     def __getitem__(self, name: str) -> Saved:
         entry, stored = self._places[name]

@@ -46,7 +46,7 @@ class HiddenState:
     section: Section  # float32 [hidden]
 
     def compute(self, step: "DeviceStep") -> None:
-        step.section(self.section).copy_(step.hidden[self.token])
+        step.section(self.section).copy_(step.hidden[self.token]).mul_(step.runner.model.hidden_scale)
 
     def deliver(self, output: StepOutput) -> Iterable[Outcome]:
         run_isolated(self.request, self.request.recipient.set_hidden_state, output.read(self.section).copy())

@@ -157,7 +157,7 @@ def test_a_vocabulary_alone(converted, path):
         ("attention.value_length", 8, "8 for llama.attention.value_length"),
         ("attention.layer_norm_rms_epsilon", float("nan"), "nan for llama.attention.layer_norm_rms_epsilon"),
         ("attention.causal", False, "False for llama.attention.causal"),
-        ("expert_count", 8, "Mixtral"),
+        ("expert_count", 8, "no llama.expert_used_count"),
         ("logit_scale", 8.0, "8.0 for llama.logit_scale"),
         ("rope.dimension_count", 8, "8 for llama.rope.dimension_count"),
         ("rope.scaling.type", "longrope", "'longrope' for llama.rope.scaling.type"),

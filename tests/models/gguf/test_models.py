@@ -1,5 +1,7 @@
 """GGUF files of every architecture, against transformers on the weights that they hold."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -32,6 +34,12 @@ _LOCAL_AND_GLOBAL = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
 }
+_PARTLY_LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1, 1.2, 1.5, 2],
+    "long_factor": [2, 5, 9, 9],
+}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -39,7 +47,14 @@ VARIANTS = {
     "yarn": scaled("yarn", **_ORIGINAL),
     "llama3": scaled("llama3", **_LLAMA3),
     "mistral": ("mistral", {"sliding_window": 21}),
+    "ministral3": ("ministral3", {}),
+    "mixtral": ("mixtral", {}),
+    "phi3": ("phi3", {"sliding_window": 21}),
+    "phi4-mini": ("phi3", {"rope_parameters": _PARTLY_LONGROPE, "tie_word_embeddings": True}),
+    "smollm3": ("smollm3", {}),
+    "granite": ("granite", {"tie_word_embeddings": True}),
     "qwen2": ("qwen2", {}),
+    "qwen2-moe": ("qwen2_moe", {}),
     "qwen3": ("qwen3", {"head_dim": 24}),
     "qwen3-moe": ("qwen3_moe", {}),
     "glm": ("glm4_moe", {"attention_bias": True, "norm_topk_prob": False}),
@@ -47,6 +62,7 @@ VARIANTS = {
     "gemma3": ("gemma3_text", {"rope_parameters": _LOCAL_AND_GLOBAL}),
     "qwen3.5": ("qwen3_5_text", {}),
     "qwen3.5-even": ("qwen3_5_text", {"linear_num_key_heads": 6}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {}),
     "gpt2": ("gpt2", {}),
 }
 
@@ -56,9 +72,9 @@ def variant(name):
     return block_model(model_type, **overrides)
 
 
-async def worst_error(model, path, prompt=PROMPT):
+async def worst_error(model, path, prompt=PROMPT, **settings):
     """Over the prompt's tokens and the 20 likeliest at each position."""
-    async with small_engine(path, dtype="float32") as engine:
+    async with small_engine(path, dtype="float32", **settings) as engine:
         result = await engine.generate(prompt, max_new_tokens=0, prompt_logprobs=True, top_logprobs=20)
     with torch.no_grad():
         expected = model(torch.tensor([prompt[:-1]])).logits[0].log_softmax(-1)
@@ -68,7 +84,8 @@ async def worst_error(model, path, prompt=PROMPT):
 
 
 def test_every_architecture_has_a_variant():
-    assert {model_type for model_type, _ in VARIANTS.values()} == set(ARCHITECTURES)
+    """llama.cpp writes Ministral as a Llama."""
+    assert {model_type for model_type, _ in VARIANTS.values()} == set(ARCHITECTURES) - {"ministral"}
 
 
 @pytest.mark.parametrize(
@@ -78,6 +95,45 @@ def test_every_architecture_has_a_variant():
 async def test_logprobs_equal_transformers(tmp_path, name, types):
     model = variant(name)
     assert await worst_error(model, convert(model, types).write(tmp_path / "model.gguf")) < TOLERANCE
+
+
+async def test_longrope_takes_its_long_factors_in_a_long_context(tmp_path):
+    path = convert(model := variant("phi4-mini")).write(tmp_path / "model.gguf")
+    sizes = {"max_model_len": 1024, "kv_cache_tokens": 512}
+    assert await worst_error(model, path, random_tokens(300), **sizes) < TOLERANCE
+
+
+async def test_mistral_small_is_mistral3_without_a_scale_on_its_queries(tmp_path):
+    converted = convert(model := variant("mistral"))
+    keys = {key.replace("llama.", "mistral3."): value for key, value in converted.metadata.items()}
+    path = replace(converted, architecture="mistral3", metadata=keys).write(tmp_path / "model.gguf")
+    assert await worst_error(model, path) < TOLERANCE
+
+
+async def test_experts_gate_and_up_matrices_may_be_joined(tmp_path):
+    converted = convert(model := variant("qwen2-moe"), "Q4_0")
+    names = [f"blk.1.ffn_{each}_exps.weight" for each in ("gate", "up")]
+    arrays, kinds = zip(*map(converted.tensors.get, names), strict=True)
+    joined = {"blk.1.ffn_gate_up_exps.weight": (np.concatenate(arrays, 1), kinds[0])}
+    path = converted.edited(tensors=dict.fromkeys(names) | joined).write(tmp_path / "model.gguf")
+    assert await worst_error(model, path) < TOLERANCE
+
+
+async def test_the_shared_experts_gate_may_be_a_vector(tmp_path):
+    converted, name = convert(model := variant("qwen2-moe")), "blk.1.ffn_gate_inp_shexp.weight"
+    (row,), kind = converted.tensors[name]
+    path = converted.edited(tensors={name: (row, kind)}).write(tmp_path / "model.gguf")
+    assert await worst_error(model, path) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [("granite", "granite.rope.scaling.finetuned", False), ("yarn", "llama.rope.scaling.factor", 1e9)],
+)
+def test_a_rotation_that_cannot_run_is_refused(tmp_path, name, key, value):
+    path = convert(variant(name)).edited({key: value}).write(tmp_path / "model.gguf")
+    with pytest.raises(LoadError, match=key):
+        open_gguf(path)
 
 
 async def test_types_with_blocks_of_256(tmp_path):

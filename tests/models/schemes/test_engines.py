@@ -38,6 +38,8 @@ CASES = {
     "qwen3.5-fp8": ("qwen3_5_text", fp8(layers="_proj(_qkv|_z)?$")),
     "qwen3-moe-gptq": ("qwen3_moe", REORDERED),
     "qwen3-moe-fp8": ("qwen3_moe", fp8()),
+    "phi3-gptq": ("phi3", REORDERED),
+    "mixtral-gptq": ("mixtral", gptq(rf"{PROJECTIONS}|\.w\d$")),
     "glm-gptq": ("glm4_moe", REORDERED),
     "glm-router": ("glm4_moe", compressed(W4A16, ignore=["lm_head"])),
 }
