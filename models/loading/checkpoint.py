@@ -138,9 +138,11 @@ class Checkpoint:
     config: Any  # This is the decoder's configuration, which is the whole unless in a composite.
     composite: Composite | None
     generation: Mapping[str, Any]  # generation_config.json
-    eos_token_ids: frozenset[int]
+    eos_token_ids: frozenset[int]  # A loaded model's include those that its tokenizer names.
     quantization: str | None = None  # It names the scheme or the mix in which the weights are saved.
     scheme: Scheme | None = None  # It reads quantised safetensors.
+    # These are the end tokens of generation_config.json, or else of the decoder's configuration.
+    main_eos_token_ids: frozenset[int] = frozenset()
 
     def decoder_name(self, saved: str) -> str | None:
         """Returns a tensor's name within the decoder, or None if it belongs to another part."""

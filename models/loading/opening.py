@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import LoadError
 from .checkpoint import Checkpoint, Composite, read_json, read_scheme, reading
+from .end_tokens import configured_end_tokens
 from .gguf.checkpoint import open_gguf
 from .gguf.sources import ask_for_choice, find_gguf, has_safetensors
 from .options import check_general_options
@@ -71,21 +72,21 @@ def _open_folder(
         raise LoadError(f"{model} has max_position_embeddings of {config.max_position_embeddings}")
     path = folder / "generation_config.json"
     generation = read_json(path) if path.exists() else {}
-    eos_token_ids, quantization = _eos_token_ids(config, generation), scheme.name if scheme else None
-    return Checkpoint(folder, whole, config, composite, generation, eos_token_ids, quantization, scheme)
-
-
-def _eos_token_ids(config: Any, generation: Mapping[str, Any]) -> frozenset[int]:
-    given = generation.get("eos_token_id")
-    if given is None:
-        given = config.eos_token_id
-    if given is None:
-        return frozenset()
-    ids = given if isinstance(given, list) else [given]
-    if not all(isinstance(each, int) for each in ids):
-        message = f"the checkpoint's eos_token_id is {given!r}; it has to be a token id or a list of them"
-        raise LoadError(message)
-    return frozenset(ids)
+    main_ends = configured_end_tokens(generation) or configured_end_tokens(config.to_dict())
+    # The file is read as it is, since transformers fills in ids that may belong to another vocabulary.
+    saved = read_json(folder / "config.json")
+    named_ends = configured_end_tokens(generation, saved, saved.get("text_config") or {})
+    return Checkpoint(
+        folder=folder,
+        whole_config=whole,
+        config=config,
+        composite=composite,
+        generation=generation,
+        eos_token_ids=named_ends or main_ends,
+        main_eos_token_ids=main_ends & named_ends,
+        quantization=scheme.name if scheme else None,
+        scheme=scheme,
+    )
 
 
 def _check_supported(model: str, config: Mapping[str, Any], model_types: Collection[str]) -> None:

@@ -44,7 +44,7 @@ class Admission:
         self._cap_max_tokens = settings.cap_max_tokens
         self._eos_token_ids = {token for token in checkpoint.eos_token_ids if 0 <= token < info.vocab_size}
         self._defaults = _defaults_of(checkpoint) if settings.generation_defaults == "checkpoint" else {}
-        eos = min(self._eos_token_ids, default=None)
+        eos = min(self._eos_token_ids & checkpoint.main_eos_token_ids or self._eos_token_ids, default=None)
         self.catalogs = CatalogRegistry(CatalogBuilder(tokenizer, info.vocab_size, info.max_model_len, eos))
         self.markup = Markup.of(tokenizer)
         isolated = settings.isolate_grammars

@@ -93,6 +93,8 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
         except torch.OutOfMemoryError as error:
             remedy = "Lower kv_cache_tokens, max_step_tokens or max_step_rows, or use a smaller model."
             raise LoadError(f"{model} does not fit on {device.torch_device}. {remedy} {error}") from error
+        if tokenizer:
+            checkpoint = replace(checkpoint, eos_token_ids=checkpoint.eos_token_ids | tokenizer.end_token_ids)
         info = EngineInfo(
             model=model,
             architecture=checkpoint.whole_config.model_type,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...models.loading.checkpoint import Checkpoint, read_json, read_tokenizer, reading
+from ...models.loading.end_tokens import tokenizer_end_tokens
 from ...stages.requests.config import GenerationConfig
 from ...stages.requests.errors import ContextExceeded, InvalidRequest
 from .content import Message
@@ -40,6 +41,7 @@ class Tokenizer:
                 self._tokenizer.chat_template = read_json(path)["chat_template"]
         if chat_template is not None:
             self._tokenizer.chat_template = chat_template
+        self.end_token_ids = tokenizer_end_tokens(self._tokenizer)
         self.template: ChatTemplate | None = None
         if self._tokenizer.chat_template is not None:
             added = {token.content for token in self.backend.get_added_tokens_decoder().values()}

@@ -93,12 +93,6 @@ async def test_without_a_tokenizer_only_token_ids_are_taken(tmp_path):
             await engine.generate("Hello")
 
 
-@pytest.mark.parametrize(("given", "ids"), [(5, {5}), ([5, 6], {5, 6}), (0, {0}), (None, {EOS})])
-def test_end_tokens_come_from_the_generation_config_first(folder, given, ids):
-    edit_json(folder / "generation_config.json", eos_token_id=given)
-    assert open_checkpoint(str(folder), ARCHITECTURES, COMPOSITES).eos_token_ids == ids
-
-
 async def test_another_architecture_is_refused_with_the_list(folder):
     edit_json(folder / "config.json", model_type="bert")
     message = await refusal(folder)

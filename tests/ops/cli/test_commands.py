@@ -2,7 +2,7 @@ import json
 import re
 import signal
 
-from support.checkpoints import random_model, save
+from support.checkpoints import byte_tokenizer, random_model, save
 from support.commands import PATIENCE, on_terminal, run
 
 GREEDY = ("--temperature", 0, "--max-new-tokens", 12, "--kv-cache-tokens", 1024)
@@ -32,6 +32,9 @@ async def test_a_piped_chat_keeps_its_history_and_stops_at_a_refused_line(tiny, 
 def test_a_chat_on_a_terminal_outlives_an_interrupted_answer_and_a_refused_line(tmp_path):
     # With no end-of-sequence token, the answer overfills the terminal long before it ends.
     model = save(random_model(eos_token_id=None, max_position_embeddings=100_000), tmp_path)
+    tokenizer = byte_tokenizer()
+    tokenizer.eos_token, tokenizer.chat_template = None, tokenizer.chat_template.replace("</s>", "")
+    tokenizer.save_pretrained(model)
     with on_terminal("chat", "--model", model, "--seed", 0, "--kv-cache-tokens", 100_000) as terminal:
         terminal.expect("> ")
         terminal.type("Hello\n")
