@@ -19,7 +19,7 @@ NOTICE = "<!-- docs/generate.py writes this page from the code. Do not edit it. 
 
 # The page's order. A public name that is not here comes last, so none is left out.
 SECTIONS = {
-    "The engine": ["Engine", "Stream"],
+    "The engine": ["Engine", "Stream", "SyncEngine", "SyncStream"],
     "Requests": ["GenerationConfig", "GenerationOptions", "InputEmbedding", "LogitsProcessor"],
     "Results": ["Result", "Sequence", "Update", "ToolCall", "Usage", "Item"],
     "Reports": ["EngineInfo", "CatalogInfo", "Stats", "StageStats", "Histogram"],
@@ -29,7 +29,7 @@ SECTIONS = {
 SEE_OPTIONS = "[Options](requests/options.md) explains each field."
 OPTIONS = ("GenerationConfig", "GenerationOptions")
 # Callers get these from a method, and never construct them.
-HANDED_OUT = ("Engine", "Stream", "RemoteStream")
+HANDED_OUT = ("Engine", "Stream", "SyncEngine", "SyncStream", "RemoteStream")
 STREAM_TYPES = {"Engine": "Stream", "Client": "RemoteStream"}
 
 PYTHON_INTRODUCTION = """\

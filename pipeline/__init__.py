@@ -9,6 +9,7 @@ from .catalogs.registry import CatalogInfo
 from .engine import Engine
 from .results import Result, Sequence, ToolCall, Update, Usage
 from .stream import Stream
+from .sync import SyncEngine, SyncStream
 from .telemetry.reports import EngineInfo, Histogram, StageStats, Stats
 
 __all__ = [
@@ -33,6 +34,8 @@ __all__ = [
     "StageStats",
     "Stats",
     "Stream",
+    "SyncEngine",
+    "SyncStream",
     "ToolCall",
     "Update",
     "Usage",

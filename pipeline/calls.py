@@ -8,6 +8,7 @@ from typing import Generic, Protocol, TypeVar, Unpack
 
 from ..stages.requests.config import GenerationConfig, GenerationOptions
 from .admission.prompts.reader import Prompt
+from .misuse import on_misuse
 from .results import Result
 
 
@@ -45,6 +46,9 @@ class GenerationAPI(ABC, Generic[StreamT]):
         async with self._submit(call, streamed=False) as stream:
             return await stream.result()
 
+    @on_misuse(
+        "write `async with engine.stream(…) as updates:`, and in that block `async for update in updates:`"
+    )
     @asynccontextmanager
     async def stream(
         self,

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from ..models.errors import LoadError
 from ..models.loading.update import NewWeights
-from ..stages.requests.config import GenerationConfig, ReasoningEffort
+from ..stages.requests.config import GenerationConfig, GenerationOptions, ReasoningEffort
 from ..stages.requests.errors import EngineClosed, InvalidRequest
 from ..stages.requests.request import Request
 from .admission.admission import Admission
@@ -19,7 +19,10 @@ from .admission.prompts.reader import Prompt
 from .calls import GenerationAPI, GenerationCall
 from .catalogs.registry import CatalogInfo
 from .catalogs.sources.read import Source
+from .many import generate_each
+from .misuse import on_misuse
 from .replies.plan import ReplyPlan
+from .results import Result
 from .runtime.core import EngineCore
 from .runtime.mailbox import Mailbox
 from .settings import SettingsKeywords
@@ -54,6 +57,9 @@ class Engine(GenerationAPI[Stream]):
         self._assigned_info = info
 
     @classmethod
+    @on_misuse(
+        "write `async with Engine.open(…) as engine:` or, without asyncio, `engine = SyncEngine.open(…)`"
+    )
     @asynccontextmanager
     async def open(
         cls,
@@ -85,6 +91,21 @@ class Engine(GenerationAPI[Stream]):
         ):
             self._route(request, mailbox)
             yield Stream(mailbox, reply)
+
+    async def generate_many(
+        self,
+        prompts: Sequence[Prompt],
+        config: GenerationConfig | None = None,
+        *,
+        progress: bool = False,
+        **options: Unpack[GenerationOptions],
+    ) -> list[Result]:
+        """Gives what `generate` would for each prompt, in their order, and batches them.
+
+        `progress=True` shows a bar on standard error. The first failure aborts the rest, and is raised.
+        """
+        generate = partial(self.generate, config=config, **options)
+        return await generate_each(generate, prompts, self._core.max_requests, progress)
 
     async def tokenize(
         self,

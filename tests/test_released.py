@@ -42,7 +42,7 @@ OPS, PIPELINE = (Path(package.__file__).parent for package in (headrace.ops, hea
 # Python
 
 # Callers get these from the engine or the client, and never construct them.
-HANDED_OUT = ("Engine", "Stream", "RemoteStream")
+HANDED_OUT = ("Engine", "Stream", "SyncEngine", "SyncStream", "RemoteStream")
 PROTOCOL_METHODS = ("__aiter__", "__anext__")
 
 

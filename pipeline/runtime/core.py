@@ -39,6 +39,7 @@ class EngineCore:
         self.loaded = loaded
         self.admitter = Admitter(loaded.admission, loaded.images, self._check_running)
         self.closed = False
+        self.max_requests = settings.max_requests
         self._settings = settings
         self._pipeline = Pipeline(loaded, settings)
         self._loop = asyncio.get_running_loop()
@@ -92,8 +93,7 @@ class EngineCore:
         self._check_running()
         check_loop(self._loop)
         if not wait and self._slots.locked():
-            most = self._settings.max_requests
-            raise Overloaded(f"the engine has its {most:,} requests (max_requests). Try again.")
+            raise Overloaded(f"the engine has its {self.max_requests:,} requests (max_requests). Try again.")
         log = RequestLog(request_id, prompt, config, self._pipeline.timings, self._settings.log_content)
         late = RequestTimeout(f"the request did not finish within its timeout of {config.timeout} s")
         deadline = None if config.timeout is None else self._loop.time() + config.timeout

@@ -31,7 +31,7 @@ async def test_slow_work_stays_off_the_loop(tiny, monkeypatch):
     slow = [(loading, "open_checkpoint"), (Weights, "load"), (Tokenizer, "__init__"), (Tokenizer, "encode")]
     threads, reports = [], []
     for owner, name in slow:
-        work = vars(owner)[name]
+        work = getattr(owner, name)
 
         def watched(*arguments, _work=work, **keywords):
             threads.append(threading.current_thread())
@@ -96,7 +96,7 @@ def test_the_public_names():
     errors = {"EngineClosed", "InvalidRequest", "LoadError", "Overloaded", "RequestFailed", "RequestTimeout"}
     inputs = {"Engine", "GenerationConfig", "GenerationOptions", "InputEmbedding", "LogitsProcessor"}
     outputs = {"EngineInfo", "Item", "Result", "Sequence", "StageStats", "Stats", "Stream", "Update", "Usage"}
-    outputs |= {"CatalogInfo", "Histogram"}
+    outputs |= {"CatalogInfo", "Histogram", "SyncEngine", "SyncStream"}
     assert set(pipeline.__all__) == {"HeadraceError"} | errors | inputs | outputs
     assert set(pipeline.__all__) <= set(vars(pipeline))
     assert all(issubclass(getattr(pipeline, name), HeadraceError) for name in errors)

@@ -32,7 +32,7 @@ class PromptReader:
         """Returns the prompt's ids before `expand`. An embedding's position refers to these."""
         if config.suffix:
             prompt = self.infill.prompt(prompt, config.suffix)
-        prompt = _sequence(prompt, "prompt", _PROMPT_FORMS)
+        prompt = as_sequence(prompt, "prompt", _PROMPT_FORMS)
         if not prompt:
             raise InvalidRequest("prompt is empty; it needs at least 1 token", "prompt")
         kept = self._kept_tokens(config)
@@ -45,7 +45,7 @@ class PromptReader:
 
     def tokenize(self, prompt: Prompt, config: GenerationConfig) -> tuple[int, ...]:
         """Returns what `token_ids` does, but also for a prompt that is empty or longer than the context."""
-        return self.check_ids("prompt", self._encode(_sequence(prompt, "prompt", _PROMPT_FORMS), config))
+        return self.check_ids("prompt", self._encode(as_sequence(prompt, "prompt", _PROMPT_FORMS), config))
 
     def expand(
         self, token_ids: tuple[int, ...], config: GenerationConfig, images: Sequence[ImageInput]
@@ -60,7 +60,7 @@ class PromptReader:
     def text(self, token_ids: Sequence[int], config: GenerationConfig) -> str:
         if not self._tokenizer:
             raise InvalidRequest("this checkpoint has no tokenizer, so its token ids have no text")
-        checked = self._within_context("token_ids", _sequence(token_ids, "token_ids", "a list of integers"))
+        checked = self._within_context("token_ids", as_sequence(token_ids, "token_ids", "a list of integers"))
         return str(self._tokenizer.backend.decode(checked, skip_special_tokens=config.skip_special_tokens))
 
     def token_bytes(self, token: int, skip_special_tokens: bool) -> bytes:
@@ -82,6 +82,7 @@ class PromptReader:
 
     def _encode(self, prompt: Sequence[Any], config: GenerationConfig) -> Sequence[Any]:
         """Token ids come back as they are, unchecked."""
+        _refuse_several(prompt)
         chat = is_chat(prompt)
         for name in _CHAT_OPTIONS:
             if getattr(config, name) and not chat:
@@ -114,11 +115,20 @@ def is_chat(prompt: Sequence[Any]) -> bool:
     return len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
+def _refuse_several(prompt: Sequence[Any]) -> None:
+    if isinstance(prompt, str) or not (prompt and isinstance(prompt[0], str | list | tuple)):
+        return
+    kind = "strings" if isinstance(prompt[0], str) else "lists"
+    chat = '[{"role": "user", "content": "…"}]'
+    remedy = f"For several prompts, write generate_many(prompts). For a chat, write {chat}."
+    raise InvalidRequest(f"prompt is a list of {kind}, and token ids are integers. {remedy}", "prompt")
+
+
 def _truncated(prompt: Sequence[Any], length: int, config: GenerationConfig) -> Sequence[Any]:
     return prompt[-length:] if config.truncation_side == "left" else prompt[:length]
 
 
-def _sequence(value: object, field: str, expected: str) -> Sequence[Any]:
+def as_sequence(value: object, field: str, expected: str) -> Sequence[Any]:
     if hasattr(value, "tolist"):  # An array or a tensor of ids.
         value = value.tolist()
     if not isinstance(value, Sequence) or isinstance(value, bytes | bytearray):
