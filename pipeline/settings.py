@@ -43,6 +43,9 @@ else:
 
 
 class Settings(Validated):
+    revision: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None, description="The hub model's branch, tag or commit. Default: main."
+    )
     device: str = Field(
         default="auto", description="Where to run: auto, cpu, cuda or cuda:N. Auto prefers CUDA."
     )
@@ -145,6 +148,7 @@ class Settings(Validated):
 class SettingsKeywords(TypedDict, total=False):
     """The fields of `Settings`, as keywords."""
 
+    revision: str | None
     device: str
     dtype: DtypeName
     cache_dtype: CacheDtypeName

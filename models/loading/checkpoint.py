@@ -1,7 +1,7 @@
 """A model's files: its configuration, its tensors and its tokenizer."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
@@ -13,10 +13,12 @@ from torch import Tensor
 
 from ..errors import HeadraceError, LoadError
 from ..quantization.saved import Saved, as_floats
+from .pickles import read_pickle
 from .schemes import SCHEME_FILES, find_scheme
 from .schemes.interface import Scheme
 from .schemes.tensors import SchemeTensors
 
+_SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Opening a file parses its whole header, but the pages read from it stay in the process until it is closed.
 _KEPT_BYTES = 16 << 20
@@ -53,20 +55,33 @@ def bare_name(name: str) -> str:
     return name.removeprefix("model.").removeprefix("transformer.")
 
 
-class TensorFiles(Mapping[str, Tensor]):
-    """Gives the tensors of a folder's safetensors files. They are mapped when asked for, and few are kept."""
+def read_tensors(folder: Path, rename: Callable[[str], str | None] = lambda name: name) -> Mapping[str, Tensor]:
+    """Gives a folder's safetensors, or else its pickles. It leaves out those to which `rename` gives no name."""
+    if paths := _weight_files(folder, _SAFETENSORS):
+        return TensorFiles(paths, rename)
+    if not (paths := _weight_files(folder, _PICKLE)):
+        raise LoadError(f"{folder} has no {_SAFETENSORS} or {_PICKLE}, and no index of their shards.")
+    tensors: dict[str, Tensor] = {}
+    for path in paths:
+        with reading(path):
+            tensors |= {name: tensor for saved, tensor in read_pickle(path).items() if (name := rename(saved))}
+    return tensors
 
-    def __init__(self, folder: Path, rename: Callable[[str], str | None] = lambda name: name) -> None:
-        """Leaves out the tensors to which `rename` gives no name."""
-        index = folder / "model.safetensors.index.json"
-        single = folder / "model.safetensors"
-        if single.exists():
-            paths = {single}
-        elif index.exists():
-            with reading(index):
-                paths = {folder / name for name in read_json(index)["weight_map"].values()}
-        else:
-            raise LoadError(f"{folder} has no {single.name} or {index.name}. Save the model as safetensors.")
+
+def _weight_files(folder: Path, name: str) -> list[Path]:
+    """Returns the file of this name, or else the shards that its index lists."""
+    if (folder / name).exists():
+        return [folder / name]
+    if not (index := folder / f"{name}.index.json").exists():
+        return []
+    with reading(index):
+        return sorted({folder / shard for shard in read_json(index)["weight_map"].values()})
+
+
+class TensorFiles(Mapping[str, Tensor]):
+    """Gives the tensors of safetensors files. They are mapped when asked for, and few are kept."""
+
+    def __init__(self, paths: Iterable[Path], rename: Callable[[str], str | None]) -> None:
         self._places: dict[str, tuple[Path, str]] = {}
         self._kept_bytes = _KEPT_BYTES
         for path in paths:
@@ -157,8 +172,8 @@ class Checkpoint:
     def tensors(self, rename: Callable[[str], str | None]) -> Mapping[str, Saved]:
         """Leaves out the tensors to which `rename` gives no name."""
         if self.scheme:
-            return SchemeTensors(TensorFiles(self.folder), self.scheme, rename)
-        return TensorFiles(self.folder, rename)
+            return SchemeTensors(read_tensors(self.folder), self.scheme, rename)
+        return read_tensors(self.folder, rename)
 
     @property
     def generation_path(self) -> Path:

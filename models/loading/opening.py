@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,41 +11,57 @@ from ..errors import LoadError
 from .checkpoint import Checkpoint, Composite, read_json, read_scheme, reading
 from .end_tokens import configured_end_tokens
 from .gguf.checkpoint import open_gguf
-from .gguf.sources import ask_for_choice, find_gguf, has_safetensors
 from .options import check_general_options
+from .gguf.sources import ask_for_choice, find_hub_gguf, find_local_gguf, has_safetensors
 from .schemes import find_scheme
 
 _HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
+_HUB_PICKLES = ["pytorch_model.bin", "pytorch_model*-of-*.bin"]
 
 
-def open_checkpoint(model: str, decoders: Collection[str], composites: Mapping[str, Composite]) -> Checkpoint:
+def open_checkpoint(
+    model: str, decoders: Collection[str], composites: Mapping[str, Composite], revision: str | None = None
+) -> Checkpoint:
     """Opens a folder or a GGUF file, which it downloads if `model` is a hub id."""
     with ThreadPoolExecutor(1) as pool:
-        found = pool.submit(lambda: find_gguf(model) or _find_folder(model, [*decoders, *composites]))
+        found = pool.submit(_find, model, revision, [*decoders, *composites])
         # It takes seconds, so it happens off the caller's event loop, and while the network answers.
         from transformers import AutoConfig  # noqa: F401
     path = found.result()
     return _open_folder(model, path, decoders, composites) if path.is_dir() else open_gguf(path)
 
 
-def _find_folder(model: str, model_types: Collection[str]) -> Path:
+def _find(model: str, revision: str | None, model_types: Collection[str]) -> Path:
+    file, folder = find_local_gguf(model), Path(model).expanduser()
+    if not (file or folder.is_dir()):
+        return find_hub_gguf(model, revision) or _download_folder(model, revision, model_types)
+    if revision:
+        problem = f"revision is {revision!r}, but {model} is on the disk, and only the hub has revisions"
+        raise LoadError(f"{problem}. Leave revision out.")
+    if not file:
+        _check_supported(model, read_json(folder / "config.json"), model_types)
+    return file or folder
+
+
+def _download_folder(model: str, revision: str | None, model_types: Collection[str]) -> Path:
     """The configuration is checked before the weights are fetched."""
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    if (folder := Path(model).expanduser()).is_dir():
-        _check_supported(model, read_json(folder / "config.json"), model_types)
-        return folder
+    download = partial(snapshot_download, model, revision=revision, ignore_patterns=["*/*"])
     with reading(f"{model!r}, which is not a folder, from the Hugging Face hub"):
         try:
-            config = read_json(Path(hf_hub_download(model, "config.json")))
+            config = read_json(Path(hf_hub_download(model, "config.json", revision=revision)))
         except EntryNotFoundError:
-            ask_for_choice(model)
+            ask_for_choice(model, revision)
             raise
         _check_supported(model, config, model_types)
-        folder = Path(snapshot_download(model, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
-    if not has_safetensors(folder):
-        ask_for_choice(model)
+        folder = Path(download(allow_patterns=_HUB_FILES))
+        if has_safetensors(folder):
+            return folder
+        folder = Path(download(allow_patterns=_HUB_FILES + _HUB_PICKLES))
+    if not any(folder.glob("pytorch_model*.bin")):
+        ask_for_choice(model, revision)
     return folder
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import LoadError
 from ..quantization.saved import Saved
-from .checkpoint import Checkpoint, TensorFiles, read_scheme, reading
+from .checkpoint import Checkpoint, read_scheme, read_tensors, reading
 from .gguf.checkpoint import open_gguf
 from .gguf.sources import find_local_gguf
 from .options import arithmetic_options, check_general_options
@@ -40,7 +40,7 @@ def _saved_tensors(path: Path, checkpoint: Checkpoint) -> Mapping[str, Saved]:
         new = open_gguf(file)
         _check_config(file, new.config, checkpoint.config)
         return new.decoder_tensors()
-    named, scheme = dict(TensorFiles(path)), checkpoint.scheme
+    named, scheme = dict(read_tensors(path)), checkpoint.scheme
     if (path / "config.json").exists():
         scheme = read_scheme(path)
         with reading(path / "config.json"):

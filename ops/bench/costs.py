@@ -26,8 +26,8 @@ class Costs:
     layers: Counter[CacheSpec]
 
     @classmethod
-    def of(cls, info: EngineInfo) -> "Costs":
-        checkpoint = open_checkpoint(info.model, ARCHITECTURES, COMPOSITES)
+    def of(cls, info: EngineInfo, revision: str | None = None) -> "Costs":
+        checkpoint = open_checkpoint(info.model, ARCHITECTURES, COMPOSITES, revision)
         kernels = ReferenceKernels(torch.device("meta"), getattr(torch, info.dtype))
         formats = choose_formats(
             checkpoint, None if checkpoint.quantization else info.quantize, kernels.dtype

@@ -95,7 +95,7 @@ def bench(
         async with open_engine(model or DEFAULT_MODEL, settings) as engine:
             sent = await send(EngineTarget(engine, vocabulary), load)
         info = engine.info
-        costs = Costs.of(info)
+        costs = Costs.of(info, settings["revision"])
         machine = measure(torch.device(info.device), info.threads, costs.weight_bytes)
         limit = limit_reached(load, sent, costs, machine)
         return summarise(asdict(info), load, sent) | {"limit": limit}, sent

@@ -61,7 +61,7 @@ async def load(model: str, settings: Settings, progress: Progress) -> AsyncItera
     loop = asyncio.get_running_loop()
     progress("files", 0.0)
     template = await asyncio.to_thread(read_chat_template, settings.chat_template)
-    checkpoint = await asyncio.to_thread(open_checkpoint, model, ARCHITECTURES, COMPOSITES)
+    checkpoint = await asyncio.to_thread(open_checkpoint, model, ARCHITECTURES, COMPOSITES, settings.revision)
     placement = await asyncio.to_thread(place, settings, _saved_dtype(checkpoint))
     device, trace, images = placement.device, None, None
     opened = ExitStack()

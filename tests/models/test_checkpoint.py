@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from headrace.models.architectures import ARCHITECTURES, COMPOSITES
 from headrace.models.errors import LoadError
 from headrace.models.loading import checkpoint
-from headrace.models.loading.checkpoint import TensorFiles
+from headrace.models.loading.checkpoint import read_tensors
 from headrace.models.loading.opening import open_checkpoint
 from headrace.pipeline import Engine, InvalidRequest
 from support.checkpoints import EOS, random_model, random_tokens, save
@@ -65,7 +65,7 @@ def test_a_file_is_opened_again_only_once_enough_of_it_has_been_read(
     save_file(saved, tmp_path / "model.safetensors")
     monkeypatch.setattr(checkpoint, "_KEPT_BYTES", 350)
     monkeypatch.setattr(checkpoint, "_USUAL_HEADER", usual_header)
-    files, opened = TensorFiles(tmp_path), []
+    files, opened = read_tensors(tmp_path), []
     monkeypatch.setattr(checkpoint, "safe_open", lambda *given: opened.append(given) or safe_open(*given))
     torch.testing.assert_close(dict(files), saved)
     assert len(opened) == opens
@@ -101,7 +101,7 @@ async def test_another_architecture_is_refused_with_the_list(folder):
 
 async def test_a_hub_models_architecture_is_checked_before_its_weights_are_fetched(folder, monkeypatch):
     edit_json(folder / "config.json", model_type="bert")
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda model, name: folder / name)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda model, name, **_: folder / name)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("fetched"))
     assert "'bert'" in await refusal("someone/bert")
 

@@ -14,12 +14,10 @@ _COMPANION = re.compile(r"mmproj|^mtp-|^imatrix|\.imatrix\.gguf$|^\._", re.IGNOR
 _QUANTIZATION = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d|BF16|F16|F32|FP16|MXFP4|NVFP4)\w*", re.IGNORECASE)
 
 
-def find_gguf(model: str) -> Path | None:
-    """Returns the file, or one of its parts. It is None for what can only be a folder of safetensors."""
-    if found := find_local_gguf(model):
-        return found
+def find_hub_gguf(model: str, revision: str | None) -> Path | None:
+    """Downloads the choice after a hub id's colon, and returns the file or its first part."""
     match = _HUB_CHOICE.fullmatch(model)
-    return _download(match[1], match[2]) if match and not Path(model).is_dir() else None
+    return _download(match[1], match[2], revision) if match else None
 
 
 def find_local_gguf(model: str) -> Path | None:
@@ -44,10 +42,10 @@ def has_safetensors(folder: Path) -> bool:
     return any(folder.glob("model*.safetensors*"))
 
 
-def ask_for_choice(repo: str) -> None:
+def ask_for_choice(repo: str, revision: str | None) -> None:
     """Raises with a list of the repository's GGUF files, if it has any."""
     try:
-        models = _models(_hub_files(repo))
+        models = _models(_hub_files(repo, revision))
     except LoadError:
         return
     if models:
@@ -63,10 +61,10 @@ def _in_folder(folder: Path, choice: str) -> Path | None:
     return folder / (models[0] if len(models) == 1 and not choice else _choose(str(folder), models, choice))
 
 
-def _download(repo: str, choice: str) -> Path:
+def _download(repo: str, choice: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
-    files = _hub_files(repo)
+    files = _hub_files(repo, revision)
     if not (models := _models(files)):
         raise LoadError(f"{repo} has no GGUF files to choose {choice!r} from. Name it without the colon.")
     offline = any(files.values())
@@ -76,29 +74,33 @@ def _download(repo: str, choice: str) -> Path:
     if missing := [name for name in names if name not in files]:
         raise LoadError(f"{repo} lacks {missing[0]}{' in the cache' * offline}, one of {len(names):,} parts")
     with reading(f"{names[0]} of {repo} from the Hugging Face hub"):
-        paths = [files[name] or Path(hf_hub_download(repo, name)) for name in names]
+        paths = [files[name] or Path(hf_hub_download(repo, name, revision=revision)) for name in names]
     return paths[0]
 
 
-def _hub_files(repo: str) -> dict[str, Path | None]:
+def _hub_files(repo: str, revision: str | None) -> dict[str, Path | None]:
     """Lists a repository. If the hub does not answer, it lists the cached files, with their paths."""
     from huggingface_hub import list_repo_files
 
     with reading(f"{repo!r} from the Hugging Face hub"):
         try:
-            return dict.fromkeys(list_repo_files(repo))
+            return dict.fromkeys(list_repo_files(repo, revision=revision))
         except Exception:  # Each version of the hub's client has other errors for that.
-            if not (cached := _cached_files(repo)):
+            if not (cached := _cached_files(repo, revision)):
                 raise
             return dict(cached)
 
 
-def _cached_files(repo: str) -> dict[str, Path]:
+def _cached_files(repo: str, revision: str | None) -> dict[str, Path]:
+    """Without a revision, files may have been fetched at any earlier commit too."""
     from huggingface_hub import constants
 
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-    oldest_first = sorted(snapshots.glob("*"), key=lambda snapshot: snapshot.stat().st_mtime)
-    paths = ((snapshot, path) for snapshot in oldest_first for path in snapshot.rglob("*") if path.is_file())
+    cache = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    name = revision or "main"
+    commit = ref.read_text() if (ref := cache / "refs" / name).is_file() else name
+    others = [] if revision else sorted(cache.glob("snapshots/*"), key=lambda each: each.stat().st_mtime)
+    snapshots = [*others, cache / "snapshots" / commit]  # The last one's files win.
+    paths = ((snapshot, path) for snapshot in snapshots for path in snapshot.rglob("*") if path.is_file())
     return {path.relative_to(snapshot).as_posix(): path for snapshot, path in paths if _is_gguf(path.name)}
 
 

@@ -9,6 +9,7 @@ from huggingface_hub.errors import EntryNotFoundError, OfflineModeIsEnabled
 from headrace.models.architectures import ARCHITECTURES, COMPOSITES
 from headrace.models.errors import LoadError
 from headrace.models.loading.opening import open_checkpoint
+from headrace.pipeline import Engine
 from support.gguf_files import GgufModel, block_model, convert, logprobs, small_engine
 
 REPO = "someone/Tiny-GGUF"
@@ -35,18 +36,20 @@ def published(converted, tmp_path):
 
 
 class Hub:
+    revision = None  # Every call has to ask for it.
+
     def __init__(self, folder, cache):
         self.folder, self.fetched, self.is_online = folder, [], True
         self.snapshot = cache / f"models--{REPO.replace('/', '--')}/snapshots/{'0' * 40}"
 
-    def list_repo_files(self, repo):
-        assert repo == REPO
+    def list_repo_files(self, repo, revision):
+        assert (repo, revision) == (REPO, self.revision)
         if not self.is_online:
             raise OfflineModeIsEnabled("offline mode is enabled")
         return [str(path.relative_to(self.folder)) for path in self.folder.rglob("*.*")]
 
-    def hf_hub_download(self, repo, name):
-        if not self.is_online or name not in self.list_repo_files(repo):
+    def hf_hub_download(self, repo, name, revision):
+        if not self.is_online or name not in self.list_repo_files(repo, revision):
             raise EntryNotFoundError(name)
         self.fetched.append(name)
         (path := self.snapshot / name).parent.mkdir(parents=True, exist_ok=True)
@@ -56,10 +59,10 @@ class Hub:
             )
         return str(path)
 
-    def snapshot_download(self, repo, allow_patterns, ignore_patterns):
+    def snapshot_download(self, repo, revision, allow_patterns, ignore_patterns):
         for pattern in allow_patterns:
             for path in self.folder.glob(pattern):
-                self.hf_hub_download(repo, path.name)
+                self.hf_hub_download(repo, path.name, revision)
         return str(self.snapshot)
 
 
@@ -72,13 +75,13 @@ def hub(published, tmp_path, monkeypatch):
     return hub
 
 
-def opened(name):
-    return open_checkpoint(str(name), ARCHITECTURES, COMPOSITES)
+def opened(name, revision=None):
+    return open_checkpoint(str(name), ARCHITECTURES, COMPOSITES, revision)
 
 
-def refusal(name):
+def refusal(name, revision=None):
     with pytest.raises(LoadError) as caught:
-        opened(name)
+        opened(name, revision)
     return str(caught.value)
 
 
@@ -175,6 +178,44 @@ def test_what_was_fetched_opens_offline(hub):
     hub.is_online = False
     assert opened(f"{REPO}:Q8_0").header.path == path
     assert "has no 'Q4_K_M' in the cache" in refusal(f"{REPO}:Q4_K_M")
+
+
+def test_pickles_are_fetched_only_for_want_of_safetensors(published, hub, tiny):
+    shutil.copytree(tiny, published, dirs_exist_ok=True)
+    pickles = {"pytorch_model-00001-of-00002.bin", "pytorch_model-00002-of-00002.bin"}
+    for name in [*pickles, "training_args.bin"]:
+        (published / name).touch()
+    opened(REPO)
+    assert not any(name.endswith(".bin") for name in hub.fetched)
+    for folder in (published, hub.snapshot):
+        (folder / "model.safetensors").unlink()
+    opened(REPO)
+    assert {name for name in hub.fetched if name.endswith((".bin", ".gguf"))} == pickles
+
+
+async def test_a_revision_is_asked_for_in_every_call_but_not_for_the_draft_model(published, hub, tiny):
+    hub.revision = "v1"
+    assert refusal(REPO, "v1").endswith(CHOICES)
+    assert opened(f"{REPO}:Q8_0", "v1").header.path == hub.snapshot / PARTS[0]
+    shutil.copytree(tiny, published, dirs_exist_ok=True)
+    async with Engine.open(REPO, revision="v1", speculate=tiny, kv_cache_tokens=64):
+        assert "model.safetensors" in hub.fetched
+
+
+def test_offline_a_revision_takes_only_its_own_files(hub):
+    path = opened(f"{REPO}:Q8_0").header.path
+    (refs := hub.snapshot.parents[1] / "refs").mkdir()
+    (refs / "v1").write_text(hub.snapshot.name)
+    hub.is_online = False
+    for hub.revision in ("v1", hub.snapshot.name):
+        assert opened(f"{REPO}:Q8_0", hub.revision).header.path == path
+    hub.revision = "v2"
+    assert "offline mode" in refusal(f"{REPO}:Q8_0", "v2")
+
+
+def test_what_is_on_the_disk_has_no_revision(published, tiny):
+    for name in (tiny, published / FILES[0], f"{published}:Q8_0"):
+        assert "Leave revision out" in refusal(name, "main")
 
 
 def test_a_file_that_does_not_exist_is_not_looked_for_on_the_hub(tmp_path):

@@ -77,7 +77,7 @@ def groups(format="pack-quantized", targets=("Linear",), **weights):
 )
 def test_a_scheme_is_refused_before_weights_are_fetched(tmp_path, monkeypatch, options, cause):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": options}))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda model, name: tmp_path / name)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda model, name, **_: tmp_path / name)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("fetched"))
     with pytest.raises(LoadError, match=cause):
         open_checkpoint("someone/model", ARCHITECTURES, COMPOSITES)
