@@ -17,6 +17,7 @@ from .pickles import read_pickle
 from .schemes import SCHEME_FILES, find_scheme
 from .schemes.interface import Scheme
 from .schemes.tensors import SchemeTensors
+from .tekken import mend_tekken
 
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -55,8 +56,10 @@ def bare_name(name: str) -> str:
     return name.removeprefix("model.").removeprefix("transformer.")
 
 
-def read_tensors(folder: Path, rename: Callable[[str], str | None] = lambda name: name) -> Mapping[str, Tensor]:
-    """Gives a folder's safetensors, or else its pickles. It leaves out those to which `rename` gives no name."""
+def read_tensors(
+    folder: Path, rename: Callable[[str], str | None] = lambda name: name
+) -> Mapping[str, Tensor]:
+    """Gives a folder's safetensors, or else its pickles, but none to which `rename` gives no name."""
     if paths := _weight_files(folder, _SAFETENSORS):
         return TensorFiles(paths, rename)
     if not (paths := _weight_files(folder, _PICKLE)):
@@ -64,7 +67,9 @@ def read_tensors(folder: Path, rename: Callable[[str], str | None] = lambda name
     tensors: dict[str, Tensor] = {}
     for path in paths:
         with reading(path):
-            tensors |= {name: tensor for saved, tensor in read_pickle(path).items() if (name := rename(saved))}
+            tensors |= {
+                name: tensor for saved, tensor in read_pickle(path).items() if (name := rename(saved))
+            }
     return tensors
 
 
@@ -192,4 +197,8 @@ def read_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     with reading(f"the tokenizer in {folder}"):
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # With the flag given, transformers neither warns of it nor hands over to mistral-common, whose
+        # tokenizer has no backend and no template.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, fix_mistral_regex=False)
+        mend_tekken(tokenizer.backend_tokenizer)
+    return tokenizer

@@ -9,13 +9,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from headrace.models.architectures import ARCHITECTURES, COMPOSITES
 from headrace.models.errors import LoadError
 from headrace.models.loading import checkpoint
 from headrace.models.loading.checkpoint import read_tensors
-from headrace.models.loading.opening import open_checkpoint
 from headrace.pipeline import Engine, InvalidRequest
-from support.checkpoints import EOS, random_model, random_tokens, save
+from support.checkpoints import random_model, random_tokens, save
 
 SMALL = {"kv_cache_tokens": 64, "max_step_tokens": 16, "max_step_rows": 2}
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -207,8 +207,9 @@ def test_offline_a_revision_takes_only_its_own_files(hub):
     (refs := hub.snapshot.parents[1] / "refs").mkdir()
     (refs / "v1").write_text(hub.snapshot.name)
     hub.is_online = False
-    for hub.revision in ("v1", hub.snapshot.name):
-        assert opened(f"{REPO}:Q8_0", hub.revision).header.path == path
+    for revision in ("v1", hub.snapshot.name):
+        hub.revision = revision
+        assert opened(f"{REPO}:Q8_0", revision).header.path == path
     hub.revision = "v2"
     assert "offline mode" in refusal(f"{REPO}:Q8_0", "v2")
 
