@@ -11,8 +11,8 @@ from ..errors import LoadError
 from .checkpoint import Checkpoint, Composite, read_json, read_scheme, reading
 from .end_tokens import configured_end_tokens
 from .gguf.checkpoint import open_gguf
-from .options import check_general_options
 from .gguf.sources import ask_for_choice, find_hub_gguf, find_local_gguf, has_safetensors
+from .options import check_general_options
 from .schemes import find_scheme
 
 _HUB_FILES = ["model*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt"]
