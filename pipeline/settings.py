@@ -75,7 +75,9 @@ class Settings(Validated):
     )
     prefix_cache: StrictBool = Field(default=True, description="Reuse the blocks of prefixes seen before.")
     max_model_len: Positive | None = Field(
-        default=None, description="The most tokens in a prompt and its output. Default: the model's context."
+        default=None,
+        description="The most tokens in a prompt and its output. "
+        "Default: the model's context or, with LongRoPE, its original one.",
     )
     max_requests: Positive = Field(default=1024, description="The most requests that are admitted at once.")
     max_step_tokens: Annotated[Positive, Field(le=65536)] | None = Field(

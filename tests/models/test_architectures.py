@@ -421,8 +421,12 @@ async def test_the_default_and_the_longest_context(checkpoint, variant, default,
             pass
 
 
-async def test_longrope_takes_its_long_factors_in_a_long_context(checkpoint):
-    model, folder = checkpoint("phi4-mini")
+async def test_longrope_takes_its_long_factors_in_a_long_context(checkpoint, tmp_path):
+    model, _ = checkpoint("phi4-mini")
+    # Phi's configurations have the older keys.
+    scaling = {"type": "longrope"} | {key: _PARTLY_LONGROPE[key] for key in ("short_factor", "long_factor")}
+    keys = {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "rope_scaling": scaling}
+    folder = edit_config(save(model, tmp_path, tokenizer=False), without=["rope_parameters"], **keys)
     assert await worst_error(model, folder, random_tokens(300), max_model_len=1024) < TOLERANCE
     assert await worst_error(model, folder, max_model_len=257) > 100 * TOLERANCE
 
