@@ -10,7 +10,6 @@ from typing import Any
 from ..errors import LoadError
 from .checkpoint import Checkpoint, Composite, read_json, read_scheme, reading
 from .end_tokens import configured_end_tokens
-from .gguf.checkpoint import open_gguf
 from .gguf.sources import ask_for_choice, find_hub_gguf, find_local_gguf, has_safetensors
 from .options import check_general_options
 from .schemes import find_scheme
@@ -28,7 +27,14 @@ def open_checkpoint(
         # It takes seconds, so it happens off the caller's event loop, and while the network answers.
         from transformers import AutoConfig  # noqa: F401
     path = found.result()
-    return _open_folder(model, path, decoders, composites) if path.is_dir() else open_gguf(path)
+    return _open_folder(model, path, decoders, composites) if path.is_dir() else open_file(path)
+
+
+def open_file(path: Path) -> Checkpoint:
+    """Opens a GGUF file. Other models start sooner without importing the gguf package."""
+    from .gguf.checkpoint import open_gguf
+
+    return open_gguf(path)
 
 
 def _find(model: str, revision: str | None, model_types: Collection[str]) -> Path:

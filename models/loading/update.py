@@ -12,8 +12,8 @@ from torch import Tensor
 from ..errors import LoadError
 from ..quantization.saved import Saved
 from .checkpoint import Checkpoint, read_scheme, read_tensors, reading
-from .gguf.checkpoint import open_gguf
 from .gguf.sources import find_local_gguf
+from .opening import open_file
 from .options import arithmetic_options, check_general_options
 from .schemes.interface import Scheme
 from .schemes.tensors import SchemeTensors
@@ -37,7 +37,7 @@ def _saved_tensors(path: Path, checkpoint: Checkpoint) -> Mapping[str, Saved]:
     from transformers import AutoConfig
 
     if file := find_local_gguf(str(path)):
-        new = open_gguf(file)
+        new = open_file(file)
         _check_config(file, new.config, checkpoint.config)
         return new.decoder_tensors()
     named, scheme = dict(read_tensors(path)), checkpoint.scheme

@@ -1,13 +1,10 @@
 """A model's file, or the parts that it is split into, as one header."""
 
-import re
 from pathlib import Path
 
 from ...errors import LoadError
 from .header import Header, read_header
-
-# llama.cpp's tools name the parts so, and find them by their names.
-PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
+from .part_names import part_names
 
 _NOT_MODELS = {
     "mmproj": "an image projector",
@@ -18,14 +15,6 @@ _NOT_MODELS = {
     "controlvector": "a control vector",
     "imatrix": "an importance matrix",
 }
-
-
-def part_names(name: str) -> list[str]:
-    """Returns the names of all the parts, from that of any."""
-    if not (match := PART.search(name)) or not 1 <= int(match[1]) <= int(match[2]):
-        return [name]
-    before, after = name[: match.start(1)], name[match.end(1) :]
-    return [f"{before}{number:05}{after}" for number in range(1, int(match[2]) + 1)]
 
 
 def read_model(path: Path) -> Header:

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from ...errors import LoadError
 from ..checkpoint import reading
-from .parts import PART, part_names
+from .part_names import PART, part_names
 
 _HUB_CHOICE = re.compile(r"([\w.-]+/[\w.-]+):(.*)")
 # Projectors, layers for multi-token prediction and importance matrices are published beside their models.
