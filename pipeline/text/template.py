@@ -13,7 +13,7 @@ from jinja2 import TemplateSyntaxError
 from ...models.errors import LoadError
 from ...stages.requests.config import GenerationConfig
 from ...stages.requests.errors import InvalidRequest
-from ..tools.choice import read_tools
+from ..tools.choice import ToolChoice
 from ..tools.forms import GENERIC, form_for
 from .content import Message, for_template
 from .conversation import read_messages
@@ -61,17 +61,17 @@ class ChatTemplate:
         if reserved := self._reserved.intersection(config.chat_template_kwargs):
             message = f"chat_template_kwargs has {min(reserved)!r}, which is not a variable of the template"
             raise InvalidRequest(message, "chat_template_kwargs")
-        read_tools(config.tools)
+        choice = ToolChoice.of(config.tools, config.tool_choice, config.parallel_tool_calls)
         # The parts are checked while errors can still name their places.
         messages = for_template(
             read_messages(messages, knows_developer=self._knows_developer), self._takes_images
         )
         try:
-            return self._render(messages, config)
+            return self._render(messages, config, choice.required)
         except Exception as error:  # A template raises whatever it likes.
             raise InvalidRequest(f"the chat template refused the messages: {error}", "prompt") from error
 
-    def _render(self, messages: Sequence[Message], config: GenerationConfig) -> str:
+    def _render(self, messages: Sequence[Message], config: GenerationConfig, must_call: bool) -> str:
         # A template may teach a form that we cannot read. A caller who makes no choice reads the text itself.
         keeps_own_form = self.form is GENERIC and not config.chooses_tools
         may_list_tools = keeps_own_form or self.form is not GENERIC
@@ -81,8 +81,8 @@ class ChatTemplate:
         if config.tools and may_list_tools and self._tool_rules.lists_tools:
             tools, rules = [dict(tool) for tool in config.tools], self._tool_rules
         elif config.tools:
-            instructions = self.form.instructions([dict(tool["function"]) for tool in config.tools])
-            messages = with_instructions(messages, instructions)
+            functions = [dict(tool["function"]) for tool in config.tools]
+            messages = with_instructions(messages, self.form.instructions(functions, required=must_call))
 
         native = None
         if not any("tool_calls" in message or message["role"] == "tool" for message in messages):

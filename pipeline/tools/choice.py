@@ -33,7 +33,7 @@ class ToolChoice:
 
     @classmethod
     def of(cls, tools: Sequence[Mapping[str, Any]], choice: object, parallel: bool) -> "ToolChoice":
-        known = read_tools(tools)
+        known = _read_tools(tools)
         match choice:
             case "none":
                 return cls({})
@@ -59,7 +59,7 @@ class ToolChoice:
         return bool(self.tools) and (self.required or self.narrowed or strict or not self.parallel)
 
 
-def read_tools(tools: Sequence[Mapping[str, Any]]) -> Tools:
+def _read_tools(tools: Sequence[Mapping[str, Any]]) -> Tools:
     known: dict[str, Tool] = {}
     for index, tool in enumerate(tools):
         place, name = f"tools[{index}].function", _name(tool)

@@ -61,12 +61,18 @@ class CallForm(ABC):
         if not called:
             reply.add_content(content.held)
 
-    def instructions(self, functions: Sequence[Mapping[str, Any]]) -> str:
+    def instructions(self, functions: Sequence[Mapping[str, Any]], *, required: bool) -> str:
         """Returns what the system message says about the tools, if the template does not list them."""
         listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
+        example = self.layouts[0].write([EXAMPLE])
+        if required:  # The smallest models go on calling for ever unless the example comes last.
+            return (
+                f"You are an assistant that can call these functions:\n<tools>\n{listed}\n</tools>\n\n"
+                f"Reply only with a call, in this format:\n{example}"
+            )
         return (
             f"You can call these functions:\n{listed}\n\n"
-            f"To call one, write:\n{self.layouts[0].write([EXAMPLE])}\n"
+            f"To call one, write:\n{example}\n"
             "Its result comes in the next message. If you need no function, answer in plain text."
         )
 

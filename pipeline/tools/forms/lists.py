@@ -39,6 +39,6 @@ class Phi(CallForm):
         yield from text.take_after_space(_CLOSES)
         return calls
 
-    def instructions(self, functions: Sequence[Mapping[str, Any]]) -> str:
+    def instructions(self, functions: Sequence[Mapping[str, Any]], *, required: bool) -> str:
         listed = json.dumps(functions, ensure_ascii=False)
         return f"To call a tool, write {self.layouts[0].write([EXAMPLE])}<|tool|>{listed}<|/tool|>"

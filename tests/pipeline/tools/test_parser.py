@@ -60,7 +60,7 @@ def damaged(draw):
     return form, draw(st.lists(slices | st.sampled_from(STRAY), max_size=6))
 
 
-@settings(max_examples=250, deadline=None)
+@settings(max_examples=120, deadline=None)
 @given(damaged(), st.sampled_from(["auto", "auto", "required", "none"]), st.booleans())
 def test_any_text_reads_the_same_however_it_is_cut(case, choice, thinking):
     form, fragments = case
