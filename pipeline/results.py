@@ -29,8 +29,10 @@ class _Tokens:
     stop_reason: str | int | None  # The stop string or token id that ended the sequence, if one did.
     items: list[Item]  # The whole items that were generated, with `catalog` or `combo_token_size`.
     score: float | None  # The number that a beam is ranked by. Other sequences have None.
-    content: str = ""  # With a prompt of messages, the text without its thinking and its tool calls.
-    reasoning: str = ""  # With a prompt of messages, the thinking without its tags.
+    # With a prompt of messages, the text without its thinking and its tool calls. `==` ignores it.
+    content: str = field(default="", compare=False)
+    # With a prompt of messages, the thinking without its tags. `==` ignores it.
+    reasoning: str = field(default="", compare=False)
     tool_calls: list[ToolCall] = field(default_factory=list)  # The calls of the request's `tools`.
 
 

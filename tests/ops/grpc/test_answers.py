@@ -192,3 +192,11 @@ async def test_the_manuals_examples_run(address, capsys):
         )
         await eval(code, {})
         assert capsys.readouterr().out
+
+
+async def test_the_parts_of_a_reply_travel(client):
+    """`==` ignores these."""
+    options = {"tools": [TOOL], "tool_choice": TOOL, "max_new_tokens": 60}
+    (called,) = (await client.generate(ask("Time?"), **options)).sequences
+    (said,) = (await client.generate(ask("Time?"), structured_outputs={"choice": ["Noon"]})).sequences
+    assert (called.content, called.tool_calls[0].id[:5], said.content) == ("", "call_", "Noon")
