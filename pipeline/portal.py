@@ -26,6 +26,7 @@ class Portal:
         self._portal = portal
         self._thread = portal.call(threading.current_thread)
         self._closed = False
+        self._leaves: set[Callable[[], Awaitable[None]]] = set()  # Each ends a block that is still open.
         self._lock = threading.Lock()  # Work that reached a loop as it stops would never be answered.
 
     @classmethod
@@ -36,8 +37,7 @@ class Portal:
             try:
                 yield portal
             finally:
-                with portal._lock:
-                    portal._closed = True
+                portal._close()
 
     def call(self, work: Callable[[], Awaitable[T]]) -> T:
         """Waits for the work. An exception in the waiting thread, such as Ctrl-C's, cancels it."""
@@ -78,9 +78,11 @@ class Portal:
                 async with turn:
                     await stack.aclose()
 
+        self._leaves.add(leave)
         try:
             yield self.call(enter)
         finally:
+            self._leaves.discard(leave)
             with suppress(EngineClosed):
                 self.call(leave)
 
@@ -90,6 +92,15 @@ class Portal:
             raise HeadraceError("a SyncEngine cannot be called from its own thread, as by a log handler")
         if not (self._thread.is_alive() or self._closed):
             raise HeadraceError("a SyncEngine does not survive a fork. Open one in each process, after it.")
+
+    def _close(self) -> None:
+        """Leaves the open blocks first. A stopping loop would close their nested generators in any order."""
+        try:
+            for leave in self._leaves.copy():
+                self.call(leave)
+        finally:
+            with self._lock:
+                self._closed = True
 
     def _start(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
         self.check_thread()
