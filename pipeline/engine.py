@@ -15,7 +15,7 @@ from ..stages.requests.config import GenerationConfig, GenerationOptions, Reason
 from ..stages.requests.errors import EngineClosed, InvalidRequest
 from ..stages.requests.request import Request
 from .admission.admission import Admission
-from .admission.prompts.reader import Prompt
+from .admission.prompts.reader import Prompt, PromptReader
 from .calls import GenerationAPI, GenerationCall
 from .catalogs.registry import CatalogInfo
 from .catalogs.sources.read import Source
@@ -117,8 +117,12 @@ class Engine(GenerationAPI[Stream]):
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: Literal["none", "auto", "required"] | Mapping[str, Any] | None = None,
         reasoning_effort: ReasoningEffort | None = None,
+        check_length: bool = True,
     ) -> list[int]:
-        """The prompt's token ids before anything is expanded, which an `InputEmbedding`'s position counts."""
+        """The prompt's token ids before anything is expanded, which an `InputEmbedding`'s position counts.
+
+        With `check_length=False` the prompt may be empty, or longer than the context.
+        """
         config = GenerationConfig(
             add_special_tokens=add_special_tokens,
             continue_final_message=continue_final_message,
@@ -127,7 +131,8 @@ class Engine(GenerationAPI[Stream]):
             tool_choice=tool_choice,
             reasoning_effort=reasoning_effort,
         )
-        ids = await self._core.admitter.run(lambda admission: admission.prompts.tokenize(prompt, config))
+        read = PromptReader.token_ids if check_length else PromptReader.any_token_ids
+        ids = await self._core.admitter.run(lambda admission: read(admission.prompts, prompt, config))
         return list(ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:

@@ -4,6 +4,7 @@ from typing import cast
 
 from ...pipeline import InvalidRequest
 from ...pipeline.engine import tokenizer_of
+from ...pipeline.tools.choice import are_valid
 from ..server.wire import Json
 from .models import ServedModel
 from .protocol.errors import renaming
@@ -26,7 +27,11 @@ async def tokenize(served: ServedModel, body: Json) -> Tokens:
     if len(prompts) != 1:
         raise InvalidRequest("give either prompt or messages")
     options = {name: getattr(request, name) for name in _OPTIONS}
-    options["tool_choice"] = "auto" if request.tools else None  # As in a chat request.
+    # The ids are those of a chat request, if one could have these tools.
+    as_in_chat = "auto" if request.tools and are_valid(request.tools) else None
+    options["tool_choice"] = request.tool_choice or as_in_chat
+    # Evaluation harnesses tokenize whole documents in this way, and cut them themselves.
+    options["check_length"] = request.prompt is None or request.add_special_tokens is not False
     with renaming("prompt", "messages" if request.messages else "prompt"):
         tokens = await served.engine.tokenize(prompts[0], **options)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": served.engine.info.max_model_len}

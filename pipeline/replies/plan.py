@@ -23,7 +23,7 @@ class ReplyPlan:
 
     def __init__(self, markup: Markup, config: GenerationConfig) -> None:
         self._markup = markup
-        self._choice = choice = ToolChoice.of(config.tools, config.tool_choice, config.parallel_tool_calls)
+        self._choice = choice = ToolChoice.of(config)
         overrides: dict[str, Any] = {}
         if config.chooses_tools:
             overrides = _grammar_options(choice, markup, config) if choice.tools else {}
@@ -60,7 +60,10 @@ class ReplyPlan:
     def _read(self, output: Output, parser: ReplyParser) -> Output:
         text = tagged = output.text
         if self._skips_special:
-            for token in output.token_ids:
+            # The token that ends a sequence is not in its text, where its spelling may be.
+            unwritten = None if self.config.include_stop_str_in_output else output.stop_reason
+            ends_unwritten = bool(output.token_ids) and output.token_ids[-1] == unwritten
+            for token in output.token_ids[:-1] if ends_unwritten else output.token_ids:
                 if special := self._markup.special.get(token):
                     text = text.replace(special, "", 1)
                     tagged = tagged if token in self._special_tags else tagged.replace(special, "", 1)

@@ -61,7 +61,7 @@ class ChatTemplate:
         if reserved := self._reserved.intersection(config.chat_template_kwargs):
             message = f"chat_template_kwargs has {min(reserved)!r}, which is not a variable of the template"
             raise InvalidRequest(message, "chat_template_kwargs")
-        choice = ToolChoice.of(config.tools, config.tool_choice, config.parallel_tool_calls)
+        choice = ToolChoice.of(config)
         # The parts are checked while errors can still name their places.
         messages = for_template(
             read_messages(messages, knows_developer=self._knows_developer), self._takes_images
@@ -81,7 +81,7 @@ class ChatTemplate:
         if config.tools and may_list_tools and self._tool_rules.lists_tools:
             tools, rules = [dict(tool) for tool in config.tools], self._tool_rules
         elif config.tools:
-            functions = [dict(tool["function"]) for tool in config.tools]
+            functions = [dict(tool.get("function", tool)) for tool in config.tools]
             messages = with_instructions(messages, self.form.instructions(functions, required=must_call))
 
         native = None

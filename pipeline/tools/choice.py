@@ -3,9 +3,11 @@
 import reprlib
 import string
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ...stages.requests.config import GenerationConfig
 from ...stages.requests.errors import InvalidRequest
 
 NAME_CHARACTERS = string.ascii_letters + string.digits + "_.:-"
@@ -32,8 +34,10 @@ class ToolChoice:
     narrowed: bool = False  # If true, the prompt shows other tools too.
 
     @classmethod
-    def of(cls, tools: Sequence[Mapping[str, Any]], choice: object, parallel: bool) -> "ToolChoice":
-        known = _read_tools(tools)
+    def of(cls, config: GenerationConfig) -> "ToolChoice":
+        if not config.chooses_tools:
+            return cls(_readable_tools(config.tools))
+        known, choice, parallel = _read_tools(config.tools), config.tool_choice, config.parallel_tool_calls
         match choice:
             case "none":
                 return cls({})
@@ -57,6 +61,24 @@ class ToolChoice:
     def needs_grammar(self) -> bool:
         strict = any(tool.strict for tool in self.tools.values())
         return bool(self.tools) and (self.required or self.narrowed or strict or not self.parallel)
+
+
+def are_valid(tools: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether a request that has a `tool_choice` may have these tools."""
+    try:
+        _read_tools(tools)
+    except InvalidRequest:
+        return False
+    return True
+
+
+def _readable_tools(tools: Sequence[Mapping[str, Any]]) -> Tools:
+    """Tools that are only shown may have any shape that the template prints. These can be called."""
+    known: dict[str, Tool] = {}
+    for tool in tools:
+        with suppress(InvalidRequest):
+            known |= _read_tools([tool if "function" in tool else {"function": tool}])
+    return known
 
 
 def _read_tools(tools: Sequence[Mapping[str, Any]]) -> Tools:

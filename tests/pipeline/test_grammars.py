@@ -125,7 +125,7 @@ REFUSED = [
     (schema_format({"description": "x" * MAX_GRAMMAR_CHARACTERS}), "the limit is 262,144"),
     (schema_format(chain(6000)), "32,768 unless the engine has isolate_grammars"),
     ({"response_format": {"type": "yaml"}}, "has to be"),
-    ({"response_format": {"type": "json_object", "schema": {"type": "object"}}}, "has to be"),
+    ({"response_format": {"type": "json_object", "regex": "a"}}, "has to be"),
     ({"response_format": "json"}, "response_format is 'json'"),
     (structured(), "exactly one"),
     (structured(regex="a", choice=["a"]), "exactly one"),

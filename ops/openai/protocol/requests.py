@@ -5,7 +5,7 @@ import json
 import reprlib
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, SkipValidation, StrictBool, field_validator
+from pydantic import AfterValidator, Field, SkipValidation, StrictBool, field_validator
 from pydantic_core import PydanticCustomError
 
 from ....models.step.limits import MAX_TOP_LOGPROBS
@@ -131,6 +131,15 @@ class GenerationRequest(RequestBody):
         return output
 
 
+def _without_cache_marks(tools: list[Json]) -> list[Json]:
+    """A template prints a tool whole, so a mark for another server's cache would change the prompt."""
+    return [{name: value for name, value in tool.items() if name != "cache_control"} for tool in tools]
+
+
+Tools = Annotated[list[Json], Field(fail_fast=True), AfterValidator(_without_cache_marks)]
+ToolChoice = SkipValidation[Literal["none", "auto", "required"] | Json | None]
+
+
 class CompletionRequest(GenerationRequest):
     prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]]
     echo: StrictBool = False
@@ -148,8 +157,8 @@ class ChatRequest(GenerationRequest):
     messages: Messages
     logprobs: StrictBool = False
     top_logprobs: TopCount = 0
-    tools: list[Json] | None = Field(default=None, fail_fast=True)
-    tool_choice: SkipValidation[Literal["none", "auto", "required"] | Json | None] = None
+    tools: Tools | None = None
+    tool_choice: ToolChoice = None
     parallel_tool_calls: StrictBool = True
     functions: list[Json] | None = Field(default=None, description="The legacy form of tools.")
     function_call: Literal["none", "auto"] | Json | None = Field(
@@ -170,12 +179,6 @@ class ChatRequest(GenerationRequest):
     service_tier: Ignored = None
     store: Ignored = None
 
-    @field_validator("tools")
-    @classmethod
-    def _drop_cache_marks(cls, tools: list[Json]) -> list[Json]:
-        """A template prints a tool whole, so a mark for another server's cache would change the prompt."""
-        return [{name: value for name, value in tool.items() if name != "cache_control"} for tool in tools]
-
 
 class TokenizeRequest(RequestBody):
     model: str | None = None
@@ -185,7 +188,8 @@ class TokenizeRequest(RequestBody):
     continue_final_message: StrictBool | None = None
     chat_template_kwargs: Json | None = None
     reasoning_effort: ReasoningEffort | None = None
-    tools: list[Json] | None = Field(default=None, fail_fast=True)
+    tools: Tools | None = None
+    tool_choice: ToolChoice = None
 
 
 class DetokenizeRequest(RequestBody):

@@ -10,7 +10,7 @@ from ...tools.calls import referenced
 
 Schema = dict[str, Any]
 
-_SUBSCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SUBSCHEMA_MAPS = ("properties", "patternProperties")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _UNENFORCEABLE = (
@@ -57,17 +57,22 @@ def enforceable(
     match root:
         case {"x-guidance": {"lenient": True}}:
             lenient = True
-    schemas, pending = [], [(place, root)]
+    schemas: dict[int, Schema] = {}  # The keys are their ids, since references may go round.
+    pending: list[tuple[str, Any]] = [(place, root)]
     while pending:
-        place, schema = pending.pop()
+        own_place, schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in schemas:
+            continue
         _restate(schema, root)
         if problem := _problem(schema, lenient):
-            raise InvalidRequest(f"{place} has {problem}", field)
-        schemas.append(schema)
-        pending += ((f"{place}.{key}", each) for key, each in _children(schema) if isinstance(each, dict))
+            raise InvalidRequest(f"{own_place} has {problem}", field)
+        schemas[id(schema)] = schema
+        pending += ((f"{own_place}.{key}", each) for key, each in _children(schema))
+        if target := referenced(schema, root):  # A definition that nothing refers to does not count.
+            pending.append((place + schema["$ref"][1:].replace("/", "."), target))
     if closed:
         # The parts of an intersection would forbid each other's properties.
-        for schema in [root] if any(map(_intersects, schemas)) else schemas:
+        for schema in [root] if any(map(_intersects, schemas.values())) else schemas.values():
             if schema.get("properties") or (schema is root and "properties" in root):
                 schema.setdefault("additionalProperties", False)
     return root

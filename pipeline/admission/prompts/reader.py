@@ -43,7 +43,7 @@ class PromptReader:
             raise InvalidRequest("prompt gives no tokens; it needs at least 1", "prompt")
         return self._within_context("prompt", _truncated(tokens, kept, config) if kept else tokens)
 
-    def tokenize(self, prompt: Prompt, config: GenerationConfig) -> tuple[int, ...]:
+    def any_token_ids(self, prompt: Prompt, config: GenerationConfig) -> tuple[int, ...]:
         """Returns what `token_ids` does, but also for a prompt that is empty or longer than the context."""
         return self.check_ids("prompt", self._encode(as_sequence(prompt, "prompt", _PROMPT_FORMS), config))
 

@@ -171,10 +171,36 @@ async def test_a_pattern_that_cannot_be_enforced_is_passed_over_unless_the_tool_
         await engine.generate(HI, tools=[tool(parameters, strict=True)], tool_choice="auto")
 
 
+async def test_without_a_choice_tools_may_have_any_shape(engine):
+    odd = [tool()["function"], tool(name="a b"), tool({"type": "dict"}, name="other"), tool(name="a b")]
+    shown = await engine.detokenize(await engine.tokenize(HI, tools=odd))
+    assert all(name in shown for name in ("gauge", "a b", "other"))
+    called = await reply(engine, hermes([RHINE]), tools=odd)
+    assert calls_of(called) == [RHINE]
+
+
+async def test_a_definition_that_nothing_refers_to_does_not_count(engine):
+    schema = {"const": 7, "$defs": {"unused": {"uniqueItems": True}}}
+    result = await engine.generate(HI, structured_outputs={"json": schema})
+    assert result.sequences[0].text == "7"
+
+
+async def test_an_end_token_that_the_model_spells_out_is_kept(tmp_path, weights):
+    weights.save_pretrained(tmp_path)
+    FAMILIES["Mistral Nemo"].tokenizer().save_pretrained(tmp_path)
+    async with Engine.open(tmp_path, kv_cache_tokens=2048, threads=1) as engine:
+        letters = [token for letter in "a</s>b" for token in await engine.tokenize(letter)]
+        result = await engine.generate(HI, logits_processors=[Wish(letters)], tools=[tool()])
+    assert (result.sequences[0].content, result.sequences[0].finish_reason) == ("a</s>b", "stop")
+
+
 @pytest.mark.parametrize(
     ("options", "error"),
     [
-        ({"tools": [tool()["function"]]}, r'tools\[0\] is .* Write it as \{"type": "function", "function": '),
+        (
+            {"tools": [tool()["function"]], "tool_choice": "auto"},
+            r'tools\[0\] is .* Write it as \{"type": "function", "function": ',
+        ),
         ({"structured_outputs": {"json": {"items": {"uniqueItems": True}}}}, "schema.items has uniqueItems"),
         ({"structured_outputs": {"json": {"pattern": "(a"}}}, r"\(a.*unclosed group"),
     ],

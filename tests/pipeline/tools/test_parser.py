@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from headrace.pipeline import GenerationConfig
 from headrace.pipeline.replies.parser import ReplyParser
 from headrace.pipeline.text.markup import Markup
 from headrace.pipeline.tools.choice import ToolChoice
@@ -31,7 +32,8 @@ SPELLINGS = {family.form: family.spell for family in FAMILIES.values()}
 
 def parser_of(form="hermes", choice="auto", thinking=False):
     markup = Markup(form=FORMS[form], thinking_tags=("<think>", "</think>"))
-    return ReplyParser(markup, ToolChoice.of(TOOLS, choice, True), "id", thinking=thinking, constrained=False)
+    config = GenerationConfig(tools=TOOLS, tool_choice=choice)
+    return ReplyParser(markup, ToolChoice.of(config), "id", thinking=thinking, constrained=False)
 
 
 def read(pieces, *arguments):
