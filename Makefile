@@ -56,6 +56,9 @@ sanitize-address: SANITIZE := address,undefined
 sanitize-address: RUNTIME := libasan.so
 sanitize-thread: SANITIZE := thread
 sanitize-thread: RUNTIME := libtsan.so
+# The levels differ in their loads and stores, but share their work among threads in one way.
+sanitize-address: LEVELS := supported_levels()
+sanitize-thread: LEVELS := supported_levels()[:1]
 # Python is not instrumented, so the runtime is preloaded, and libstdc++ too for it to intercept exceptions.
 # GCC's runtimes crash at random under wide address randomisation, which setarch turns off.
 # Python frees little at exit, and ThreadSanitizer cannot see how torch's own threads synchronise.
@@ -63,7 +66,7 @@ sanitize-address sanitize-thread: sanitize-%: dev
 	PATH="$(BIN):$$PATH" cmake -S models/kernels/native/csrc -B build/sanitize/$* -G Ninja --log-level=WARNING \
 		-DSANITIZE=$(SANITIZE) -DPython_EXECUTABLE=$(BIN)/python -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 	$(BIN)/cmake --build build/sanitize/$* --target $$($(BIN)/python -c \
-		'from headrace.models.kernels.native import _portable as m; print(*("_" + each for each in m.supported_levels()))')
+		'from headrace.models.kernels.native import _portable as m; print(*("_" + each for each in m.$(LEVELS)))')
 	setarch -R env LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1 \
 		OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= SANITIZED_BUILD=build/sanitize/$* \

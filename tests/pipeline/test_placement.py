@@ -18,9 +18,9 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 @pytest.fixture
 def choose(monkeypatch):
     monkeypatch.setattr(placement, "open_device", lambda where, torch_threads: str(where))
-    monkeypatch.setattr(placement, "_triton_kernels", lambda where: lambda _, dtype: ("triton", dtype))
-    monkeypatch.setattr(placement, "ReferenceKernels", lambda _, dtype: ("reference", dtype))
-    monkeypatch.setattr(placement, "NativeKernels", lambda _, dtype, threads, **__: ("native", dtype))
+    monkeypatch.setattr(placement, "_triton_kernels", lambda where: lambda _, dtype, cache: ("triton", dtype))
+    monkeypatch.setattr(placement, "ReferenceKernels", lambda _, dtype, cache: ("reference", dtype))
+    monkeypatch.setattr(placement, "NativeKernels", lambda _, dtype, *_rest, **__: ("native", dtype))
 
     def choose(gpus, saved, settings):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
