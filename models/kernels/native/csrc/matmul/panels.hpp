@@ -77,12 +77,12 @@ class PanelOutput {
   }
 
   // Stores that miss the cache would hold up the next tile's.
-  [[gnu::noinline]] void prefetch(size_t first, int rows) const {
+  void prefetch(size_t first, int rows) const {
     for (size_t row = first; row < first + rows; ++row)
       for (int i = 0; i < columns_; i += 16) __builtin_prefetch(out_ + row * stride_ + i, 1);
   }
 
-  [[gnu::noinline, gnu::flatten]] void write(const PanelSums* sums, size_t first, int rows) const {
+  [[gnu::flatten]] void write(const PanelSums* sums, size_t first, int rows) const {
     float* to = out_ + first * stride_;
     for (int row = 0; row < rows; ++row, to += stride_) {
       const auto product = [&](int v) { return fma(sums[row][v], scales_[v], biases_[v]); };
